@@ -1,0 +1,44 @@
+// The counter-based dropout mask. fastmc/reference/dropout.py computes the same bits.
+//
+// A weight survives if dropout_bits(row key, column key) >= the threshold. Its row counts through
+// batch, head and query, and its column is the key's position, padding included in both.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FASTMC_SHARED static __host__ __device__ inline
+#else
+#define FASTMC_SHARED static inline  // static, so that each instruction set keeps its own copy
+#endif
+
+namespace fastmc {
+
+// A bijection in which each input bit reaches every output bit. Word is uint32_t or a vector of them.
+template <class Word>
+FASTMC_SHARED Word dropout_mix(Word x) {
+  x = (x ^ (x >> 16)) * 0x7FEB352Du;
+  x = (x ^ (x >> 15)) * 0x846CA68Bu;
+  return x ^ (x >> 16);
+}
+
+FASTMC_SHARED uint32_t dropout_row_key(const int64_t* seed, int64_t row) {
+  return dropout_mix(dropout_mix(uint32_t(row) ^ uint32_t(seed[0])) + uint32_t(row >> 32));
+}
+
+FASTMC_SHARED uint32_t dropout_column_key(const int64_t* seed, int64_t column) {
+  return dropout_mix(uint32_t(column) + uint32_t(seed[1]));
+}
+
+// 24 uniform bits.
+template <class Word>
+FASTMC_SHARED Word dropout_bits(Word row_key, uint32_t column_key) {
+  return dropout_mix(row_key + column_key) >> 8;
+}
+
+FASTMC_SHARED uint32_t dropout_threshold(double probability) { return uint32_t(probability * (1 << 24)); }
+
+// What the survivors are multiplied by.
+FASTMC_SHARED float dropout_gain(double probability) { return probability < 1 ? float(1 / (1 - probability)) : 0.f; }
+
+}  // namespace fastmc

@@ -1,0 +1,28 @@
+// A tensor as the kernels see it. Python owns the memory.
+#pragma once
+
+#include <cstdint>
+
+namespace fastmc {
+
+// The codes are those of fastmc/backends/native.py.
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kBool, kInt64 };
+
+constexpr int kMaxRank = 4;
+
+// An absent tensor has rank 0. An empty one has its rank and sizes, but may have no address.
+struct View {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int32_t rank = 0;
+  int64_t size[kMaxRank] = {};
+  int64_t stride[kMaxRank] = {};  // in elements; 0 where expanded
+
+  constexpr bool present() const { return rank != 0; }
+};
+
+constexpr int64_t item_size(DType dtype) {
+  return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt64 ? 8 : dtype == DType::kBool ? 1 : 2;
+}
+
+}  // namespace fastmc

@@ -1,0 +1,18 @@
+"""Fused attention and recurrent kernels for PyTorch."""
+
+from fastmc import models, nn, ops
+from fastmc.backends import use_backend
+from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "bi_attention",
+    "gated_gru",
+    "masked_attention",
+    "models",
+    "nn",
+    "ops",
+    "trilinear_similarity",
+    "use_backend",
+]

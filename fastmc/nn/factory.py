@@ -1,0 +1,9 @@
+"""Parameters made as torch's own modules make them."""
+
+import torch
+
+Device = torch.device | str | int | None
+
+
+def empty_parameter(*shape: int, device: Device, dtype: torch.dtype | None) -> torch.nn.Parameter:
+    return torch.nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

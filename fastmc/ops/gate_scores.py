@@ -1,0 +1,12 @@
+"""`gate_scores`, the op inside `nn.EpisodicMemory`, which checks its arguments."""
+
+from torch import Tensor
+
+from fastmc.backends.calls import GateScores
+from fastmc.ops.fused import FusedOp
+
+_OP = FusedOp("gate_scores", GateScores, lambda call: [(call.facts.shape[0], call.facts.shape[1])])
+
+
+def gate_scores(call: GateScores) -> Tensor:
+    return _OP(call, call.facts.shape[2])[0]

@@ -1,0 +1,87 @@
+"""`gated_gru`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastmc.backends.calls import GatedGRU
+from fastmc.ops.arguments import Arguments, check_choice
+from fastmc.ops.fused import FusedOp
+
+MODES = ("dmn", "agru", "augru")
+
+
+def _shapes(call: GatedGRU) -> list[tuple[int, ...]]:
+    (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
+    return [(batch, size), (batch, steps, size)] if call.return_states else [(batch, size)]
+
+
+_OP = FusedOp("gated_gru", GatedGRU, _shapes)
+
+
+def _without_update(x: Tensor, size: int) -> Tensor:
+    return torch.cat([x[:size], x[2 * size :]])
+
+
+def gated_gru(
+    input: Tensor,
+    gate: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    h0: Tensor | None = None,
+    mode: str = "dmn",
+    return_states: bool = False,
+) -> Any:
+    """A GRU whose state moves, at each step, only as far as an attention gate lets it.
+
+    With the GRU's candidate `n` and update gate `z`, a step is `h += gate * share * (n - h)`.
+
+    Args:
+        input: [B,T,I].
+        gate: [B,T].
+        weight_ih: [3H,I], as in `torch.nn.GRUCell`. "agru" also takes [2H,I], with no update block.
+        weight_hh: [3H,H], likewise.
+        bias_ih: [3H], likewise.
+        bias_hh: [3H], likewise.
+        mask: bool or integer [B,T], where nonzero keeps, or integer lengths [B].
+        h0: the initial state [B,H]; zeros by default.
+        mode: `share` is `1 - z` for "dmn", 1 for "agru" (DMN+, DIEN) and `z` for "augru" (DIEN).
+        return_states: also return the state after every step, with zeros in the padding.
+
+    Returns:
+        The last state [B,H], or `(states [B,T,H], last)`.
+    """
+    check = Arguments("gated_gru", "input", input)
+    check_choice("gated_gru", "mode", mode, MODES)
+    input, weight_hh = check.sequence("input", input, "[B,T,I]"), check.wide("weight_hh", weight_hh)
+    batch, steps, width = input.shape
+    rows, size = weight_hh.shape if weight_hh.dim() == 2 else (0, 0)
+    if size == 0 or (rows != 3 * size and (mode != "agru" or rows != 2 * size)):
+        expected = "[3H,H] or [2H,H]" if mode == "agru" else "[3H,H]"
+        raise ValueError(f"gated_gru: weight_hh has shape {tuple(weight_hh.shape)}, but mode {mode!r} needs {expected}")
+    weight_ih = check.required("weight_ih", weight_ih, (rows, width), "a row for each row of weight_hh")
+    bias_ih = check.optional("bias_ih", bias_ih, (rows,), "an entry for each row of weight_hh")
+    bias_hh = check.optional("bias_hh", bias_hh, (rows,), "an entry for each row of weight_hh")
+    if mode == "agru" and rows == 3 * size:
+        weight_ih, weight_hh = _without_update(weight_ih, size), _without_update(weight_hh, size)
+        bias_ih = None if bias_ih is None else _without_update(bias_ih, size)
+        bias_hh = None if bias_hh is None else _without_update(bias_hh, size)
+    call = GatedGRU(
+        input,
+        check.required("gate", gate, (batch, steps), "one gate for each step"),
+        weight_ih,
+        weight_hh,
+        bias_ih,
+        bias_hh,
+        check.padding("mask", mask, batch, steps),
+        check.optional("h0", h0, (batch, size), "one state for each sample"),
+        mode,
+        bool(return_states),
+    )
+    outputs = _OP(call, size)
+    return (outputs[1], outputs[0]) if return_states else outputs[0]

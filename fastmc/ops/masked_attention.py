@@ -1,0 +1,146 @@
+"""`masked_attention`."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastmc.backends.calls import MaskedAttention
+from fastmc.ops.arguments import Arguments, check_choice, check_probability
+from fastmc.ops.fused import FusedOp
+
+ALIGNMENTS = ("top_left", "bottom_right")
+
+
+def _shapes(call: MaskedAttention) -> list[tuple[int, ...]]:
+    batch, heads, rows, _ = call.query.shape
+    output = (batch, heads, rows, call.value.shape[3])
+    return [output, (batch, heads, rows, call.key.shape[2])] if call.need_weights else [output]
+
+
+_OP = FusedOp("masked_attention", MaskedAttention, _shapes, follow_layout=True)
+
+
+def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
+    rank = query.dim()
+    if rank not in (3, 4) or query.shape[-1] == 0:
+        raise ValueError(
+            f"masked_attention: query has shape {tuple(query.shape)}, but must be [B,heads,L,d] or [B,L,d], "
+            "at least 1 wide: flatten or add batch dimensions"
+        )
+    if key.dim() != rank or key.shape[-1] != query.shape[-1]:
+        raise check.wrong_shape("key", key, f"{rank} dimensions, the last of {query.shape[-1]}", "the query's width")
+    if value.dim() != rank or value.shape[-2] != key.shape[-2] or value.shape[-1] == 0:
+        raise ValueError(
+            f"masked_attention: value has shape {tuple(value.shape)}, but key {tuple(key.shape)} needs "
+            f"{rank} dimensions and {key.shape[-2]} rows, at least 1 wide: one value for each key"
+        )
+
+
+def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """4-D operands with one batch size, and key and value heads that are equal and divide the query's."""
+    batch, heads = query.shape[:2]
+    for name, x in (("key", key), ("value", value)):
+        if x.shape[0] not in (1, batch) and batch != 1:
+            raise ValueError(f"masked_attention: {name} has a batch of {x.shape[0]}, but must have {batch} or 1")
+        grouped = enable_gqa and x.shape[1] > 0 and heads % x.shape[1] == 0
+        if x.shape[1] not in (1, heads) and not grouped and (heads != 1 or enable_gqa):
+            expected = f"a divisor of {heads}" if enable_gqa else f"{heads} or 1 unless enable_gqa is set"
+            raise ValueError(f"masked_attention: {name} has {x.shape[1]} heads, but must have {expected}")
+        batch, heads = x.shape[0] if batch == 1 else batch, x.shape[1] if heads == 1 else heads
+    if key.shape[1] != value.shape[1]:
+        key, value = (x.repeat_interleave(heads // x.shape[1], 1) if x.shape[1] != heads else x for x in (key, value))
+    return query.expand(batch, heads, -1, -1), key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+
+
+def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`attn_mask` expanded to the scores' shape. Autograd sums its gradient back."""
+    if type(mask).__name__ == "CausalBias":
+        raise TypeError(
+            "masked_attention: attn_mask is a CausalBias, which holds no values: "
+            'pass is_causal=True with align="top_left" or "bottom_right"'
+        )
+    check.tensor("attn_mask", mask)
+    if mask.dtype not in (torch.bool, torch.float32):
+        if not mask.is_floating_point():
+            raise TypeError(f"masked_attention: attn_mask has dtype {mask.dtype}, but must be bool or floating")
+        mask = check.wide("attn_mask", mask)
+    trailing = zip(reversed(mask.shape), reversed(shape), strict=False)
+    if mask.dim() > len(shape) or any(have != 1 and have != need for have, need in trailing):
+        raise check.wrong_shape("attn_mask", mask, f"one that broadcasts to {shape}", "an entry for each score")
+    return mask.expand(shape)
+
+
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_mask: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    align: str = "top_left",
+    need_weights: bool = False,
+) -> Any:
+    """`F.scaled_dot_product_attention` with padding masks. All masks combine.
+
+    Args:
+        query: [B,heads,L,d], or [B,L,d] for one head.
+        key: [B,heads,S,d] or [B,S,d].
+        value: [B,heads,S,dv] or [B,S,dv].
+        attn_mask: bool, where True attends, or floats to add; broadcasts to the scores.
+        dropout_p: the share of weights to drop.
+        is_causal: hide later keys.
+        scale: multiplies the scores; `d ** -0.5` by default.
+        enable_gqa: let groups of query heads share a key and value head.
+        key_mask: bool or integer [B,S], where nonzero keeps, or integer lengths [B].
+        query_mask: the same for [B,L]. Padded queries give zeros.
+        align: "bottom_right" lines up each sample's last kept query with its last kept key.
+        need_weights: also return the weights, after dropout.
+
+    Returns:
+        [B,heads,L,dv], or `(that, weights [B,heads,L,S])`; without `heads` for 3-D inputs.
+    """
+    check = Arguments("masked_attention", "query", query)
+    check_choice("masked_attention", "align", align, ALIGNMENTS)
+    check_probability("masked_attention", "dropout_p", dropout_p)
+    if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
+        raise TypeError(f"masked_attention: scale is a {type(scale).__name__}, but must be a number or None")
+    query, key, value = check.data("query", query), check.data("key", key), check.data("value", value)
+    _check_sizes(check, query, key, value)
+    one_head = query.dim() == 3
+    if one_head:
+        if enable_gqa and (key.shape[0] not in (1, query.shape[0]) or value.shape[0] not in (1, query.shape[0])):
+            raise ValueError("masked_attention: enable_gqa needs [B,heads,L,d] inputs: add a batch dimension")
+        query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
+    batch, heads, rows, width = query.shape
+    key_batch, key_heads, columns, _ = key.shape
+    value_batch, value_heads, _, value_width = value.shape
+    if key_batch != batch or value_batch != batch or key_heads != heads or value_heads != heads:
+        query, key, value = _broadcast(query, key, value, enable_gqa)
+        batch, heads = query.shape[:2]
+    if attn_mask is not None:
+        attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
+        attn_mask = attn_mask.unsqueeze(1) if one_head else attn_mask
+    call = MaskedAttention(
+        query,
+        key,
+        value,
+        attn_mask,
+        check.padding("key_mask", key_mask, batch, columns),
+        check.padding("query_mask", query_mask, batch, rows),
+        torch.randint(2**31, (2,), device=check.device) if dropout_p > 0 else None,
+        float(dropout_p),
+        1 / math.sqrt(width) if scale is None else float(scale),
+        align if is_causal else "none",
+        bool(need_weights),
+    )
+    outputs = _OP(call, max(width, value_width))
+    if one_head:
+        outputs = [y.squeeze(1) for y in outputs]
+    return (outputs[0], outputs[1]) if need_weights else outputs[0]

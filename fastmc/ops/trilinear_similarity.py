@@ -1,0 +1,40 @@
+"""`trilinear_similarity`."""
+
+from torch import Tensor
+
+from fastmc.backends.calls import TrilinearSimilarity
+from fastmc.ops.arguments import Arguments
+from fastmc.ops.fused import FusedOp
+
+_OP = FusedOp(
+    "trilinear_similarity",
+    TrilinearSimilarity,
+    lambda call: [(call.context.shape[0], call.context.shape[1], call.query.shape[1])],
+)
+
+
+def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    context, query = check.sequence("context", context, "[B,T,D]"), check.sequence("query", query, "[B,J,D]")
+    batch, _, width = context.shape
+    check.shaped("query", query, (batch, query.shape[1], width), "the same batch and width")
+    return context, query, check.required("weight", weight, (3 * width,), "a block each for context, query and product")
+
+
+def trilinear_similarity(context: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`weight . [c; q; c*q] + bias` for every context row `c` and query row `q`.
+
+    Args:
+        context: [B,T,D].
+        query: [B,J,D].
+        weight: [3D], in the order context, query, product.
+        bias: one element.
+
+    Returns:
+        Scores [B,T,J].
+    """
+    check = Arguments("trilinear_similarity", "context", context)
+    context, query, weight = check_operands(check, context, query, weight)
+    if isinstance(bias, Tensor) and bias.dim() == 0:
+        bias = bias.unsqueeze(0)
+    bias = check.optional("bias", bias, (1,), "one number for all scores")
+    return _OP(TrilinearSimilarity(context, query, weight, bias), context.shape[2])[0]

@@ -1,0 +1,14 @@
+"""Every op in plain PyTorch: the oracle for the kernels, and the fallback where there are none.
+
+Each function takes the fields of its call in `fastmc.backends.calls`, in order, with all floating
+tensors in one dtype, and returns the op's list of outputs.
+"""
+
+from fastmc.reference.bi_attention import bi_attention
+from fastmc.reference.gate_scores import gate_scores
+from fastmc.reference.gated_gru import gated_gru
+from fastmc.reference.masked_attention import masked_attention
+from fastmc.reference.recurrent import recurrent
+from fastmc.reference.trilinear_similarity import trilinear_similarity
+
+__all__ = ["bi_attention", "gate_scores", "gated_gru", "masked_attention", "recurrent", "trilinear_similarity"]

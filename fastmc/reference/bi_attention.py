@@ -1,0 +1,45 @@
+"""Context-to-query and query-to-context attention."""
+
+import torch
+from torch import Tensor
+
+from fastmc.reference.masks import kept, masked_softmax
+from fastmc.reference.trilinear_similarity import trilinear_similarity
+
+
+def bi_attention(
+    context: Tensor,
+    query: Tensor,
+    weight: Tensor,
+    context_mask: Tensor | None,
+    query_mask: Tensor | None,
+    score_context: Tensor | None,
+    score_query: Tensor | None,
+    mode: str,
+    zero_padding: bool,
+    concat: bool,
+    need_weights: bool,
+) -> list[Tensor]:
+    in_context = kept(context_mask, context, "bi_attention: context_mask").unsqueeze(2)  # [B,T,1]
+    in_query = kept(query_mask, query, "bi_attention: query_mask").unsqueeze(1)  # [B,1,J]
+
+    def computed(rows: Tensor) -> Tensor:
+        return torch.where(in_context, rows, 0) if zero_padding else rows
+
+    context, query = computed(context), torch.where(in_query.mT, query, 0)
+    score_context = context if score_context is None else computed(score_context)
+    score_query = query if score_query is None else torch.where(in_query.mT, score_query, 0)
+    [scores] = trilinear_similarity(score_context, score_query, weight, None)
+
+    weights = masked_softmax(scores, in_query, 2)
+    values = torch.where(in_context, context, 0)
+    if mode == "max" and query.shape[1] > 0:
+        best = torch.where(in_query, scores, -torch.inf).max(2, keepdim=True).values
+        focus = masked_softmax(best, in_context & in_query.any(2, keepdim=True), 1)
+        q2c = (focus.mT @ values).repeat(1, context.shape[1], 1)
+    else:  # with no query positions, this gives zeros in either mode
+        q2c = weights @ (masked_softmax(scores, in_context, 1).mT @ values)
+    c2q, q2c = computed(weights @ query), computed(q2c)
+
+    outputs = [torch.cat([context, c2q, context * c2q, context * q2c], 2)] if concat else [c2q, q2c]
+    return [*outputs, computed(weights)] if need_weights else outputs

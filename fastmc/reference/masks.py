@@ -1,0 +1,44 @@
+"""Padding masks as booleans, and the softmax that respects them."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Lengths are checked inside a registered op, because a compiled graph cannot branch on values.
+_library = torch.library.Library("fastmc", "FRAGMENT")
+_library.define("checked_lengths(Tensor lengths, SymInt limit, str name) -> Tensor")
+
+
+def _checked_lengths(lengths: Tensor, limit: int, name: str) -> Tensor:
+    wrong = lengths[(lengths < 0) | (lengths > limit)]
+    if len(wrong):
+        raise ValueError(f"{name} holds the length {int(wrong[0])}, but lengths must be from 0 to {limit}")
+    return lengths.clone()
+
+
+def _checked_lengths_mapped(_: Any, dims: tuple[int, ...], lengths: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return torch.ops.fastmc.checked_lengths(lengths, *rest), dims[0]
+
+
+_library.impl("checked_lengths", _checked_lengths, "CPU")
+torch.library.register_fake("fastmc::checked_lengths", lambda lengths, *_: torch.empty_like(lengths), lib=_library)
+torch.library.register_vmap("fastmc::checked_lengths", _checked_lengths_mapped, lib=_library)
+
+
+def kept(mask: Tensor | None, sequence: Tensor, name: str, dim: int = 1) -> Tensor:
+    """Bool [B,T] for the positions of `sequence` along `dim`, from a bool mask, lengths or None."""
+    length = sequence.shape[dim]
+    if mask is None:
+        return sequence.new_ones((sequence.shape[0], length), dtype=torch.bool)
+    if mask.dim() == 2:
+        return mask
+    if mask.is_cpu:
+        mask = torch.ops.fastmc.checked_lengths(mask, length, name)
+    return torch.arange(length, device=sequence.device) < mask.unsqueeze(1)
+
+
+def masked_softmax(scores: Tensor, allowed: Tensor, dim: int) -> Tensor:
+    """Softmax over the allowed entries, and zeros elsewhere, also where none is allowed."""
+    filler = torch.where(allowed.any(dim, keepdim=True), -torch.inf, 0.0).to(scores.dtype)
+    return torch.where(allowed, torch.where(allowed, scores, filler).softmax(dim), 0)

@@ -1,0 +1,30 @@
+"""The time loop that the recurrent references share."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def scan(
+    step: Callable[[Tensor, list[Tensor]], list[Tensor]],
+    inputs: Tensor,
+    valid: Tensor,
+    state: list[Tensor],
+    reverse: bool = False,
+) -> tuple[Tensor, list[Tensor]]:
+    """Run `step` over `inputs` [B,T,*]: the first state tensor at each step, and the final state.
+
+    A padded step leaves the state alone and shows as zeros.
+    """
+    steps = list(zip(inputs.unbind(1), valid.unsqueeze(2).unbind(1), strict=True))
+    if not steps:
+        # One step on nothing keeps every input in the graph, so each gets a zero gradient.
+        nowhere = valid.new_zeros((valid.shape[0], 1))
+        shown, state = scan(step, inputs.sum(1, keepdim=True), nowhere, state)
+        return shown[:, :0], state
+    history = []
+    for current, active in reversed(steps) if reverse else steps:
+        state = [torch.where(active, new, old) for new, old in zip(step(current, state), state, strict=True)]
+        history.append(torch.where(active, state[0], 0))
+    return torch.stack(history[::-1] if reverse else history, 1), state

@@ -1,0 +1,67 @@
+"""An ordinary call of each op, at any size."""
+
+from typing import NamedTuple
+
+import torch
+from torch import randn
+
+import fastmc
+from fastmc.backends.calls import GateScores
+from fastmc.ops.arguments import Arguments
+from fastmc.ops.gate_scores import gate_scores
+from fastmc.ops.recurrent import recurrent
+from tests.ops.checking import holes
+
+
+class Example(NamedTuple):
+    function: object
+    args: list
+    options: dict
+
+
+def cell_weights(inputs, size, blocks=3):
+    shapes = (blocks * size, inputs), (blocks * size, size), (blocks * size,), (blocks * size,)
+    return [(torch.rand(shape) * 2 - 1) * max(inputs, size) ** -0.5 for shape in shapes]
+
+
+def flow_operands(batch, long, short, width):
+    return [randn(batch, long, width), randn(batch, short, width), randn(3 * width) * width**-0.5]
+
+
+def score_gates(facts, question, memory, *weights, mask=None):
+    """The scores with 0 for the padding's -1e4, which would widen the error bound."""
+    mask = Arguments("gate_scores", "facts", facts).padding("mask", mask, *facts.shape[:2])
+    scores = gate_scores(GateScores(facts, question, memory, mask, *weights, *[None] * (7 - len(weights))))
+    return scores.masked_fill(scores < -9000, 0)
+
+
+def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None):
+    return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0)
+
+
+def example(op, batch=3, long=7, short=5, width=12):
+    """`args[0]` has the batch first, and the width last."""
+    if op == "trilinear_similarity":
+        return Example(fastmc.trilinear_similarity, [*flow_operands(batch, long, short, width), randn(1)], {})
+    if op == "bi_attention":
+        masks = {"context_mask": holes(batch, long), "query_mask": holes(batch, short)}
+        masks["query_mask"][1:] = masks["query_mask"][1:].roll(1, 0)  # another sample has the empty query
+        return Example(fastmc.bi_attention, flow_operands(batch, long, short, width), masks)
+    if op == "gated_gru":
+        args = [randn(batch, long, width + 3), torch.rand(batch, long), *cell_weights(width + 3, width)]
+        return Example(fastmc.gated_gru, args, {"mask": holes(batch, long)})
+    if op == "recurrent":
+        weights = [*cell_weights(width + 3, width, 4), *cell_weights(width + 3, width, 4)]
+        return Example(run_layer, [randn(batch, long, width + 3), *weights], {"mask": holes(batch, long)})
+    if op == "gate_scores":
+        small = (7 * width) ** -0.5
+        args = [randn(batch, long, width), randn(batch, width), randn(batch, width), randn(width, 4 * width) * small]
+        args += [randn(batch, width), randn(width) * width**-0.5, randn(1)]
+        args += [randn(width, width) * small, randn(width, 2) * small, randn(batch, 2, width) * width**-0.5]
+        return Example(score_gates, args, {"mask": holes(batch, long)})
+    assert op == "masked_attention"
+    args = [randn(batch, 2, length, width) for length in (long, short, short)]
+    return Example(fastmc.masked_attention, args, {"key_mask": holes(batch, short)})
+
+
+OPS = ["trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "gate_scores", "masked_attention"]

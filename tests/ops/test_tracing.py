@@ -1,0 +1,65 @@
+"""The ops under opcheck, torch.compile and torch.export."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from fastmc.ops.fused import FusedOp
+from tests.ops.checking import assert_same_bits, each_dtype, evaluate, is_float, on
+from tests.ops.examples import OPS, example
+
+each_op = pytest.mark.parametrize("op", OPS)
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@each_op
+@each_dtype
+def test_opcheck(target, op, dtype):
+    function, args, options = on(target, *example(op, long=3, short=2), dtype=dtype)
+    # opcheck sees wrong strides only with transposed inputs.
+    args[0] = args[0].transpose(-2, -3).contiguous().transpose(-2, -3)
+    with mock.patch.object(FusedOp, "__call__", autospec=True, side_effect=FusedOp.__call__) as spy:
+        function(*args, **options)
+    fused, call, _ = spy.call_args.args
+    call = [x.detach().requires_grad_() if is_float(x) else x for x in call]
+    torch.library.opcheck(fused.forward_op, (*call, target.backend, True))
+    assert target.launches[op, "backward"]
+
+
+@each_op
+def test_compiles_once_for_all_lengths(target, op):
+    compiled = torch.compile(example(op).function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for long, short in ((7, 5), (9, 4), (6, 8)):
+        function, args, options = on(target, *example(op, long=long, short=short))
+        target.launches.clear()
+        with torch.compiler.set_stance("default" if long == 7 else "fail_on_recompile"):
+            got = evaluate(compiled, args, options)
+        assert target.launches == {(op, "forward"): 1, (op, "backward"): 1}
+        assert_same_bits(got, evaluate(function, args, options))
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, args, options):
+        return self.function(*args, **options)
+
+
+@each_op
+@pytest.mark.parametrize("strict", [False, True], ids=["non-strict", "strict"])
+def test_exported_program_runs_the_kernels_and_trains(target, op, strict):
+    function, args, options = on(target, *example(op))
+    program = torch.export.export(Wrapper(function), (args, options), strict=strict)
+    assert f"fastmc.{op}" in str(program.graph)
+    module, args = program.module(), tree_map(lambda x: x * 0.5, args)
+    assert_same_bits(tree_leaves(module(args, options)), tree_leaves(function(*args, **options)))
+    got = evaluate(lambda *args, **options: module(list(args), options), args, options)
+    assert_same_bits(got, evaluate(function, args, options))
