@@ -3,6 +3,18 @@
 from fastmc.nn.bi_attention import BiAttention
 from fastmc.nn.episodic_memory import EpisodicMemory
 from fastmc.nn.gated_gru import GatedGRU
+from fastmc.nn.kv_cache import KVCache
+from fastmc.nn.multihead_attention import MultiheadAttention
+from fastmc.nn.recurrent import GRU, LSTM
 from fastmc.nn.trilinear_similarity import TrilinearSimilarity
 
-__all__ = ["BiAttention", "EpisodicMemory", "GatedGRU", "TrilinearSimilarity"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "BiAttention",
+    "EpisodicMemory",
+    "GatedGRU",
+    "KVCache",
+    "MultiheadAttention",
+    "TrilinearSimilarity",
+]

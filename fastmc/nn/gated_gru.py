@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from fastmc.nn.factory import Device, empty_parameter
+from fastmc.nn.packing import Packing
 from fastmc.ops.arguments import check_choice, check_positive
 from fastmc.ops.gated_gru import MODES, gated_gru
 
@@ -45,15 +47,39 @@ class GatedGRU(torch.nn.Module):
 
     def forward(
         self,
-        input: Tensor,
-        gate: Tensor,
+        input: Tensor | PackedSequence,
+        gate: Tensor | PackedSequence,
         *,
         mask: Tensor | None = None,
         h0: Tensor | None = None,
         return_states: bool = False,
     ) -> Any:
+        """The last state [B,H], or `(states, last)`.
+
+        If `input` is packed, so are `gate` and the states. `h0` and the last state stay in the batch's
+        own order, as with `torch.nn.GRU`.
+        """
         weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        return gated_gru(input, gate, *weights, mask=mask, h0=h0, mode=self.mode, return_states=return_states)
+        packing = None
+        if isinstance(input, PackedSequence) and isinstance(gate, PackedSequence):
+            if mask is not None:
+                raise ValueError("GatedGRU: mask came with a PackedSequence, which has its own lengths: pass one")
+            packing = Packing("GatedGRU", input)
+            gate = _padded_gate(gate, input, packing)
+            input, mask = packing.pad(input.data), packing.lengths
+        elif isinstance(input, PackedSequence) or isinstance(gate, PackedSequence):
+            raise TypeError("GatedGRU: only one of input and gate is a PackedSequence, but both or neither must be")
+        result = gated_gru(input, gate, *weights, mask=mask, h0=h0, mode=self.mode, return_states=return_states)
+        return (packing.pack(result[0]), result[1]) if packing is not None and return_states else result
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, bias={self.bias}, mode={self.mode!r}"
+
+
+def _padded_gate(gate: PackedSequence, input: PackedSequence, packing: Packing) -> Tensor:
+    # Samples of one length may have been sorted either way, so the gate is placed by its own order.
+    own = packing if gate.sorted_indices is input.sorted_indices else Packing("GatedGRU", gate)
+    on_cpu = own.lengths.is_cpu and packing.lengths.is_cpu  # elsewhere the comparison would sync
+    if not gate.batch_sizes.equal(input.batch_sizes) or (on_cpu and not own.lengths.equal(packing.lengths)):
+        raise ValueError("GatedGRU: gate and input were packed with different lengths, but each step needs one gate")
+    return own.pad(gate.data)

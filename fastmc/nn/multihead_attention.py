@@ -1,0 +1,208 @@
+"""`MultiheadAttention`."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.nn.kv_cache import KVCache
+from fastmc.ops.arguments import Arguments
+from fastmc.ops.masked_attention import masked_attention
+
+_NAME = "MultiheadAttention"
+
+
+class MultiheadAttention(torch.nn.MultiheadAttention):
+    """`torch.nn.MultiheadAttention` on `masked_attention`, with an optional `KVCache`.
+
+    Masks have torch's polarity, the opposite of the ops': True hides, and floats are added to the scores.
+    """
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None,
+        value: Tensor | None,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = True,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        cache: KVCache | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output and the weights, as from torch. `is_causal` needs no `attn_mask` here.
+
+        With a `cache`, `key`, `value` and `key_padding_mask` describe the new steps, and the query attends
+        to all steps so far. If `key` and `value` are None, it attends to what the cache already holds.
+        """
+        check = Arguments(_NAME, "query", query)
+        if query.is_nested and cache is None and key is not None and value is not None:
+            # TransformerEncoder's inference path, which only torch's own kernel takes.
+            return super().forward(
+                query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
+            )
+        inputs = self._checked_inputs(check, query, key, value, cache)
+        batch, rows = self._sizes(query)
+        new_steps = self._sizes(inputs[1])[1] if len(inputs) == 3 else 0
+        if cache is not None:
+            self._check_cached_call(check, cache, rows, new_steps, key_padding_mask, is_causal)
+        columns = new_steps + (0 if cache is None else cache.steps)
+        key_mask, key_offsets = _padding(check, key_padding_mask, (batch, new_steps)[3 - query.dim() :])
+        if attn_mask is not None:
+            attn_mask = _scores_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
+            if cache is None:
+                # Beside a mask, `is_causal` is a hint. Torch acts on it in this case alone, and then drops the mask.
+                is_causal = is_causal and key_padding_mask is None and not need_weights
+                attn_mask = None if is_causal else attn_mask
+        elif is_causal and self._has_extra_keys():
+            attn_mask, is_causal = query.new_ones((rows, columns), dtype=torch.bool).tril(), False
+        if key_offsets is not None:
+            attn_mask = _offset(attn_mask, key_offsets)
+
+        queries, *keys_and_values = self._project(inputs, key_mask)
+        query_mask = None
+        if cache is None:
+            keys, values = keys_and_values
+        elif keys_and_values:
+            is_causal = is_causal and rows > 1  # a lone new step sees everything
+            query_mask = key_mask if is_causal else None
+            keys, values, key_mask = cache.append(*keys_and_values, mask=key_mask)
+        else:
+            keys, values, key_mask = cache.read()
+        if self._has_extra_keys():
+            keys, values = self._extended(keys, self.bias_k), self._extended(values, self.bias_v)
+            key_mask, attn_mask = _widened(key_mask, keys.shape[2]), _widened(attn_mask, keys.shape[2])
+        result = masked_attention(
+            queries,
+            keys,
+            values,
+            attn_mask,
+            self.dropout if self.training else 0.0,
+            is_causal,
+            key_mask=key_mask,
+            query_mask=query_mask,
+            align="top_left" if cache is None else "bottom_right",
+            need_weights=need_weights,
+        )
+        attended, weights = result if need_weights else (result, None)
+        if weights is not None:
+            weights = weights.mean(1) if average_attn_weights else weights
+            weights = weights if query.dim() == 3 else weights.squeeze(0)
+        merged = attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).reshape(query.shape)
+        # Torch reads these parameters without calling the layer, so its hooks do not run.
+        return F.linear(merged, self.out_proj.weight, self.out_proj.bias), weights
+
+    def _sizes(self, x: Tensor) -> tuple[int, int]:
+        """The batch and the length."""
+        if x.dim() == 2:
+            return 1, x.shape[0]
+        return (x.shape[0], x.shape[1]) if self.batch_first else (x.shape[1], x.shape[0])
+
+    def _has_extra_keys(self) -> bool:
+        return self.bias_k is not None or self.add_zero_attn
+
+    def _checked_inputs(
+        self, check: Arguments, query: Tensor, key: Tensor | None, value: Tensor | None, cache: KVCache | None
+    ) -> list[Tensor]:
+        check.tensor("query", query)
+        if query.dim() not in (2, 3) or query.shape[-1] != self.embed_dim:
+            raise ValueError(
+                f"{_NAME}: query has shape {tuple(query.shape)}, but must have 2 or 3 dimensions, "
+                f"the last of embed_dim {self.embed_dim}"
+            )
+        check.wide("out_proj.weight", self.out_proj.weight)
+        if key is None and value is None and cache is not None:
+            return [query]
+        if key is None or value is None:
+            raise TypeError(f"{_NAME}: key or value is None, but both must be tensors, or both None beside a cache")
+        if key is not query or value is not query or not self._qkv_same_embed_dim:
+            check.wide("key", key)
+            check.wide("value", value)
+            if key.dim() != query.dim() or key.shape[-1] != self.kdim or self._sizes(key)[0] != self._sizes(query)[0]:
+                raise check.wrong_shape("key", key, f"its own batch and a width of {self.kdim}", "the module's kdim")
+            check.shaped("value", value, (*key.shape[:-1], self.vdim), "a value of width vdim for each key")
+        return [query, key, value]
+
+    def _check_cached_call(
+        self, check: Arguments, cache: KVCache, rows: int, new_steps: int, padding: Tensor | None, is_causal: bool
+    ) -> None:
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"{_NAME}: cache is a {type(cache).__name__}, but must be a KVCache")
+        if self._has_extra_keys():
+            raise ValueError(f"{_NAME}: a cache cannot be used with add_bias_kv or add_zero_attn")
+        if is_causal and rows != new_steps:
+            raise ValueError(f"{_NAME}: is_causal with a cache needs a new key per query: got {new_steps} for {rows}")
+        if padding is not None:
+            check.tensor("key_padding_mask", padding)
+            if padding.dtype != torch.bool:
+                raise TypeError(f"{_NAME}: key_padding_mask has dtype {padding.dtype}, but a cache needs bool")
+
+    def _project(self, inputs: list[Tensor], key_mask: Tensor | None) -> list[Tensor]:
+        """Each input as [B,heads,L,d], with one product for the inputs that are the same tensor."""
+        size, weight, bias = self.embed_dim, self.in_proj_weight, self.in_proj_bias
+        query, *rest = inputs
+        if self._qkv_same_embed_dim and rest and rest[0] is query and rest[1] is query:
+            return [self._heads(x) for x in F.linear(query, weight, bias).chunk(3, -1)]
+        joint = self._qkv_same_embed_dim and len(rest) == 2 and rest[0] is rest[1]
+        rest, blocks = (rest[:1], [size, 2 * size]) if joint else (rest, [size] * 3)
+        if key_mask is not None and rest and torch.is_grad_enabled():
+            # A weight's gradient would otherwise multiply zero by whatever lies in the padding.
+            flags = (key_mask if self.batch_first else key_mask.T).reshape(*rest[0].shape[:-1], 1)
+            rest = [torch.where(flags, x, 0) for x in rest]
+        weights: Sequence[Tensor] = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
+        if self._qkv_same_embed_dim:
+            weights = weight.split(blocks)
+        biases = [None] * 3 if bias is None else bias.split(blocks)
+        projected = [F.linear(*operands) for operands in zip([query, *rest], weights, biases, strict=False)]
+        return [self._heads(x) for x in ([projected[0], *projected[1].chunk(2, -1)] if joint else projected)]
+
+    def _heads(self, x: Tensor) -> Tensor:
+        x = x.unflatten(-1, (self.num_heads, self.head_dim))
+        if x.dim() == 3:
+            return x.transpose(0, 1).unsqueeze(0)
+        return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
+
+    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Keys or values, followed by the steps of `add_bias_kv` and `add_zero_attn`."""
+        if learned is not None:
+            x = torch.cat([x, self._heads(learned.to(x.dtype)).expand(x.shape[0], -1, -1, -1)], 2)
+        return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
+
+
+def _check_mask(check: Arguments, name: str, mask: Tensor) -> None:
+    check.tensor(name, mask)
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(f"{_NAME}: {name} has dtype {mask.dtype}, but must be bool, where True hides, or floating")
+
+
+def _padding(check: Arguments, mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
+    """`key_padding_mask` as the keys to keep [B,S] and, if it is floating, what it adds to the scores [B,1,1,S]."""
+    if mask is None:
+        return None, None
+    _check_mask(check, "key_padding_mask", mask)
+    check.shaped("key_padding_mask", mask, shape, "an entry for each key")
+    mask = mask if mask.dim() == 2 else mask.unsqueeze(0)
+    return (~mask, None) if mask.dtype == torch.bool else (mask != -torch.inf, mask[:, None, None])
+
+
+def _scores_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
+    """`attn_mask` in the ops' polarity, for scores of `shape`."""
+    _check_mask(check, "attn_mask", mask)
+    shared, separate = shape[2:], (shape[0] * shape[1], *shape[2:])
+    if mask.shape != (shared if mask.dim() == 2 else separate):
+        raise check.wrong_shape("attn_mask", mask, f"{shared} or {separate}", "an entry for each score")
+    mask = mask if mask.dim() == 2 else mask.unflatten(0, shape[:2])
+    return ~mask if mask.dtype == torch.bool else mask
+
+
+def _offset(mask: Tensor | None, offsets: Tensor) -> Tensor:
+    if mask is None:
+        return offsets
+    return torch.where(mask, offsets, -torch.inf) if mask.dtype == torch.bool else mask + offsets
+
+
+def _widened(mask: Tensor | None, columns: int) -> Tensor | None:
+    """`mask` with further keys that every query sees."""
+    return None if mask is None else F.pad(mask, (0, columns - mask.shape[-1]), value=mask.dtype == torch.bool)
