@@ -1,6 +1,7 @@
 """Fused attention and recurrent kernels for PyTorch."""
 
 from fastmc import models, nn, ops
+from fastmc.adapters import patch
 from fastmc.backends import use_backend
 from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity
 
@@ -13,6 +14,7 @@ __all__ = [
     "models",
     "nn",
     "ops",
+    "patch",
     "trilinear_similarity",
     "use_backend",
 ]

@@ -15,7 +15,7 @@ class Packing:
     def __init__(self, op: str, sequence: PackedSequence, *, keep_sorted: bool = False) -> None:
         data, sizes = sequence.data, sequence.batch_sizes
         self._sequence, self.shape = sequence, (int(sizes[0]), len(sizes))
-        active = torch.arange(self.shape[0]) < sizes.unsqueeze(1)  # [T,B]
+        active = torch.arange(self.shape[0], device=sizes.device) < sizes.unsqueeze(1)  # [T,B]
         steps, samples = active.nonzero().to(data.device, non_blocking=True).unbind(1)
         if data.shape[:1] != steps.shape:
             raise ValueError(f"{op}: packed data has shape {tuple(data.shape)}, but batch_sizes add up to {len(steps)}")

@@ -46,14 +46,15 @@ class _Recurrent(torch.nn.RNNBase):
         if not self._fuses(input.data):
             return run_packed(self, input, state)
         packing = Packing(self.mode, input)
-        output, state = self._run_fused(packing.pad(input.data), state, packing.lengths)
+        output, state = self._run_fused(packing.pad(input.data), state, packing.lengths, input.data.dtype)
         return packing.pack(output), state
 
     def _run_padded(self, check: Arguments, input: Tensor, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
         batch, steps, _ = input.shape
         mask = check.padding("mask", mask, batch, steps)
         if self._fuses(input):
-            return self._run_fused(input, state, mask)
+            # Under CPU autocast, torch narrows the results of an unpacked LSTM and of nothing else.
+            return self._run_fused(input, state, mask, check.dtype if self.mode == "LSTM" else input.dtype)
         if steps > 0 and (mask is None or batch == 0):
             return run_padded(self, input, state)
         return run_masked(self, input, state, kept(mask, input, f"{self.mode}: mask"))
@@ -61,7 +62,7 @@ class _Recurrent(torch.nn.RNNBase):
     def _fuses(self, input: Tensor) -> bool:
         return input.is_cpu and self.proj_size == 0
 
-    def _run_fused(self, input: Tensor, state: State, mask: Tensor | None) -> tuple[Tensor, State]:
+    def _run_fused(self, input: Tensor, state: State, mask: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, State]:
         suffixes = ("", "_reverse") if self.bidirectional else ("",)
         finals = []
         for layer in range(self.num_layers):
@@ -71,7 +72,8 @@ class _Recurrent(torch.nn.RNNBase):
             initial = [x.narrow(0, layer * len(suffixes), len(suffixes)) for x in state]
             input, *final = recurrent(self.mode.lower(), input, weights, mask, *initial)
             finals.append(final)
-        return input, finals[0] if len(finals) == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
+        state = finals[0] if len(finals) == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
+        return (input, state) if input.dtype == dtype else (input.to(dtype), [x.to(dtype) for x in state])
 
     def _weights(self, name: str) -> Weights:
         # By name at each call, since pruning, weight norm and `functional_call` replace the attributes.

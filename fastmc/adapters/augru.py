@@ -1,0 +1,61 @@
+"""torch-rechub's `AUGRU`, which computes its own gates."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastmc.adapters.adapter import Arguments, OutsideAdapter
+from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.ops.gated_gru import gated_gru
+
+
+class _AUGRU(OutsideAdapter):
+    name = "torch-rechub AUGRU"
+    class_names = ("AUGRU",)
+    arity = 3
+
+    def recognises(self, module: Any) -> bool:
+        paths = [f"augru_cell.{kind}{block}" for kind in "WUb" for block in "ruh"]
+        return len(shape_at(module, "Wa")) == 2 and all(shape_at(module, path) for path in paths)
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        inputs = samples.sequences(module.Wa.shape[0]), samples.states(BATCH, module.Wa.shape[1])
+        yield inputs
+        yield *inputs, samples.mask(samples.steps)
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        input, item, mask = args
+        if not has_shape(input, None, None, None) or not has_shape(item, input.shape[0], module.Wa.shape[1]):
+            return False
+        return mask is None or (has_shape(mask, *input.shape[:2]) and mask.dtype == torch.bool)
+
+    def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
+        (input, item, mask), cell = args, module.augru_cell
+        # Mapping the item costs one row per sample, where mapping the history costs one per step.
+        scores = torch.bmm((item @ module.Wa.T).unsqueeze(1), input.mT).squeeze(1)
+        if mask is not None:
+            # A sample with no history attends evenly to all its steps.
+            empty = ~mask.any(1, keepdim=True)
+            scores, mask = torch.where(mask, scores, -torch.inf).masked_fill(empty, 0), mask | empty
+        weight_ih = torch.cat([cell.Wr.T, cell.Wu.T, cell.Wh.T])
+        weight_hh = torch.cat([cell.Ur.T, cell.Uu.T, cell.Uh.T])
+        bias = torch.cat([cell.br, cell.bu, cell.bh], -1).flatten()
+        states, last = gated_gru(
+            input, scores.softmax(1), weight_ih, weight_hh, bias, mask=mask, mode="augru", return_states=True
+        )
+        states = states if mask is None else _carried(states, mask)
+        return states.to(bias.dtype), last.to(bias.dtype)  # under autocast the original's state stays wide
+
+
+def _carried(states: Tensor, mask: Tensor) -> Tensor:
+    """`states` with each padded step showing the last kept one before it. Leading padding stays zeros."""
+    batch, steps, _ = states.shape
+    rows = torch.arange(batch * steps, device=states.device).view(batch, steps)
+    latest = torch.where(mask, rows, rows[:, :1]).cummax(1).values
+    return states.flatten(0, 1).index_select(0, latest.flatten()).view(states.shape)
+
+
+ADAPTERS = (_AUGRU(),)

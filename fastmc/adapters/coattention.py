@@ -1,0 +1,106 @@
+"""CS224n's `BiDAFAttention`, and the `CQAttention` of QANet and of VSLNet."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.adapters.adapter import Arguments, OutsideAdapter
+from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.ops.bi_attention import bi_attention
+
+
+@dataclass
+class _Coattention(OutsideAdapter):
+    name: str
+    weights: tuple[str, str, str]  # for context [D,1], query [D,1] and product [1,1,D]
+    dropout: str  # the attribute that holds a probability or a layer
+    channels_first: bool = False
+    projected: bool = False  # whether `cqa_linear` follows
+
+    class_names = ("BiDAFAttention", "CQAttention")
+    arity = 4
+    called_children = ("dropout", "cqa_linear")
+
+    def recognises(self, module: Any) -> bool:
+        shapes = [shape_at(module, name) for name in self.weights]
+        width = shapes[0][0] if shapes[0] else 0
+        return shapes == [(width, 1), (width, 1), (1, 1, width)] and hasattr(module, "cqa_linear") == self.projected
+
+    def prepare_probe(self, copy: Any) -> None:
+        # A probability of 0 would hide where the dropout is applied.
+        dropout = getattr(copy, self.dropout, None)
+        if isinstance(dropout, torch.nn.Dropout):
+            dropout.p = 0.25
+        elif isinstance(dropout, (int, float)):
+            setattr(copy, self.dropout, 0.25)
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        width = self._width(module)
+        inputs = samples.sequences(width), samples.values(BATCH, 4, width)
+        context, query = (x.mT.contiguous() if self.channels_first else x for x in inputs)
+        for dtype in (torch.bool, samples.dtype):
+            yield context, query, samples.mask(samples.steps).to(dtype), samples.mask(4).roll(1, 0).to(dtype)
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        shape = (self._width(module), None) if self.channels_first else (None, self._width(module))
+        for x, mask in zip(args[:2], args[2:], strict=True):
+            if not has_shape(x, None, *shape) or x.shape[0] != args[0].shape[0]:
+                return False
+            if not has_shape(mask, x.shape[0], x.shape[2 if self.channels_first else 1]):
+                return False
+            # The originals spread a wholly masked sample's attention over its padding, where the op gives
+            # zeros. Looking for one is free on a CPU, but would sync a GPU or break a graph.
+            if mask.is_cpu and not torch.compiler.is_compiling() and not _kept(mask).any(1).all():
+                return False
+        return True
+
+    def run(self, module: Any, args: Arguments) -> Tensor:
+        context, query, context_mask, query_mask = args
+        if self.channels_first:
+            context, query = context.mT, query.mT
+        weight = torch.cat([getattr(module, name).flatten() for name in self.weights])
+        if isinstance(bias := getattr(module, "bias", None), Tensor):
+            # It cancels in both softmaxes. Weight decay and DistributedDataParallel still need its gradient.
+            weight = weight + bias.flatten()[:0].sum()
+        output: Tensor = bi_attention(
+            context,
+            query,
+            weight,
+            _kept(context_mask),
+            _kept(query_mask),
+            mode="coattention",
+            score_context=self._dropped(module, context),
+            score_query=self._dropped(module, query),
+        ).to(context.dtype)
+        if self.projected:
+            output = module.cqa_linear(output)
+        return output.mT if self.channels_first else output
+
+    def _width(self, module: Any) -> int:
+        width: int = getattr(module, self.weights[0]).shape[0]
+        return width
+
+    def _dropped(self, module: Any, x: Tensor) -> Tensor | None:
+        """`x` after the module's dropout, or None if that leaves it alone."""
+        dropout = getattr(module, self.dropout, 0.0)
+        if callable(dropout):
+            dropped: Tensor = dropout(x)
+            return None if dropped is x else dropped
+        return F.dropout(x, dropout) if module.training and dropout > 0 else None
+
+
+def _kept(mask: Tensor) -> Tensor:
+    """The originals add `(1 - mask) * -1e30` to the scores, so a fraction hides a position as 0 does."""
+    return mask if mask.dtype == torch.bool else mask >= 1
+
+
+ADAPTERS = (
+    _Coattention("CS224n BiDAFAttention", ("c_weight", "q_weight", "cq_weight"), "drop_prob"),
+    _Coattention("QANet CQAttention", ("w4C", "w4Q", "w4mlu"), "dropout", channels_first=True),
+    _Coattention("VSLNet CQAttention", ("w4C", "w4Q", "w4mlu"), "dropout", projected=True),
+)

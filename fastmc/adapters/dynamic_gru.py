@@ -1,0 +1,103 @@
+"""DIEN's gated GRU over packed sequences, as DeepCTR-Torch, RecBole and FuxiCTR write it.
+
+All take `(input, gate, h0)`, with `h0` in sorted order, and read the gates in the input's order.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from fastmc.adapters.adapter import Arguments, OutsideAdapter
+from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.nn.packing import Packing
+from fastmc.ops.gated_gru import gated_gru
+from fastmc.ops.recurrent import Weights
+
+
+class _PackedGatedGRU(OutsideAdapter):
+    class_names = ("DynamicGRU", "DynamicRNN")
+    arity = 3
+    matrices: tuple[str, str]  # the paths of the weights on the input and on the state
+
+    def __init__(self, family: str, mode: str) -> None:
+        self.name, self.mode = f"{family} ({mode.upper()})", mode
+
+    @abstractmethod
+    def weights(self, module: Any) -> Weights:
+        """In the op's order of blocks."""
+
+    def recognises(self, module: Any) -> bool:
+        on_input, on_state = (shape_at(module, path) for path in self.matrices)
+        return len(on_input) == len(on_state) == 2 and on_input[0] == on_state[0] == 3 * on_state[1]
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        width, size = (shape_at(module, path)[1] for path in self.matrices)
+        inputs = samples.packed(samples.sequences(width)), samples.packed(samples.gates())
+        yield inputs
+        yield *inputs, samples.states(BATCH, size)
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        input, gate, h0 = args
+        if not isinstance(input, PackedSequence) or not isinstance(gate, PackedSequence) or input.data.dim() != 2:
+            return False
+        rows = input.data.shape[0]
+        return gate.data.shape in ((rows,), (rows, 1)) and (
+            h0 is None or has_shape(h0, int(input.batch_sizes[0]), None)
+        )
+
+    def scan(self, module: Any, args: Arguments, dtype: torch.dtype) -> tuple[PackedSequence, Tensor]:
+        """The packed states, and the last ones in sorted order, both in `dtype` whatever autocast does."""
+        input, gate, h0 = args
+        packing = Packing(self.name, input, keep_sorted=True)
+        operands = packing.pad(input.data), packing.pad(gate.data.flatten()), *self.weights(module)
+        states, last = gated_gru(*operands, mask=packing.lengths, h0=h0, mode=self.mode, return_states=True)
+        return packing.pack(states.to(dtype)), last.to(dtype)
+
+
+class _DeepCTR(_PackedGatedGRU):
+    matrices = ("rnn.weight_ih", "rnn.weight_hh")
+
+    def recognises(self, module: Any) -> bool:
+        return super().recognises(module) and type(module.rnn) is not torch.nn.GRUCell
+
+    def weights(self, module: Any) -> Weights:
+        cell = module.rnn
+        return cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
+
+    def run(self, module: Any, args: Arguments) -> PackedSequence:
+        return self.scan(module, args, args[0].data.dtype)[0]
+
+
+class _FuxiCTR(_PackedGatedGRU):
+    matrices = ("gru_cell.x2h.weight", "gru_cell.h2h.weight")
+    linears = ("gru_cell.x2h", "gru_cell.h2h")
+
+    def weights(self, module: Any) -> Weights:
+        layers = module.gru_cell.x2h, module.gru_cell.h2h
+        bias_ih, bias_hh = (None if layer.bias is None else _reset_first(layer.bias) for layer in layers)
+        return _reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        # Without indices the original's last state gains a dimension, an accident that copies may have fixed.
+        return super().covers(module, args) and args[0].unsorted_indices is not None
+
+    def run(self, module: Any, args: Arguments) -> tuple[PackedSequence, Tensor]:
+        states, last = self.scan(module, args, module.gru_cell.h2h.weight.dtype)
+        return states, last.index_select(0, args[0].unsorted_indices)
+
+
+def _reset_first(x: Tensor) -> Tensor:
+    update, reset, new = x.chunk(3)
+    return torch.cat([reset, update, new])
+
+
+# Copies often keep a cell's name and change its arithmetic, so the probe alone tells the modes apart.
+ADAPTERS = (
+    *(_DeepCTR("DeepCTR-Torch DynamicGRU or RecBole DynamicRNN", mode) for mode in ("augru", "agru")),
+    *(_FuxiCTR("FuxiCTR DynamicGRU", mode) for mode in ("augru", "agru")),
+)

@@ -1,0 +1,92 @@
+"""`patch`."""
+
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.utils.parametrize import is_parametrized
+
+from fastmc import nn
+from fastmc.adapters import attention_gru, augru, coattention, dynamic_gru, linear_attention, torch_modules
+from fastmc.adapters.adapter import Adapter
+from fastmc.adapters.probe import describe, mismatch
+from fastmc.adapters.report import PatchReport
+
+_FAMILIES = (torch_modules, linear_attention, coattention, attention_gru, dynamic_gru, augru)
+_ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for family in _FAMILIES for adapter in family.ADAPTERS}
+_REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
+
+
+def patch(model: Module) -> PatchReport:
+    """Swap the modules of `model` that fastmc knows for fused ones, in place, and say what was done.
+
+    A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
+    `state_dict`, hooks and mode stay as they are. Each is first compared with its replacement on a small
+    probe, outputs and gradients, and left alone if they differ. The random state is not disturbed.
+    """
+    if not isinstance(model, Module):
+        raise TypeError(f"patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    report = PatchReport()
+    for name, module in model.named_modules():
+        candidates = [adapter for adapter in _ADAPTERS.values() if adapter.recognises(module)]
+        reasons = []
+        for adapter in candidates:
+            if reason := _objection(module, adapter):
+                reasons.append(reason)
+                continue
+            module.__class__ = _replacement(adapter.name, type(module))
+            report.swapped[name] = adapter.name
+            break
+        else:
+            if reason := "; ".join(dict.fromkeys(reasons)) or _near_miss(module):
+                report.left[name] = reason
+    return report
+
+
+def _objection(module: Module, adapter: Adapter) -> str | None:
+    if isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or hasattr(type(module), "_fastmc_family"):
+        return "it is already fused"
+    if isinstance(module, torch.jit.ScriptModule):
+        return "it is compiled by TorchScript"
+    if "forward" in vars(module):
+        return "its forward has been replaced on the instance"
+    if is_parametrized(module):
+        return "its parametrizations depend on its class: patch first, then register them"
+    try:
+        if obstacle := adapter.obstacle(module):
+            return obstacle
+        difference = mismatch(module, adapter, _replacement(adapter.name, type(module)))
+    except Exception as error:  # an edited class can break any assumption, and is then no match
+        difference = f"the probe failed ({describe(error)})"
+    return difference and f"compared with {adapter.name}, {difference}"
+
+
+def _near_miss(module: Module) -> str | None:
+    name = type(module).__name__
+    if any(name in adapter.class_names for adapter in _ADAPTERS.values()):
+        return f"its parameters are not those of any {name} that fastmc knows"
+    return None
+
+
+def _replacement(family: str, original: type[Module]) -> type[Module]:
+    if original not in (known := _REPLACEMENTS.setdefault(family, {})):
+        known[original] = _subclass(family, original)
+    return known[original]
+
+
+def _subclass(family: str, original: type[Module]) -> type[Module]:
+    if original is torch.nn.MultiheadAttention:
+        return nn.MultiheadAttention
+
+    def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
+        # Pickle cannot find a generated class by name, so it stores how to generate it again.
+        return restore, (family, original), *object.__reduce_ex__(module, max(protocol, 2))[2:]
+
+    bases, attributes = _ADAPTERS[family].subclass_parts(original)
+    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce, "_fastmc_family": family}
+    return type(original.__name__, bases, {**attributes, **common})
+
+
+def restore(family: str, original: type[Module]) -> Module:
+    """An empty swapped module, for pickle and copy to fill. Saved models refer to this function by name."""
+    return object.__new__(_replacement(family, original))

@@ -1,0 +1,22 @@
+"""`PatchReport`."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, repr=False)
+class PatchReport:
+    """What `patch` did. Keys are names from `model.named_modules()`, so the model's own is "".
+
+    Attributes:
+        swapped: the family of each module that was swapped.
+        left: the reason for each module that resembles a known one but was left alone.
+    """
+
+    swapped: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        lines = [f"fastmc.patch: {len(self.swapped)} swapped, {len(self.left)} left alone"]
+        for outcome, entries in (("swapped", self.swapped), ("left", self.left)):
+            lines += [f"  {outcome:7} {name or '(the model)'}: {text}" for name, text in entries.items()]
+        return "\n".join(lines)

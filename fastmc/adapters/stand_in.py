@@ -1,0 +1,73 @@
+"""A throwaway copy of a module, for the probe to run on."""
+
+import copy
+from collections import OrderedDict, deque
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module, Parameter
+
+_CONTAINERS = (list, dict, set, deque)
+
+
+def stand_in(module: Module, device: torch.device, dtype: torch.dtype) -> Module:
+    """A copy with random floating tensors, tied as the module's are, and no hooks.
+
+    `deepcopy` would follow hooks and back references into the whole model, and refuses pruned weights.
+    """
+    hook_tables = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
+    copies: dict[int, Any] = {}
+
+    def copied(x: Any) -> Any:
+        if isinstance(x, _CONTAINERS):
+            return copy.copy(x)
+        if isinstance(x, Tensor) and id(x) not in copies:
+            copies[id(x)] = _random_like(x, device, dtype) if x.is_floating_point() else x.to(device, copy=True)
+        return copies.get(id(x), x)
+
+    for layer in module.modules():
+        copies[id(layer)] = object.__new__(type(layer))
+    for layer in module.modules():
+        state = {name: copied(value) for name, value in vars(layer).items() if name != "_compiled_call_impl"}
+        for table in ("_parameters", "_buffers", "_modules"):
+            state[table] = {name: copied(value) for name, value in state[table].items()}
+        vars(copies[id(layer)]).update(state, **{name: OrderedDict() for name in hook_tables})
+    result: Module = copies[id(module)]
+    for layer in result.modules():
+        if isinstance(layer, torch.nn.RNNBase):
+            layer._init_flat_weights()
+    return result
+
+
+def _random_like(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+    if not isinstance(x, Parameter) and x.dim() < 2:
+        return (torch.rand(x.shape) + 0.5).to(device, dtype)  # may be a variance or a divisor
+    values = (torch.randn(x.shape) * max((1, *x.shape)) ** -0.5).to(device, dtype)
+    return Parameter(values) if isinstance(x, Parameter) else values
+
+
+class Snapshot:
+    """A module's attributes at one moment, to find those that a call then writes."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self._before = self._read()
+
+    def changed(self) -> set[str]:
+        def is_same(name: str, value: Any, mark: int) -> bool:
+            return name in self._before and self._before[name][0] is value and self._before[name][1] == mark
+
+        return {name for name, (value, mark) in self._read().items() if not is_same(name, value, mark)}
+
+    def _read(self) -> dict[str, tuple[Any, int]]:
+        """Each value, with a number that moves when it is changed in place."""
+        return {
+            f"{path}.{name}".lstrip("."): (x, x._version if isinstance(x, Tensor) else _size(x))
+            for path, layer in self._module.named_modules()
+            for name, x in {**vars(layer), **layer._buffers}.items()
+        }
+
+
+def _size(x: Any) -> int:
+    return len(x) if isinstance(x, _CONTAINERS) else 0
