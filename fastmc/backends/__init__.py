@@ -141,3 +141,7 @@ def forget_choices() -> None:
     """Decide and warn afresh, after a test has changed what a backend accepts."""
     _resolve.cache_clear()
     _warned.clear()
+
+
+# Loaded at once, because the module can only notice a fork that comes after it.
+backend("cpu")

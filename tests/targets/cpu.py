@@ -12,10 +12,12 @@ def instruction_set(name):
     module = cpu.module()
     previous = module.instruction_set()
     module.use_instruction_set(name)
+    module.poison_scratch(True)
     try:
         assert module.instruction_set() == name
         yield
     finally:
+        module.poison_scratch(False)
         module.use_instruction_set(previous)
 
 

@@ -1,0 +1,34 @@
+// The kernels of one instruction set. Everything in cpu/kernels is compiled once for each set, in
+// a namespace of that name.
+#pragma once
+
+#include "common/calls.h"
+
+namespace fastmc {
+
+template <class Call>
+struct Kernel {
+  void (*forward)(const Call& call, const Tensors& outputs, const Tensors& saved);
+  void (*backward)(const Call& call, const Tensors& saved, const Tensors& output_grads, const Call& grads);
+};
+
+struct KernelTable {
+  Kernel<TrilinearSimilarity> trilinear_similarity;
+  Kernel<BiAttention> bi_attention;
+  Kernel<GatedGru> gated_gru;
+  Kernel<Recurrent> recurrent;
+  Kernel<GateScores> gate_scores;
+  Kernel<MaskedAttention> masked_attention;
+};
+
+namespace baseline {
+extern const KernelTable kKernels;
+}
+namespace avx2 {
+extern const KernelTable kKernels;
+}
+namespace avx512 {
+extern const KernelTable kKernels;
+}
+
+}  // namespace fastmc

@@ -1,0 +1,77 @@
+#include "cpu/kernels/bi_attention.h"
+
+namespace fastmc::FASTMC_ISA {
+namespace {
+
+Matrix scored_rows(const View& stand_in, int64_t sample, Positions rows, Matrix original, Scratch& scratch) {
+  return stand_in.present() ? borrow({stand_in, sample}, rows, stand_in.size[2], scratch) : original;
+}
+
+}  // namespace
+
+BiAttentionPlan::BiAttentionPlan(const BiAttention& call, Scratch& scratch)
+    : call(call),
+      batch(call.context.size[0]),
+      context_length(call.context.size[1]),
+      query_length(call.query.size[1]),
+      width(call.context.size[2]),
+      contexts(read_padding(call.context_mask, batch, context_length, "bi_attention: context_mask", scratch)),
+      queries(read_padding(call.query_mask, batch, query_length, "bi_attention: query_mask", scratch)),
+      weight(call.weight, scratch),
+      workers(workers_for(2. * batch * context_length * (query_length + 16) * width)) {}
+
+BiAttentionSample::BiAttentionSample(const BiAttentionPlan& plan, int64_t index, Scratch& scratch)
+    : plan(plan),
+      index(index),
+      width(plan.width),
+      coattention(plan.call.mode == BiAttentionMode::kCoattention),
+      context_order(plan.contexts[index]),
+      query_order(plan.queries[index]),
+      rows(plan.call.zero_padding ? context_order.kept() : context_order.all),
+      columns(query_order.count),
+      summaries(coattention ? columns : 1),
+      context(borrow({plan.call.context, index}, rows, width, scratch)),
+      score_context(scored_rows(plan.call.score_context, index, rows, context, scratch)),
+      query(gather({plan.call.query, index}, query_order.kept(), width, scratch)),
+      score_query(plan.weight, scored_rows(plan.call.score_query, index, query_order.kept(), query, scratch), columns,
+                  scratch),
+      weights(new_matrix(columns, rows.count, scratch)),
+      focus(new_matrix(summaries, rows.count, scratch)),
+      summary(new_matrix(summaries, width, scratch)),
+      best(scratch.take<Ints>(ceil_div(rows.count, kLanes))) {
+  gemm_by_rows({columns, rows.count, width}, score_query.folded, score_context, weights);
+  for (int64_t lane = 0; lane < rows.count; lane += kLanes) take_softmaxes(lane);
+  for (int64_t k = 0; k < summaries; ++k) softmax_along(focus[k], context_order.count, rows.count);
+  gemm({summaries, width, context_order.count}, focus, context, summary);
+}
+
+// Takes the softmax over the query for one vector of rows, and leaves the focus's scores in place.
+void BiAttentionSample::take_softmaxes(int64_t lane) {
+  Vec largest = splat(-kInfinity);
+  Ints where{};
+  softmax_down(weights.from_column(lane), columns, [&](int64_t j, Vec product) {
+    const Vec score = product + score_query.term[j];
+    if (coattention) store(focus[j] + lane, score);
+    where = score > largest ? Ints{} + int32_t(j) : where;
+    largest = score == score ? max(score, largest) : score;  // NaN wins and stays
+    return score;
+  });
+  if (!coattention) store(focus[0] + lane, largest);
+  best[lane / kLanes] = where;
+}
+
+void BiAttentionSample::attend(int64_t first, int64_t count, Matrix c2q, Matrix& q2c) const {
+  const Left block = transposed(weights.from_column(first));
+  gemm({count, width, columns}, block, query, c2q);
+  if (coattention) {
+    gemm({count, width, columns}, block, summary, q2c);
+  } else {
+    q2c = {summary.data, 0};
+  }
+}
+
+void BiAttentionSample::zero_skipped(const View& tensor, int64_t width) const {
+  if (plan.call.zero_padding) write_zeros({tensor, index}, context_order.padded(), width);
+}
+
+}  // namespace fastmc::FASTMC_ISA

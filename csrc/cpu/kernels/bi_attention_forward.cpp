@@ -1,0 +1,69 @@
+#include "cpu/kernels/bi_attention.h"
+#include "cpu/kernels/entries.h"
+
+namespace fastmc::FASTMC_ISA {
+namespace {
+
+// An output this large would only push everything else out of the cache, and writing around the
+// cache saves reading each line first.
+constexpr int64_t kStreamingBytes = 12 << 20;
+
+bool should_stream(const View& output) {
+  const int64_t row_bytes = 4 * output.size[2];
+  return output.dtype == DType::kFloat32 && output.size[0] * output.size[1] * row_bytes >= kStreamingBytes &&
+         row_bytes % 64 == 0 && reinterpret_cast<uintptr_t>(output.data) % 64 == 0;
+}
+
+// [c; c2q; c * c2q; c * q2c]. Each part's last vector may spill over, so the parts go in order.
+void concatenate(const float* context, const float* c2q, const float* q2c, int64_t width, float* row) {
+  for (int64_t i = 0; i < width; i += kLanes) store(row + i, load(context + i));
+  for (int64_t i = 0; i < width; i += kLanes) store(row + width + i, load(c2q + i));
+  for (int64_t i = 0; i < width; i += kLanes) store(row + 2 * width + i, load(context + i) * load(c2q + i));
+  for (int64_t i = 0; i < width; i += kLanes) store(row + 3 * width + i, load(context + i) * load(q2c + i));
+}
+
+void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scratch& scratch) {
+  const BiAttention& call = sample.plan.call;
+  const int64_t width = sample.width;
+  const bool streaming = should_stream(outputs.at[0]);
+  const Plane output(outputs.at[0], sample.index);
+  const View& weights = outputs.at[call.concat ? 1 : 2];
+  const Matrix c2q = new_matrix(sample.kBlockRows, width, scratch);
+  Matrix q2c = new_matrix(sample.kBlockRows, width, scratch);
+  float* row = scratch.take<float>(4 * width + kLanes);
+
+  for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows) {
+    const Positions rows = sample.rows.slice(first, sample.kBlockRows);
+    sample.attend(first, rows.count, c2q, q2c);
+    write_strip({weights, sample.index}, rows, sample.query_order.kept(), sample.plan.query_length,
+                sample.weights.from_column(first));
+    if (!call.concat) {
+      write(output, rows, width, c2q);
+      write({outputs.at[1], sample.index}, rows, width, q2c);
+      continue;
+    }
+    for (int64_t r = 0; r < rows.count; ++r) {
+      concatenate(sample.context[first + r], c2q[r], q2c[r], width, row);
+      if (streaming) {
+        float* target = reinterpret_cast<float*>(output.row(rows[r]));
+        for (int64_t i = 0; i < 4 * width; i += kLanes) stream(target + i, load(row + i));
+      } else {
+        write(output, rows[r], 4 * width, row);
+      }
+    }
+  }
+  if (streaming) end_streaming();
+  for (const View& tensor : outputs.at) sample.zero_skipped(tensor, tensor.size[2]);
+}
+
+}  // namespace
+
+template <>
+void forward(const BiAttention& call, const Tensors& outputs, const Tensors&) {
+  Scratch shared;
+  const BiAttentionPlan plan(call, shared);
+  parallel(plan.batch, plan.workers,
+           [&](int64_t b, Scratch& scratch) { write_sample(BiAttentionSample(plan, b, scratch), outputs, scratch); });
+}
+
+}  // namespace fastmc::FASTMC_ISA

@@ -1,0 +1,55 @@
+// A single-threaded matrix product for operands that fit the caches.
+#pragma once
+
+#include "cpu/kernels/rows.h"
+
+namespace fastmc::FASTMC_ISA {
+
+// The left operand is read one element at a time, so it may have any strides.
+struct Left {
+  const float* data;
+  int64_t row_stride, depth_stride;
+
+  Left(Matrix matrix) : Left(matrix.data, matrix.stride, 1) {}
+  Left(const float* data, int64_t row_stride, int64_t depth_stride)
+      : data(data), row_stride(row_stride), depth_stride(depth_stride) {}
+};
+
+inline Left transposed(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }
+
+// The right operand: plain rows, or panels of columns that each lie together in memory.
+struct Right {
+  Matrix matrix;
+  bool packed = false;
+
+  Right() = default;
+  Right(Matrix matrix) : matrix(matrix) {}
+};
+
+struct Shape {
+  int64_t rows, columns, depth;
+};
+
+// result = left * right + addend, on columns rounded up to whole vectors. The addend may be empty,
+// the result itself, or one row with a stride of 0. An entry's bits do not depend on the other rows.
+void gemm(Shape shape, Left left, Right right, Matrix result, Matrix addend = {});
+
+// left * right, written to those rows of a tensor. Nothing is computed for an absent tensor.
+void gemm_into(Plane to, Positions rows, int64_t columns, int64_t depth, Left left, Right right, Matrix addend = {});
+
+// The same product for a right operand given as [columns, depth].
+void gemm_by_rows(Shape shape, Left left, Matrix right, Matrix result, Matrix addend = {});
+
+// A tensor's rows as a left operand: in place if they are float32, and otherwise a copy.
+Left borrow_left(Plane from, Positions rows, int64_t width, Scratch& scratch);
+
+// sums += the sum of the rows
+void add_column_sums(Matrix from, int64_t rows, int64_t columns, float* sums);
+
+// A right operand for many products, from a tensor of [depth, columns].
+Right pack(Plane from, int64_t depth, int64_t columns, Scratch& scratch);
+
+// The same from a tensor of [columns, depth], such as a layer's weight.
+Right pack_transposed(Plane from, int64_t depth, int64_t columns, Scratch& scratch);
+
+}  // namespace fastmc::FASTMC_ISA

@@ -1,0 +1,213 @@
+#include "cpu/kernels/rows.h"
+
+#include <new>
+
+#include "cpu/kernels/halves.h"
+#include "cpu/threads.h"
+
+namespace fastmc::FASTMC_ISA {
+namespace {
+
+// Each format moves `count` <= kLanes adjacent elements.
+struct FloatFormat {
+  static constexpr int64_t kSize = 4;
+  static FASTMC_INLINE Vec get(const char* from, int64_t count) {
+    const float* values = reinterpret_cast<const float*>(from);
+    return count == kLanes ? load(values) : load(values, count);
+  }
+  static FASTMC_INLINE void put(char* to, Vec x, int64_t count) {
+    float* values = reinterpret_cast<float*>(to);
+    count == kLanes ? store(values, x) : store(values, x, count);
+  }
+};
+
+template <class Half>
+struct HalfFormat {
+  static constexpr int64_t kSize = 2;
+  static FASTMC_INLINE Vec get(const char* from, int64_t count) { return Half::to_float(load_halves(from, count)); }
+  static FASTMC_INLINE void put(char* to, Vec x, int64_t count) { store_halves(to, Half::from_float(x), count); }
+};
+
+struct BoolFormat {
+  static constexpr int64_t kSize = 1;
+  static FASTMC_INLINE Vec get(const char* from, int64_t count) {
+    using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+    Bytes flags{};
+    std::memcpy(&flags, from, count);
+    return __builtin_convertvector(Ints(widen(__builtin_convertvector(flags, Halves))), Vec);
+  }
+  static void put(char*, Vec, int64_t) {}  // no output is bool
+};
+
+template <class Format>
+struct Adjacent {
+  FASTMC_INLINE Vec get(const char* row, int64_t column, int64_t count) const {
+    return Format::get(row + column * Format::kSize, count);
+  }
+};
+
+template <class Format>
+struct Strided {
+  int64_t step;
+
+  __attribute__((noinline)) Vec get(const char* row, int64_t column, int64_t count) const {
+    alignas(Vec) char packed[kLanes * Format::kSize] = {};
+    for (int64_t i = 0; i < count; ++i)
+      std::memcpy(packed + i * Format::kSize, row + (column + i) * step, Format::kSize);
+    return Format::get(packed, kLanes);
+  }
+};
+
+template <class Use>
+FASTMC_INLINE void with_format(DType dtype, Use use) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return use(HalfFormat<Float16>());
+    case DType::kBFloat16:
+      return use(HalfFormat<BFloat16>());
+    case DType::kBool:
+      return use(BoolFormat());
+    default:
+      return use(FloatFormat());
+  }
+}
+
+template <class Use>
+FASTMC_INLINE void with_reader(const Plane& plane, Use use) {
+  with_format(plane.dtype, [&](auto format) {
+    using Format = decltype(format);
+    plane.column_bytes == Format::kSize ? use(Adjacent<Format>()) : use(Strided<Format>{plane.column_bytes});
+  });
+}
+
+void zero_row(float* row, int64_t width) {
+  for (int64_t i = 0; i < width; i += kLanes) store(row + i, Vec{});
+}
+
+}  // namespace
+
+Matrix new_matrix(int64_t rows, int64_t width, Scratch& scratch) {
+  int64_t stride = whole_vectors(width), size;
+  if (stride % 128 == 0) stride += 16;  // or a column's lines would all compete for a few cache sets
+  if (__builtin_mul_overflow(rows, stride, &size)) throw std::bad_alloc();
+  return {scratch.take<float>(size), stride};
+}
+
+Matrix zero_matrix(int64_t rows, int64_t width, Scratch& scratch) {
+  const Matrix matrix = new_matrix(rows, width, scratch);
+  std::memset(matrix.data, 0, rows * matrix.stride * sizeof(float));
+  return matrix;
+}
+
+void read_converting(Plane from, int64_t row, int64_t width, float* to) {
+  if (!from) return zero_row(to, width);
+  with_reader(from, [=, source = from.row(row)](auto reader) {
+    int64_t i = 0;
+    for (; i + kLanes <= width; i += kLanes) store(to + i, reader.get(source, i, kLanes));
+    if (i < width) store(to + i, reader.get(source, i, width - i));
+  });
+}
+
+// Outputs are dense along their last dimension.
+void write_converting(Plane to, int64_t row, int64_t width, const float* from) {
+  if (!to) return;
+  with_format(to.dtype, [=, target = to.row(row)](auto format) {
+    int64_t i = 0;
+    for (; i + kLanes <= width; i += kLanes) format.put(target + i * format.kSize, load(from + i), kLanes);
+    if (i < width) format.put(target + i * format.kSize, load(from + i), width - i);
+  });
+}
+
+void read(Plane from, Positions rows, int64_t width, Matrix to) {
+  for (int64_t i = 0; i < rows.count; ++i) read(from, rows[i], width, to[i]);
+}
+
+void write(Plane to, Positions rows, int64_t width, Matrix from) {
+  for (int64_t i = 0; to && i < rows.count; ++i) write(to, rows[i], width, from[i]);
+}
+
+void write_zeros(Plane to, Positions rows, int64_t width) {
+  if (!to) return;
+  const int64_t bytes = width * item_size(to.dtype);
+  if (!rows.index && to.row_bytes == bytes) {
+    std::memset(to.row(rows.first), 0, rows.count * bytes);
+  } else {
+    for (int64_t i = 0; i < rows.count; ++i) std::memset(to.row(rows[i]), 0, bytes);
+  }
+}
+
+void write_kept(Plane to, const Order& order, int64_t width, Matrix from) {
+  write(to, order.kept(), width, from);
+  write_zeros(to, order.padded(), width);
+}
+
+Matrix gather(Plane from, Positions rows, int64_t width, Scratch& scratch) {
+  const Matrix copy = new_matrix(rows.count, width, scratch);
+  read(from, rows, width, copy);
+  return copy;
+}
+
+Matrix in_place(Plane plane, Positions rows, int64_t width) {
+  if (!plane.has_float_rows() || rows.index || width % kLanes != 0) return {};
+  return {reinterpret_cast<float*>(plane.row(rows.first)), plane.row_bytes / 4};
+}
+
+Matrix borrow(Plane from, Positions rows, int64_t width, Scratch& scratch) {
+  const Matrix own = in_place(from, rows, width);
+  return own.data ? own : gather(from, rows, width, scratch);
+}
+
+void read_transposed(Plane from, Positions rows, int64_t width, Matrix to) {
+  if (!from) {
+    for (int64_t column = 0; column < width; ++column) zero_row(to[column], rows.count);
+    return;
+  }
+  with_reader(from, [=](auto reader) {
+    for (int64_t first = 0; first < rows.count; first += kLanes) {
+      // Rows past the end repeat the last one, and are zeroed as the square is stored.
+      const char* sources[kLanes];
+      for (int i = 0; i < kLanes; ++i) sources[i] = from.row(rows[smaller(first + i, rows.count - 1)]);
+      const Words real = Words(first_lanes(rows.count - first));
+      const auto move_square = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+        Vec square[kLanes];
+        FASTMC_UNROLL
+        for (int i = 0; i < kLanes; ++i) square[i] = reader.get(sources[i], column, count);
+        transpose(square);
+        FASTMC_UNROLL
+        for (int i = 0; i < kLanes; ++i) {
+          if (i < count) store(to[column + i] + first, Vec(Words(square[i]) & real));
+        }
+      };
+      int64_t column = 0;
+      for (; column + kLanes <= width; column += kLanes) move_square(column, kLanes);
+      if (column < width) move_square(column, width - column);
+    }
+  });
+}
+
+void write_transposed_sum(Plane to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count) {
+  if (!to) return;
+  constexpr int64_t kBand = 32;
+  const int workers = workers_for(8. * rows * width * part_count);
+  parallel(ceil_div(rows, kBand), workers, [&](int64_t band, Scratch& scratch) {
+    const Positions targets = first_rows(rows).slice(band * kBand, kBand);
+    const Matrix sum = parts[0].from_column(targets.first), turned = new_matrix(kBand, width, scratch);
+    for (int64_t i = 1; i < part_count; ++i) add(sum, parts[i].from_column(targets.first), width, targets.count);
+    read_transposed(sum, first_rows(width), targets.count, turned);
+    write(to, targets, width, turned);
+  });
+}
+
+void add(Matrix to, Matrix from, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < width; i += kLanes) add_to(to[row] + i, load(from[row] + i));
+  }
+}
+
+void multiply(Matrix matrix, float factor, int64_t rows, int64_t width) {
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t i = 0; i < width; i += kLanes) store(matrix[row] + i, load(matrix[row] + i) * factor);
+  }
+}
+
+}  // namespace fastmc::FASTMC_ISA

@@ -1,0 +1,119 @@
+// Moving rows between tensors of any dtype and strides, and the float32 matrices that kernels work on.
+#pragma once
+
+#include "common/view.h"
+#include "cpu/kernels/simd.h"
+#include "cpu/padding.h"
+#include "cpu/scratch.h"
+
+namespace fastmc::FASTMC_ISA {
+
+// float32 rows that may be read and written in whole vectors, past their logical width.
+struct Matrix {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Matrix from_row(int64_t row) const { return {data + row * stride, stride}; }
+  Matrix from_column(int64_t column) const { return {data + column, stride}; }
+};
+
+// The last two dimensions of a tensor. One of an absent tensor reads as zeros and ignores writes.
+struct Plane {
+  char* data = nullptr;
+  DType dtype = DType::kFloat32;
+  int64_t row_bytes = 0, column_bytes = 0;
+
+  Plane() = default;
+  Plane(Matrix matrix) : data(reinterpret_cast<char*>(matrix.data)), row_bytes(4 * matrix.stride), column_bytes(4) {}
+
+  // `first` and `second` index the leading dimensions. A vector is a single row.
+  Plane(const View& view, int64_t first = 0, int64_t second = 0) : dtype(view.dtype) {
+    if (!view.data) return;
+    const int64_t item = item_size(dtype);
+    const int64_t offset = (view.rank > 2 ? first * view.stride[0] : 0) + (view.rank > 3 ? second * view.stride[1] : 0);
+    data = static_cast<char*>(view.data) + offset * item;
+    row_bytes = view.rank > 1 ? view.stride[view.rank - 2] * item : 0;
+    column_bytes = view.stride[view.rank - 1] * item;
+  }
+
+  explicit operator bool() const { return data; }
+  char* row(int64_t index) const { return data + index * row_bytes; }
+  bool has_float_rows() const { return dtype == DType::kFloat32 && column_bytes == 4; }
+
+  Plane from_column(int64_t column) const {
+    Plane rest = *this;
+    if (data) rest.data += column * column_bytes;
+    return rest;
+  }
+};
+
+Matrix new_matrix(int64_t rows, int64_t width, Scratch& scratch);
+Matrix zero_matrix(int64_t rows, int64_t width, Scratch& scratch);
+
+void read_converting(Plane from, int64_t row, int64_t width, float* to);
+void write_converting(Plane to, int64_t row, int64_t width, const float* from);
+
+// Fills `to` up to a whole vector with zeros.
+FASTMC_INLINE void read(const Plane& from, int64_t row, int64_t width, float* to) {
+  if (!from.has_float_rows()) return read_converting(from, row, width, to);
+  const float* source = reinterpret_cast<const float*>(from.row(row));
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(to + i, load(source + i));
+  if (i < width) store(to + i, load(source + i, width - i));
+}
+
+FASTMC_INLINE void write(const Plane& to, int64_t row, int64_t width, const float* from) {
+  if (!to.has_float_rows()) return write_converting(to, row, width, from);
+  float* target = reinterpret_cast<float*>(to.row(row));
+  int64_t i = 0;
+  for (; i + kLanes <= width; i += kLanes) store(target + i, load(from + i));
+  if (i < width) store(target + i, load(from + i), width - i);
+}
+
+FASTMC_INLINE float read_one(const Plane& from, int64_t row, int64_t column) {
+  if (from.has_float_rows()) return reinterpret_cast<const float*>(from.row(row))[column];
+  float value[kLanes];
+  read_converting(from.from_column(column), row, 1, value);
+  return value[0];
+}
+
+FASTMC_INLINE void write_one(const Plane& to, int64_t row, int64_t column, float value) {
+  if (to.has_float_rows()) {
+    reinterpret_cast<float*>(to.row(row))[column] = value;
+  } else {
+    const float padded[kLanes] = {value};
+    write_converting(to.from_column(column), row, 1, padded);
+  }
+}
+
+void read(Plane from, Positions rows, int64_t width, Matrix to);
+void write(Plane to, Positions rows, int64_t width, Matrix from);
+void write_zeros(Plane to, Positions rows, int64_t width);
+
+// `from` at the kept positions, and zeros in the padding.
+void write_kept(Plane to, const Order& order, int64_t width, Matrix from);
+
+// A copy of the rows.
+Matrix gather(Plane from, Positions rows, int64_t width, Scratch& scratch);
+
+// The tensor's own memory if its rows already form a Matrix, and otherwise an empty one.
+Matrix in_place(Plane plane, Positions rows, int64_t width);
+
+// The rows for reading: in place if possible, and otherwise a copy.
+Matrix borrow(Plane from, Positions rows, int64_t width, Scratch& scratch);
+
+// to[column][i] = from[rows[i]][column], with zeros up to a whole vector.
+void read_transposed(Plane from, Positions rows, int64_t width, Matrix to);
+
+// to[row][column] = the sum over `parts` of part[column][row], for a tensor of `rows` by `width`.
+// The first part is overwritten.
+void write_transposed_sum(Plane to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count);
+
+// to += from
+void add(Matrix to, Matrix from, int64_t rows, int64_t width);
+
+// matrix *= factor
+void multiply(Matrix matrix, float factor, int64_t rows, int64_t width);
+
+}  // namespace fastmc::FASTMC_ISA

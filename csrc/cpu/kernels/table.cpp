@@ -1,0 +1,12 @@
+#include "cpu/kernel_table.h"
+#include "cpu/kernels/entries.h"
+
+namespace fastmc::FASTMC_ISA {
+
+template <class Call>
+constexpr Kernel<Call> kKernel{forward<Call>, backward<Call>};
+
+const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>, kKernel<GatedGru>,
+                           kKernel<Recurrent>,           kKernel<GateScores>,  kKernel<MaskedAttention>};
+
+}  // namespace fastmc::FASTMC_ISA

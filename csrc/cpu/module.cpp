@@ -1,0 +1,90 @@
+// The Python module _fastmc_cpu: picks an instruction set and forwards each call to its kernels.
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "common/binding.h"
+#include "cpu/kernel_table.h"
+#include "cpu/threads.h"
+
+namespace py = pybind11;
+
+namespace fastmc {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const KernelTable* kernels;
+};
+
+// Those that this processor runs, fastest first.
+std::vector<InstructionSet> detect() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such processor has F16C
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq")) {
+      sets.push_back({"avx512", &avx512::kKernels});
+    }
+    sets.push_back({"avx2", &avx2::kKernels});
+  }
+#endif
+  sets.push_back({"baseline", &baseline::kKernels});
+  return sets;
+}
+
+const std::vector<InstructionSet> supported = detect();
+std::atomic<const InstructionSet*> active{&supported[0]};
+
+void use_instruction_set(const std::string& name) {
+  std::string names;
+  for (const InstructionSet& set : supported) {
+    if (name == set.name) return active.store(&set);
+    names += std::string(names.empty() ? "" : ", ") + set.name;
+  }
+  throw std::invalid_argument("the instruction set '" + name + "' is not one that this processor runs: " + names);
+}
+
+template <class Call>
+void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
+  module.def((op + "_forward").c_str(),
+             [kernel](const py::list& fields, const py::list& results, const py::list& kept) {
+               const Call call = Reader::call<Call>(fields);
+               const Tensors outputs = Reader::tensors(results), saved = Reader::tensors(kept);
+               const py::gil_scoped_release unlocked;
+               (active.load()->kernels->*kernel).forward(call, outputs, saved);
+             });
+  module.def((op + "_backward").c_str(),
+             [kernel](const py::list& fields, const py::list& kept, const py::list& incoming, const py::list& results) {
+               const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(results);
+               const Tensors saved = Reader::tensors(kept), output_grads = Reader::tensors(incoming);
+               const py::gil_scoped_release unlocked;
+               (active.load()->kernels->*kernel).backward(call, saved, output_grads, grads);
+             });
+}
+
+}  // namespace
+}  // namespace fastmc
+
+PYBIND11_MODULE(_fastmc_cpu, module) {
+  using namespace fastmc;
+  module.attr("INTERFACE_VERSION") = kInterfaceVersion;
+  module.def("borrow_threads", &borrow_threads);
+  module.def("poison_scratch", &Scratch::poison);
+  module.def("use_instruction_set", &use_instruction_set);
+  module.def("instruction_set", [] { return active.load()->name; });
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const InstructionSet& set : supported) names.append(set.name);
+    return names;
+  });
+  bind(module, "trilinear_similarity", &KernelTable::trilinear_similarity);
+  bind(module, "bi_attention", &KernelTable::bi_attention);
+  bind(module, "gated_gru", &KernelTable::gated_gru);
+  bind(module, "recurrent", &KernelTable::recurrent);
+  bind(module, "gate_scores", &KernelTable::gate_scores);
+  bind(module, "masked_attention", &KernelTable::masked_attention);
+}

@@ -1,0 +1,69 @@
+#include "cpu/padding.h"
+
+#include <algorithm>
+#include <numeric>
+#include <stdexcept>
+#include <string>
+
+namespace fastmc {
+namespace {
+
+Order from_flags(const uint8_t* flags, int64_t stride, int64_t length, Scratch& scratch) {
+  int64_t count = 0, leading = 0;
+  for (int64_t t = 0; t < length; ++t) count += flags[t * stride] != 0;
+  for (int64_t t = 0; t < count; ++t) leading += flags[t * stride] != 0;
+  if (leading == count) return {first_rows(length), count};
+  int64_t* index = scratch.take<int64_t>(length);
+  int64_t kept = 0, padded = count;
+  for (int64_t t = 0; t < length; ++t) index[flags[t * stride] ? kept++ : padded++] = t;
+  return {{index, 0, length}, count};
+}
+
+}  // namespace
+
+const Order* read_padding(const View& mask, int64_t batch, int64_t length, const char* name, Scratch& scratch) {
+  Order* orders = scratch.take<Order>(batch);
+  for (int64_t b = 0; b < batch; ++b) {
+    if (mask.rank == 2 && length > 0) {
+      orders[b] =
+          from_flags(static_cast<const uint8_t*>(mask.data) + b * mask.stride[0], mask.stride[1], length, scratch);
+      continue;
+    }
+    const int64_t count = mask.rank == 1 ? static_cast<const int64_t*>(mask.data)[b * mask.stride[0]] : length;
+    if (count < 0 || count > length) {
+      throw std::invalid_argument(std::string(name) + " holds the length " + std::to_string(count) +
+                                  ", but lengths must be from 0 to " + std::to_string(length));
+    }
+    orders[b] = {first_rows(length), count};
+  }
+  return orders;
+}
+
+int64_t total_kept(const Order* orders, int64_t batch) {
+  int64_t total = 0;
+  for (int64_t b = 0; b < batch; ++b) total += orders[b].count;
+  return total;
+}
+
+const Positions* deal_samples(const Order* orders, int64_t batch, int64_t parts, Scratch& scratch) {
+  Positions* lists = scratch.take<Positions>(parts);
+  int64_t* dealt = scratch.take<int64_t>(batch);
+  int64_t* sorted = scratch.take<int64_t>(batch);
+  int64_t* owner = scratch.take<int64_t>(batch);
+  int64_t* load = scratch.take<int64_t>(parts);
+  std::iota(sorted, sorted + batch, 0);
+  std::stable_sort(sorted, sorted + batch, [&](int64_t a, int64_t b) { return orders[a].count > orders[b].count; });
+  std::fill_n(load, parts, 0);
+  std::fill_n(lists, parts, Positions{dealt, 0, 0});
+  for (int64_t i = 0; i < batch; ++i) {
+    owner[i] = std::min_element(load, load + parts) - load;
+    load[owner[i]] += orders[sorted[i]].count + 1;
+    ++lists[owner[i]].count;
+  }
+  for (int64_t part = 1; part < parts; ++part) lists[part].first = lists[part - 1].first + lists[part - 1].count;
+  std::fill_n(load, parts, 0);
+  for (int64_t i = 0; i < batch; ++i) dealt[lists[owner[i]].first + load[owner[i]]++] = sorted[i];
+  return lists;
+}
+
+}  // namespace fastmc

@@ -1,0 +1,101 @@
+#include "cpu/threads.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <exception>
+#include <stdexcept>
+
+#ifdef __x86_64__
+#include <xmmintrin.h>
+#endif
+
+namespace fastmc {
+namespace {
+
+using Range = void (*)(int64_t begin, int64_t end, void* context);
+int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, Range, void* context) = nullptr;
+int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
+
+// Waking a thread costs about as much as this many multiply-adds.
+constexpr double kWorkPerThread = 2e5;
+
+// Fading gradients become denormal, and denormal arithmetic is many times slower. The mode is set
+// inside each worker alone: a thread that the pool started under it would inherit it for good.
+class FlushDenormals {
+ public:
+  FlushDenormals() : saved_(get()) { set(saved_ | kFlush); }
+  ~FlushDenormals() { set(saved_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;  // MXCSR: flush to zero, denormals are zero
+  static uint64_t get() { return _mm_getcsr(); }
+  static void set(uint64_t mode) { _mm_setcsr(unsigned(mode)); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;  // FPCR.FZ
+  static uint64_t get() {
+    uint64_t mode;
+    asm volatile("mrs %0, fpcr" : "=r"(mode));
+    return mode;
+  }
+  static void set(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t get() { return 0; }
+  static void set(uint64_t) {}
+#endif
+  uint64_t saved_;
+};
+
+struct Job {
+  void (*task)(const void*, int64_t);
+  const void* closure;
+  int64_t count, grain;
+  std::atomic<int64_t> next{0};
+  std::atomic<bool> failed{false};
+  std::exception_ptr error{};
+};
+
+void work(int64_t, int64_t, void* context) noexcept {
+  Job& job = *static_cast<Job*>(context);
+  const FlushDenormals flush;
+  try {
+    const Scratch held;  // keeps even a large stack until the last task is done
+    for (int64_t first; (first = job.next.fetch_add(job.grain, std::memory_order_relaxed)) < job.count;) {
+      for (int64_t i = first; i < std::min(first + job.grain, job.count); ++i) job.task(job.closure, i);
+    }
+  } catch (...) {
+    job.next = job.count;
+    if (!job.failed.exchange(true)) job.error = std::current_exception();
+  }
+}
+
+}  // namespace
+
+void borrow_threads(uintptr_t parallel_for, uintptr_t get_num_threads) {
+  torch_parallel_for = reinterpret_cast<decltype(torch_parallel_for)>(parallel_for);
+  torch_get_num_threads = reinterpret_cast<decltype(torch_get_num_threads)>(get_num_threads);
+  // A forked child inherits the pool's state but not its threads, and would wait for them for ever.
+  pthread_atfork(nullptr, nullptr, [] { torch_get_num_threads = nullptr; });
+}
+
+int workers_for(double work) {
+  uint32_t threads = 1;
+  if (work < 2 * kWorkPerThread || !torch_get_num_threads || torch_get_num_threads(&threads) != 0) return 1;
+  return int(std::min<double>(threads, work / kWorkPerThread));
+}
+
+void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure) {
+  const int64_t threads = std::min<int64_t>(workers, count);
+  Job job{task, closure, count, std::max<int64_t>(1, count / (16 * workers))};
+  if (threads <= 1) {
+    work(0, 0, &job);
+  } else if (torch_parallel_for(0, threads, 1, work, &job) != 0) {
+    throw std::runtime_error("fastmc: torch could not start its threads");
+  }
+  if (job.error) std::rethrow_exception(job.error);
+}
+
+}  // namespace fastmc

@@ -1,0 +1,15 @@
+"""Launches `csrc/cpu/kernels/scan*` with a GRU or LSTM cell."""
+
+from torch import Tensor
+
+from fastmc.backends.calls import Recurrent
+from fastmc.backends.cpu import passes
+from fastmc.backends.cpu.scan import allocate_records
+
+NEEDS_OUTPUTS = False
+forward, backward = passes("recurrent")
+
+
+def allocate_saved(call: Recurrent) -> list[Tensor]:
+    directions = 1 if call.reverse_weight_hh is None else 2
+    return allocate_records(call.input, call.weight_hh.shape[1], directions * (6 if call.cell == "lstm" else 5))
