@@ -1,1 +1,7 @@
 """Thin models over `fastmc.nn`."""
+
+from fastmc.models.bidaf import BiDAF
+from fastmc.models.dmn import DMN
+from fastmc.models.recosa import ReCoSa
+
+__all__ = ["DMN", "BiDAF", "ReCoSa"]

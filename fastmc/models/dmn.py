@@ -1,0 +1,130 @@
+"""`DMN`."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc import nn
+from fastmc.models.ids import check_ids, check_sizes
+
+
+class DMNOutput(NamedTuple):
+    answer_logits: Tensor  # [B, answer_length, answer_size]
+    gate_logits: Tensor  # [B, passes, facts]: -1e4 in the padding; the end-of-passes fact, if any, is last
+    passes: Tensor  # [B]: how many passes made the memory that was answered from
+
+
+class DMN(torch.nn.Module):
+    """The Dynamic Memory Network of Kumar et al. 2016 ("dmn") or of Xiong et al. 2016 ("dmn+").
+
+    Word ids are below `vocab_size`, and 0 pads on the right. An answer is `answer_length` ids below
+    `answer_size`. With `end_of_passes`, a learned fact follows each story, and the first later pass to
+    prefer it ends the reading; `gate_loss` trains that choice.
+    """
+
+    def __init__(
+        self,
+        vocab_size: int,
+        answer_size: int,
+        *,
+        hidden_size: int = 80,
+        passes: int = 3,
+        variant: str = "dmn+",
+        answer_length: int = 1,
+        end_of_passes: bool = False,
+        dropout: float = 0.1,
+    ) -> None:
+        super().__init__()
+        check_sizes("DMN", vocab_size=vocab_size, answer_size=answer_size, answer_length=answer_length)
+        size, original = hidden_size, variant == "dmn"
+        self.variant, self.answer_size, self.answer_length = variant, answer_size, answer_length
+        self.memory = nn.EpisodicMemory(size, passes, variant)
+        self.embedding = torch.nn.Embedding(vocab_size, size, padding_idx=0)
+        self.story_rnn = nn.GRU(size, size, batch_first=True, bidirectional=not original)
+        self.question_rnn = nn.GRU(size, size, batch_first=True)
+        self.end_fact = torch.nn.Parameter(torch.zeros(size)) if end_of_passes else None
+        self.dropout = torch.nn.Dropout(dropout)
+        if original:
+            self.answer_cell = torch.nn.GRUCell(answer_size + size, size)
+            self.answer = torch.nn.Linear(size, answer_size)
+        else:
+            self.answer = torch.nn.Linear(2 * size, answer_length * answer_size)
+
+    def forward(self, story: Tensor, question: Tensor, *, passes: Tensor | None = None) -> DMNOutput:
+        """`story` is [B,sentences,words] and `question` [B,words].
+
+        `passes` [B] sets where each story's reading ends, as supervised training does.
+        """
+        check_ids("DMN", story=(story, "[B,sentences,words]"), question=(question, "[B,words]"))
+        facts, mask = self._read_words(story) if self.variant == "dmn" else self._read_sentences(story)
+        query = self.question_rnn(self.embedding(question), mask=question != 0)[1][0]
+        if self.end_fact is not None:
+            facts = torch.cat([facts, self.end_fact.to(facts.dtype).expand(len(facts), 1, -1)], 1)
+            mask = F.pad(mask, (0, 1), value=True)
+        memories, gate_logits = self.memory(facts, query, mask, return_memories=True)
+        passes = self._passes_made(gate_logits) if passes is None else passes.clamp(1, memories.shape[1])
+        memory = memories.take_along_dim(passes[:, None, None] - 1, 1).squeeze(1)
+        return DMNOutput(self._answer(memory, query), gate_logits, passes)
+
+    def gate_loss(self, gate_logits: Tensor, story: Tensor, supports: Tensor) -> Tensor:
+        """Each story's cross-entropy [B] between its passes and its supporting sentences, in order.
+
+        `supports` [B,K] counts sentences from 1, and 0 pads. The pass after the last of them should
+        choose the end-of-passes fact. A story with no supports has no loss.
+        """
+        _, passes, facts = gate_logits.shape
+        count = (supports != 0).sum(1, keepdim=True)
+        target = F.pad(supports, (0, passes))[:, :passes] - 1
+        if self.variant == "dmn":
+            lengths = (story != 0).sum(2)
+            target = torch.where(_one_sentence(lengths) & (target == 0), lengths[:, :1] - 1, target)
+        if self.end_fact is not None:
+            target = target.masked_fill((torch.arange(passes, device=count.device) == count) & (count > 0), facts - 1)
+        return F.cross_entropy(gate_logits.mT, target, ignore_index=-1, reduction="none").sum(1)
+
+    def _read_words(self, story: Tensor) -> tuple[Tensor, Tensor]:
+        """One GRU over all the words. A fact is its state at a sentence's end, or at each word of a lone sentence."""
+        _, sentences, width = story.shape
+        words, lengths = story.flatten(1), (story != 0).sum(2)
+        states = self.story_rnn(self.dropout(self.embedding(words)), mask=words != 0)[0]
+        slots = torch.arange(max(sentences, width), device=story.device)
+        lengths = F.pad(lengths, (0, len(slots) - sentences))
+        lone = _one_sentence(lengths)
+        mask = torch.where(lone, slots < lengths[:, :1], lengths > 0)
+        position = torch.where(lone, slots, slots * width + lengths - 1) * mask
+        return states.gather(1, position[:, :, None].expand(-1, -1, states.shape[2])), mask
+
+    def _read_sentences(self, story: Tensor) -> tuple[Tensor, Tensor]:
+        """Position-encoded sentences, fused by a GRU in both directions."""
+        lengths, size = (story != 0).sum(2, keepdim=True), self.embedding.embedding_dim
+        words = self.embedding(story)
+        # Word j of M has the weight (1 - j/M) - (d/D)(1 - 2j/M) in feature d of D: two weighted sums.
+        place = torch.arange(1, story.shape[2] + 1, device=story.device, dtype=words.dtype) / lengths.clamp(min=1)
+        plain, tilted = (torch.stack([1 - place, 1 - 2 * place], 2) * (story != 0)[:, :, None] @ words).unbind(2)
+        sentences = plain - tilted * (torch.arange(1, size + 1, device=story.device, dtype=words.dtype) / size)
+        mask = lengths.squeeze(2) > 0
+        onward, back = self.story_rnn(self.dropout(sentences), mask=mask)[0].chunk(2, 2)
+        return onward + back, mask
+
+    def _passes_made(self, gate_logits: Tensor) -> Tensor:
+        batch, passes, facts = gate_logits.shape
+        if self.end_fact is None:
+            return torch.full((batch,), passes, device=gate_logits.device)
+        return 1 + (gate_logits[:, 1:].argmax(2) != facts - 1).cumprod(1).sum(1)
+
+    def _answer(self, memory: Tensor, query: Tensor) -> Tensor:
+        if self.variant != "dmn":
+            together: Tensor = self.answer(self.dropout(torch.cat([memory, query], 1)))
+            return together.view(-1, self.answer_length, self.answer_size)
+        state, previous, logits = self.dropout(memory), memory.new_zeros(len(memory), self.answer_size), []
+        for _ in range(self.answer_length):
+            state = self.answer_cell(torch.cat([previous, query], 1), state)
+            logits.append(self.answer(state))
+            previous = logits[-1].softmax(1)
+        return torch.stack(logits, 1)
+
+
+def _one_sentence(lengths: Tensor) -> Tensor:
+    return (lengths[:, 1:] == 0).all(1, keepdim=True)

@@ -1,0 +1,221 @@
+"""BiDAF on SQuAD or cloze questions."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastmc.models.bidaf import BiDAF, BiDAFOutput
+from fastmc.recipes import generated, metrics
+from fastmc.recipes.batches import Encoded, Ids, collate, ids, table
+from fastmc.recipes.console import say
+from fastmc.recipes.readers.cloze import ENTITY, read_cloze
+from fastmc.recipes.readers.glove import MAX_WIDTH, read_glove
+from fastmc.recipes.readers.squad import Question, read_squad
+from fastmc.recipes.recipe import Recipe, Scores
+from fastmc.recipes.settings import Settings, setting
+from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, spans, words
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BiDAFSettings(Settings):
+    head: str = setting("span reads SQuAD; cloze reads CNN/DailyMail questions", choices=("span", "cloze"))
+    cell: str = setting("the recurrent layers", choices=("lstm", "gru"))
+    words: bool = setting("embed words")
+    chars: bool = setting("embed characters")
+    c2q: bool = setting("context-to-query attention")
+    q2c: bool = setting("query-to-context attention")
+    vocab_size: int = setting("the most words to know: the commonest, or the first of --glove", low=1)
+    unknown_vectors: int = setting("vectors that unknown words share, chosen by spelling", low=1, high=2**20)
+    word_size: int = setting("the width of word vectors, unless --glove sets it", low=1, high=MAX_WIDTH)
+    char_filters: int = setting("filters of the character CNN", low=1, high=8192)
+    max_chars: int = setting("read only a word's first characters", low=1, high=100)
+    max_words: int = setting("train on only a passage's first tokens; scoring reads all", low=1)
+    max_answer: int = setting("the longest answer to predict, in tokens", low=1)
+
+
+PUBLISHED = BiDAFSettings(
+    epochs=12,
+    patience=0,
+    batch_size=60,
+    learning_rate=0.001,
+    schedule="constant",
+    weight_decay=0.0,
+    clip=5.0,
+    averaging=0.999,
+    dropout=0.2,
+    hidden_size=100,
+    seed=0,
+    head="span",
+    cell="lstm",
+    words=True,
+    chars=True,
+    c2q=True,
+    q2c=True,
+    vocab_size=400_000,
+    unknown_vectors=1,
+    word_size=100,
+    char_filters=100,
+    max_chars=16,
+    max_words=2000,
+    max_answer=30,
+)
+SMALL = dataclasses.replace(
+    PUBLISHED,
+    epochs=5,
+    batch_size=32,
+    learning_rate=0.004,
+    schedule="linear",
+    averaging=0.0,
+    dropout=0.1,
+    hidden_size=32,
+    vocab_size=10_000,
+    unknown_vectors=4096,
+    word_size=48,
+    char_filters=16,
+    max_chars=7,
+    max_words=250,
+    max_answer=15,
+)
+_MAX_QUESTION_TOKENS = 200
+
+
+class Text(NamedTuple):
+    spans: Ids  # [tokens, 2]
+    words: Ids
+    chars: Ids
+
+
+class Answer(NamedTuple):
+    text: str
+    first: int  # token positions
+    last: int
+    passage: list[str]
+    question: list[str]
+    weights: list[list[float]]  # [question token][passage token]
+
+
+class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
+    name = "bidaf"
+    summary = "find answers in a passage"
+    presets: ClassVar[Mapping[str, Any]] = {"published": PUBLISHED, "small": SMALL}
+    model: BiDAF
+
+    def __init__(
+        self, settings: BiDAFSettings, vocabularies: Mapping[str, list[str]], sizes: Mapping[str, int]
+    ) -> None:
+        super().__init__(settings, vocabularies, sizes)
+        self.words, self.chars = Vocabulary(vocabularies["words"]), Vocabulary(vocabularies["chars"])
+        shared = ("hidden_size", "char_filters", "cell", "head", "words", "chars", "c2q", "q2c", "dropout")
+        options = {name: getattr(settings, name) for name in shared}
+        rows = len(self.words) + settings.unknown_vectors
+        self.model = BiDAF(rows, len(self.chars), word_size=sizes["word_size"], **options)
+        if self.model.word_embedding is not None:
+            self.model.word_embedding.requires_grad_(not sizes["frozen_words"])
+        self._text = functools.lru_cache(maxsize=4096)(self._tokenise)  # a passage has many questions
+        self._token = functools.cache(self._token_ids)
+
+    @classmethod
+    def read(cls, path: Path, settings: BiDAFSettings) -> list[Question]:
+        return read_cloze(path) if settings.head == "cloze" else read_squad(path)
+
+    @classmethod
+    def generate(cls, settings: BiDAFSettings) -> list[Question]:
+        return generated.questions(cloze=settings.head == "cloze")
+
+    @classmethod
+    def create(cls, settings: BiDAFSettings, examples: Sequence[Question], glove: Path | None) -> "BiDAFRecipe":
+        if glove and not settings.words:
+            raise ValueError("--glove gives word vectors, but --no-words turns them off")
+        texts = dict.fromkeys(text for example in examples for text in (example.passage, example.question))
+        vectors = read_glove(glove, settings.vocab_size) if glove else {}
+        known = list(vectors) or most_common((word for text in texts for word in words(text)), settings.vocab_size)
+        chars = most_common("".join(texts), 10_000)
+        sizes = {"word_size": len(vectors[known[0]]) if glove else settings.word_size, "frozen_words": int(bool(glove))}
+        recipe = cls(settings, {"words": [PADDING, UNKNOWN, *known], "chars": [PADDING, UNKNOWN, *chars]}, sizes)
+        if vectors and recipe.model.word_embedding is not None:
+            given, weight = torch.from_numpy(np.stack(list(vectors.values()))), recipe.model.word_embedding.weight
+            weight *= given.square().mean().sqrt()  # unknown words get random vectors of the same size
+            weight[2 : 2 + len(given)] = given
+        return recipe
+
+    def encode(self, example: Question, limit: int | None = None) -> Encoded:
+        passage, question = self._text(example.passage), self._text(example.question)
+        first = int(np.searchsorted(passage.spans[:, 1], example.start, "right"))
+        last = int(np.searchsorted(passage.spans[:, 0], example.start + len("".join(example.answers[:1])))) - 1
+        context, context_chars = passage.words[:limit], passage.chars[:limit]
+        query, query_chars = question.words[:_MAX_QUESTION_TOKENS], question.chars[:_MAX_QUESTION_TOKENS]
+        target: tuple[Ids, ...] = (ids([first, max(first, last)]),)
+        if self.settings.head == "cloze":
+            candidates: dict[str, int] = {}
+            tokens = (example.passage[start:end] for start, end in passage.spans[:limit].tolist())
+            target += (ids([candidates.setdefault(t, len(candidates) + 1) if ENTITY.match(t) else 0 for t in tokens]),)
+        return Encoded((context, query, context_chars, query_chars, *target), len(context))
+
+    def for_training(self, examples: Sequence[Question]) -> list[Encoded]:
+        encoded = [self.encode(example, self.settings.max_words) for example in examples]
+        kept = [example for example in encoded if example.arrays[4][1] < example.length]
+        if not kept:
+            raise ValueError(f"every answer lies past --max-words {self.settings.max_words}")
+        if len(kept) < len(encoded):
+            say(f"Skipped {len(encoded) - len(kept):,} questions whose answer lies past --max-words.")
+        return kept
+
+    def loss(self, model: torch.nn.Module, batch: Sequence[Tensor]) -> Tensor:
+        output: BiDAFOutput = model(*batch[:4])
+        first, last = batch[4].split(1, 1)
+        if output.end is None:
+            return -self._candidate_scores(output, batch[5]).gather(1, batch[5].gather(1, first) - 1).sum()
+        return -(output.start.gather(1, first) + output.end.gather(1, last)).sum()
+
+    def measure(self, batch: Sequence[Tensor], examples: Sequence[Question]) -> Scores:
+        found = zip(examples, self._spans(self.model(*batch[:4]), batch), strict=True)
+        answers = [(self._cut(example.passage, *span), example) for example, span in found]
+        if self.settings.head == "cloze":
+            return {"accuracy": 100.0 * sum(text == example.answers[0] for text, example in answers)}
+        scores = [metrics.answer_scores(text, example.answers, example.passage) for text, example in answers]
+        return {"exact_match": sum(match for match, _ in scores), "f1": sum(f1 for _, f1 in scores)}
+
+    def merit(self, scores: Scores) -> tuple[float, ...]:
+        return (scores["accuracy" if self.settings.head == "cloze" else "f1"],)
+
+    @torch.no_grad()
+    def predict(self, example: Question) -> Answer:
+        batch = collate([self.encode(example)], self.device)
+        output = self.model.eval()(*batch[:4], need_weights=True)
+        first, last = self._spans(output, batch)[0]
+        passage, question = ([text[start:end] for start, end in spans(text)] for text in example[:2])
+        text, weights = self._cut(example.passage, first, last), output.weights[0].T.tolist()
+        return Answer(text, first, last, passage, question[: len(weights)], weights)
+
+    def _candidate_scores(self, output: BiDAFOutput, mentions: Tensor) -> Tensor:
+        return self.model.candidate_scores(output.start, mentions, int(mentions.max()))
+
+    def _spans(self, output: BiDAFOutput, batch: Sequence[Tensor]) -> list[tuple[int, int]]:
+        if output.end is None:  # the best candidate's likeliest mention
+            named = batch[5] == self._candidate_scores(output, batch[5]).argmax(1, keepdim=True) + 1
+            first = last = output.start.masked_fill(~named, -torch.inf).argmax(1)
+        else:
+            first, last = self.model.best_span(output.start, output.end, max_length=self.settings.max_answer)
+        return list(zip(first.tolist(), last.tolist(), strict=True))
+
+    def _cut(self, passage: str, first: int, last: int) -> str:
+        places = self._text(passage).spans
+        return passage[places[first, 0] : places[last, 1]]
+
+    def _tokenise(self, text: str) -> Text:
+        places = spans(text)
+        word_ids, char_ids = zip(*(self._token(text[start:end]) for start, end in places), strict=True)
+        return Text(ids(places), ids(word_ids), table(char_ids))
+
+    def _token_ids(self, token: str) -> tuple[int, list[int]]:
+        # A hash lets an unknown word of the question meet itself in the passage.
+        word = fold(token)
+        unknown = len(self.words) + zlib.crc32(word.encode(errors="replace")) % self.settings.unknown_vectors
+        return self.words.index.get(word, unknown), self.chars.ids(token[: self.settings.max_chars])

@@ -1,0 +1,10 @@
+"""The recipes by name."""
+
+from typing import Any
+
+from fastmc.recipes.bidaf import BiDAFRecipe
+from fastmc.recipes.dmn import DMNRecipe
+from fastmc.recipes.recipe import Recipe
+from fastmc.recipes.recosa import ReCoSaRecipe
+
+RECIPES: dict[str, type[Recipe[Any, Any]]] = {"bidaf": BiDAFRecipe, "dmn": DMNRecipe, "recosa": ReCoSaRecipe}

@@ -1,0 +1,176 @@
+"""A run's folder. `checkpoint.json` names the tensor files, so replacing it commits a checkpoint at once."""
+
+import dataclasses
+import fcntl
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fastmc import __version__
+from fastmc.recipes.catalog import RECIPES
+from fastmc.recipes.readers.json_file import Node, read_json
+from fastmc.recipes.recipe import Recipe
+
+FORMAT = 1
+INDEX = "checkpoint.json"
+LOSSES = "losses.csv"
+_TENSOR_FILE = re.compile(r"(weights|state)-\d+\.safetensors")
+_PARTIAL = "checkpoint.partial"
+
+
+@dataclasses.dataclass
+class Progress:
+    data: str  # a digest of the training and validation examples
+    step: int = 0
+    best_epoch: int = 0  # whose weights are kept; 0 before the first validation
+    history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # one entry for each finished epoch
+
+
+@contextmanager
+def claim(folder: Path, resume: bool) -> Iterator[None]:
+    """Hold `folder` for one run, unless that would overwrite another's work."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"{folder} is a file, but --out needs a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ValueError(f"another run is training in {folder}: choose another --out") from None
+        except OSError:
+            pass  # some network file systems have no locks
+        if (folder / INDEX).exists():
+            if not resume:
+                raise ValueError(f"{folder} already holds a run: add --resume to continue it, or choose another --out")
+        elif taken := [path.name for path in _tensor_files(folder) if not path.stem.endswith("-0")]:
+            raise ValueError(f"{folder} has {taken[0]} but no {INDEX}: choose another --out")
+        elif (folder / LOSSES).exists():
+            raise ValueError(f"{folder} already has a {LOSSES}: choose another --out")
+        yield
+    finally:
+        os.close(handle)
+
+
+def save(
+    folder: Path, recipe: Recipe[Any, Any], progress: Progress, files: dict[str, str], **tensors: Mapping[str, Tensor]
+) -> None:
+    """Write new "weights" or "state" tensors, and record them in `files` beside the ones that stay."""
+    for kind, values in tensors.items():
+        files[kind] = f"{kind}-{progress.step}.safetensors"
+        dense = {name: value.detach().cpu().contiguous() for name, value in values.items()}
+        write_atomically(folder / files[kind], safetensors.torch.save(dense))
+    index = {
+        "format": FORMAT,
+        "fastmc": __version__,
+        "model": recipe.name,
+        "files": files,
+        "settings": dataclasses.asdict(recipe.settings),
+        "sizes": recipe.sizes,
+        "progress": vars(progress),
+        "vocabularies": recipe.vocabularies,
+    }
+    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())
+    write_atomically(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+    for path in _tensor_files(folder):
+        if path.name not in files.values():
+            path.unlink()
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = path.with_name(_PARTIAL)
+    with partial.open("wb") as stream:
+        stream.write(content)
+        stream.flush()
+        os.fsync(stream.fileno())
+    partial.replace(path)
+    handle = os.open(path.parent, os.O_RDONLY)
+    with suppress(OSError):  # not every file system can sync a folder
+        os.fsync(handle)
+    os.close(handle)
+
+
+def _tensor_files(folder: Path) -> list[Path]:
+    return [path for path in folder.iterdir() if _TENSOR_FILE.fullmatch(path.name)]
+
+
+class Checkpoint:
+    """A saved run, checked as it is read."""
+
+    def __init__(self, folder: Path) -> None:
+        if not (folder / INDEX).is_file():
+            raise ValueError(f"{folder} has no {INDEX}: give the folder that `fastmc train --out` wrote")
+        self.folder, self._index = folder, read_json(folder / INDEX)
+        version, name = self._index["format"], self._index["model"]
+        if version.expect(int) != FORMAT:
+            advice = ": upgrade fastmc" * (version.value > FORMAT)
+            raise version.error(f"is {version.value}, but fastmc {__version__} reads format {FORMAT}{advice}")
+        if name.expect(str) not in RECIPES:
+            raise name.error(f"is {name.value!r}, but must be one of {tuple(RECIPES)}")
+        self.kind = RECIPES[name.value]
+        self.settings = _filled(type(self.kind.presets["published"]), self._index["settings"])
+        self.files = {kind: self._file_name(kind) for kind in ("weights", "state")}
+        progress = self._index["progress"]
+        history = [self._epoch(entry) for entry in progress["history"].items()]
+        step, best_epoch = progress["step"].expect(int), progress["best_epoch"].expect(int)
+        if step < 0 or not min(1, len(history)) <= best_epoch <= len(history):
+            raise progress.error("has a step or best_epoch that does not fit its history")
+        self.progress = Progress(progress["data"].expect(str), step, best_epoch, history)
+
+    def recipe(self, device: torch.device) -> Recipe[Any, Any]:
+        """The model with its best weights."""
+        lists, sizes = self._index["vocabularies"], self._index["sizes"]
+        arguments = (
+            self.settings,
+            {name: [token.expect(str) for token in lists[name].items()] for name in lists.expect(dict)},
+            {name: sizes[name].expect(int) for name in sizes.expect(dict)},
+        )
+        try:
+            with torch.device("meta"):  # nothing is allocated until the file has the same shapes
+                recipe = self.kind(*arguments)
+        except (KeyError, ValueError, RuntimeError, TypeError) as error:
+            raise ValueError(f"{self.folder / INDEX} does not describe a model: {error!r}") from None
+        recipe.model.load_state_dict(self.tensors("weights", recipe.model.state_dict()), assign=True)
+        recipe.model.to(device)
+        return recipe
+
+    def tensors(self, kind: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        path = self.folder / self.files[kind]
+        try:
+            tensors = safetensors.torch.load_file(path)
+        except SafetensorError as error:
+            raise ValueError(f"{path} is damaged or cut short ({error})") from None
+        for name in sorted({*tensors, *like}):
+            found, needed = (tuple(group[name].shape) if name in group else "nothing" for group in (tensors, like))
+            if found != needed:
+                raise ValueError(f"{path} does not fit {INDEX}: for {name} it has {found}, but needs {needed}")
+        return {name: tensor.to(like[name].dtype, copy=True) for name, tensor in tensors.items()}
+
+    def _file_name(self, kind: str) -> str:
+        name = self._index["files"][kind]
+        if not _TENSOR_FILE.fullmatch(name.expect(str)):
+            raise name.error(f"must be a name like {kind}-100.safetensors")
+        return name.expect(str)
+
+    @staticmethod
+    def _epoch(entry: Node) -> dict[str, Any]:
+        scores = entry["valid"]
+        valid = {name: scores[name].expect(float) for name in scores.expect(dict)}
+        return {"loss": entry["loss"].expect(float), "valid": valid}
+
+
+def _filled(kind: Any, node: Node) -> Any:
+    values = {field.name: node[field.name].value for field in dataclasses.fields(kind)}
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise node.error(f"is wrong: {error}") from None

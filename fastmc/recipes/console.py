@@ -1,0 +1,28 @@
+"""Messages and progress bars, on standard error and from the first process alone."""
+
+import os
+import sys
+import unicodedata
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+
+def printable(text: str) -> str:
+    """A user's text on one line, with escapes for what a terminal would act on or could not encode."""
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in " ".join(text.split()))
+
+
+def _first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def say(message: str) -> None:
+    if _first_process():
+        print(printable(message), file=sys.stderr, flush=True)
+
+
+def progress_bar() -> Progress:
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    return Progress(*columns, console=console, transient=True, disable=not (console.is_terminal and _first_process()))

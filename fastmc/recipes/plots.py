@@ -1,0 +1,105 @@
+"""Pictures of what a model attended to."""
+
+import textwrap
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from fastmc.recipes.bidaf import Answer
+from fastmc.recipes.console import printable, say
+from fastmc.recipes.dmn import Reading
+from fastmc.recipes.recosa import Reply
+
+try:
+    import matplotlib
+    from matplotlib import font_manager
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+except ImportError as error:
+    raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
+
+FORMATS = (".png", ".svg", ".pdf")
+_MAX_TOKENS = 60  # of a passage, around the answer
+_MAX_ROWS = 150
+_ROW = 0.27  # inches
+
+
+def check_path(path: Path) -> None:
+    if path.suffix.lower() not in FORMATS:
+        raise ValueError(f"--plot is {path}, but must end in one of {', '.join(FORMATS)}")
+
+
+def attention(path: Path, question: str, answer: Answer) -> None:
+    start = max(0, min((answer.first + answer.last - _MAX_TOKENS) // 2, len(answer.passage) - _MAX_TOKENS))
+    tokens, rows = answer.passage[start : start + _MAX_TOKENS], answer.question[:_MAX_ROWS]
+    title, size = f"{_short(question)}  \u2192  {_short(answer.text)}", (0.2 * len(tokens), _ROW * len(rows))
+    with _axes(path, title, size, [*tokens, *rows]) as axes:
+        _heat(axes, [row[start : start + _MAX_TOKENS] for row in answer.weights[:_MAX_ROWS]], rows, "attention")
+        axes.set_xticks(range(len(tokens)), map(_short, tokens), rotation=90)
+        corner, width = (answer.first - start - 0.5, -0.5), answer.last - answer.first + 1
+        axes.add_patch(Rectangle(corner, width, len(rows), fill=False, edgecolor="#d95f02", linewidth=2))
+        part = f", tokens {start + 1} to {start + len(tokens)} of {len(answer.passage)}"
+        axes.set(xlabel=f"passage{part * (len(tokens) < len(answer.passage))}; the answer is boxed", ylabel="question")
+
+
+def gates(path: Path, question: str, reading: Reading) -> None:
+    facts, columns = reading.facts[-_MAX_ROWS:], [column[-_MAX_ROWS:] for column in reading.gates]
+    title = f"{_short(question)}  \u2192  {_short(', '.join(reading.answer))}"
+    with _axes(path, title, (0.8 * len(columns), _ROW * len(facts)), facts) as axes:
+        _heat(axes, list(zip(*columns, strict=True)), facts, "gate")
+        axes.set_xticks(range(len(columns)), [f"pass {number + 1}" for number in range(len(columns))])
+        for x, column in enumerate(columns):
+            for y, gate in enumerate(column):
+                if gate >= 0.05:
+                    axes.text(x, y, f"{gate:.2f}", ha="center", va="center", color="white" if gate > 0.6 else "black")
+
+
+def relevance(path: Path, reply: Reply) -> None:
+    turns, shares = reply.turns[-_MAX_ROWS:], reply.relevance[-_MAX_ROWS:]
+    with _axes(path, f"\u2192  {_short(reply.text)}", (3, 1.3 * _ROW * len(turns)), turns) as axes:
+        axes.bar_label(axes.barh(range(len(turns)), shares, color="#2171b5"), fmt="%.2f", padding=3)
+        axes.set_yticks(range(len(turns)), map(_short, turns))
+        axes.set(xlim=(0, 1), ylim=(len(turns) - 0.5, -0.5), xlabel="share of the response's attention")
+        axes.spines[["top", "right"]].set_visible(False)
+
+
+def _short(text: str) -> str:
+    text = printable(text)
+    return text if len(text) <= 70 else text[:69] + "\u2026"
+
+
+def _heat(axes: Any, values: Sequence[Sequence[float]], rows: Sequence[str], label: str) -> None:
+    image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
+    axes.set_yticks(range(len(rows)), map(_short, rows))
+    width = axes.figure.get_figwidth()
+    axes.figure.colorbar(image, cax=axes.inset_axes((1 + 0.12 / width, 0, 0.12 / width, 1)), label=label)
+
+
+@contextmanager
+def _axes(path: Path, title: str, inches: tuple[float, float], labels: Iterable[str]) -> Iterator[Any]:
+    """Axes of a given size. The picture grows around them to hold the labels."""
+    fonts = _fonts(title + "".join(map(_short, labels)))
+    style: Any = {"text.parse_math": False, "text.usetex": False, "font.family": fonts, "font.size": 9}
+    with matplotlib.rc_context(style), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        figure = Figure(figsize=(max(inches[0], 1.5), max(inches[1], 1)))
+        axes = figure.add_axes((0, 0, 1, 1))
+        axes.set_title(textwrap.fill(title, 100), fontweight="bold")
+        yield axes
+        figure.savefig(path, dpi=130, bbox_inches="tight")
+
+
+def _fonts(text: str) -> list[str]:
+    """The default font, and installed ones for the characters that it lacks."""
+    chosen, missing = [], set(text)
+    for font in sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", font.name)):
+        if missing and font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name:
+            glyphs = font_manager.get_font(font.fname).get_charmap()
+            if covered := {character for character in missing if ord(character) in glyphs}:
+                chosen.append(font.name)
+                missing -= covered
+    if missing:
+        say(f"No installed font has {''.join(sorted(missing)[:10])}, so the plot shows boxes: install Noto fonts.")
+    return chosen

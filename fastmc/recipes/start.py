@@ -1,0 +1,89 @@
+"""From a command's arguments to a new or resumed run."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fastmc.recipes import checkpoint
+from fastmc.recipes.checkpoint import Checkpoint
+from fastmc.recipes.console import say
+from fastmc.recipes.processes import joined
+from fastmc.recipes.recipe import Recipe
+from fastmc.recipes.settings import flag
+from fastmc.recipes.training import Learner, Run
+
+_MAY_CHANGE = ("epochs", "patience", "stop_at")
+
+
+def train(
+    kind: type[Recipe[Any, Any]],
+    folder: Path,
+    *,
+    device: torch.device,
+    preset: str | None,
+    changes: Mapping[str, Any],
+    data: Path | None,
+    valid: Path | None,
+    glove: Path | None,
+    resume: bool,
+) -> None:
+    with joined(device) as processes, checkpoint.claim(folder, resume) if processes.rank == 0 else nullcontext():
+        saved = Checkpoint(folder) if resume and (folder / checkpoint.INDEX).exists() else None
+        step = saved.progress.step if saved else -1
+        if processes.total([step])[0] != step * processes.size:
+            raise ValueError(f"the processes see different checkpoints: to resume, all must share {folder}")
+        if saved:
+            settings = saved.settings = _resumed_settings(saved, kind, preset, changes)
+        else:
+            settings = dataclasses.replace(kind.presets[preset or ("published" if data else "small")], **changes)
+        if data is None:
+            say("No --data: training on small generated examples. The scores say nothing about real text.")
+        examples = kind.read(data, settings) if data else kind.generate(settings)
+        examples, held_out = (examples, kind.read(valid, settings)) if valid else _split(examples)
+        if len(held_out) < processes.size:
+            raise ValueError(f"{len(held_out)} validation examples are too few for {processes.size} processes")
+        digest = _digest(examples, held_out)
+        if saved and saved.progress.data != digest:
+            raise ValueError(f"{folder} was trained on other examples: resume with the same --data and --valid")
+        if resume:
+            say(f"Resuming after step {step}." if saved else f"{folder} has no checkpoint yet: starting afresh.")
+        torch.manual_seed(settings.seed)
+        recipe = saved.recipe(device) if saved else kind.create(settings, examples, glove)
+        encoded = recipe.for_training(examples)
+        learner = Learner(recipe, processes)
+        size = sum(value.numel() for value in learner.parameters.values())
+        say(f"Training {size:,} parameters on {device}: {len(encoded):,} examples, {len(held_out):,} for validation.")
+        Run(learner, folder, digest, saved).train(encoded, held_out)
+
+
+def _resumed_settings(saved: Checkpoint, kind: type, preset: str | None, changes: Mapping[str, Any]) -> Any:
+    if saved.kind is not kind:
+        raise ValueError(f"{saved.folder} holds a {saved.kind.name} run: choose another --out")
+    settings = dataclasses.replace(saved.kind.presets[preset] if preset else saved.settings, **changes)
+    for name, value in dataclasses.asdict(settings).items():
+        if name not in _MAY_CHANGE and value != (before := getattr(saved.settings, name)):
+            raise ValueError(f"{saved.folder} was started with {flag(name)} {before}, which cannot change to {value}")
+    return settings
+
+
+def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Hold out the last tenth, without dividing a story, passage or dialogue."""
+    cuts = [index for index in range(1, len(examples)) if examples[index].group != examples[index - 1].group]
+    if not cuts:
+        raise ValueError("--data has only one story, passage or dialogue: add more, or give --valid")
+    cut = min(cuts, key=lambda index: abs(index - 0.9 * len(examples)))
+    return examples[:cut], examples[cut:]
+
+
+def _digest(*splits: Sequence[Any]) -> str:
+    digest = hashlib.sha256()
+    for examples in splits:
+        digest.update(b"%d" % len(examples))
+        for example in examples:
+            digest.update(ascii(tuple(example)).encode())
+    return digest.hexdigest()

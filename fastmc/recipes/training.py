@@ -1,0 +1,183 @@
+"""The training loop of all the models.
+
+The order of examples and the dropout masks follow from the seed and the step, so a resumed run
+continues exactly, with no generator state to save.
+"""
+
+import math
+import random
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from fastmc.recipes import checkpoint
+from fastmc.recipes.batches import Encoded, collate, shuffled
+from fastmc.recipes.checkpoint import Checkpoint, Progress
+from fastmc.recipes.console import progress_bar, say
+from fastmc.recipes.processes import Processes
+from fastmc.recipes.recipe import Recipe, Scores
+
+SAVE_SECONDS = 300  # between checkpoints inside a long epoch
+_WARM_UP = 0.03  # of the steps, on the linear schedule
+
+
+class Learner:
+    """A model with its optimiser and moving average: one step at a time."""
+
+    def __init__(self, recipe: Recipe[Any, Any], processes: Processes) -> None:
+        self.recipe, self.settings, self.processes = recipe, recipe.settings, processes
+        model = recipe.model.to(processes.device)
+        self.model = DistributedDataParallel(model) if processes.size > 1 else model
+        self.parameters = {name: value for name, value in model.named_parameters() if value.requires_grad}
+        self.optimizer = torch.optim.AdamW(
+            self.parameters.values(), weight_decay=self.settings.weight_decay, fused=True
+        )
+        self.average = [value.detach().clone() for value in self.parameters.values() if self.settings.averaging]
+        for value in self.parameters.values():  # made now, so that every checkpoint has the same tensors
+            moments = {"exp_avg": torch.zeros_like(value), "exp_avg_sq": torch.zeros_like(value)}
+            self.optimizer.state[value] = {"step": value.new_zeros((), dtype=torch.float32), **moments}
+
+    def state(self) -> dict[str, Tensor]:
+        """The live tensors that a resumed run needs."""
+        state = {f"model.{name}": value.detach() for name, value in self.parameters.items()}
+        state |= {f"average.{name}": value for name, value in zip(self.parameters, self.average, strict=False)}
+        for name, value in self.parameters.items():
+            state |= {f"adam.{key}.{name}": moment for key, moment in self.optimizer.state[value].items()}
+        return state
+
+    def backward(self, examples: Sequence[Encoded]) -> float:
+        """Leave the gradient of the mean loss of a whole batch, of which this process takes its share."""
+        device, rank, size = self.processes
+        share = examples[rank::size]
+        self.optimizer.zero_grad()
+        # A process with no share must still join the exchange of gradients, which DDP averages.
+        loss = self.recipe.loss(self.model.train(), collate(share or examples[:1], device))
+        loss = loss * (bool(share) / sum(example.weight for example in examples))
+        (loss * size).backward()
+        return self.processes.total([loss.item()])[0]
+
+    def step(self, examples: Sequence[Encoded], step: int, last_step: int) -> float:
+        settings, parameters = self.settings, list(self.parameters.values())
+        seed = random.Random(f"{settings.seed} {step} {self.processes.rank}").getrandbits(63)
+        torch.default_generator.manual_seed(seed)
+        if self.processes.device.type != "cpu":
+            torch.manual_seed(seed)
+        loss = self.backward(examples)
+        norm = torch.nn.utils.clip_grad_norm_(parameters, settings.clip or math.inf, foreach=True)
+        if not math.isfinite(loss + norm.item()):
+            raise ValueError(f"training diverged at step {step + 1}: start again with a lower --learning-rate")
+        factor = min((step + 1) / (_WARM_UP * last_step), 1 - step / last_step) if settings.schedule == "linear" else 1
+        self.optimizer.param_groups[0]["lr"] = settings.learning_rate * factor
+        self.optimizer.step()
+        if self.average:
+            with torch.no_grad():  # early on, a short memory forgets the random start
+                torch._foreach_lerp_(self.average, parameters, 1 - min(settings.averaging, (1 + step) / (10 + step)))
+        return loss
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the moving average, if there is one, in the model."""
+
+        def swap() -> None:
+            for value, average in zip(self.parameters.values(), self.average, strict=False):
+                held = average.clone()
+                average.copy_(value.detach())
+                value.detach().copy_(held)
+
+        swap()
+        try:
+            yield
+        finally:
+            swap()
+
+
+class Run:
+    """Epochs, validation and checkpoints. Only the first process writes."""
+
+    def __init__(self, learner: Learner, folder: Path, data: str, saved: Checkpoint | None) -> None:
+        self.learner, self.recipe, self.settings, self.folder = learner, learner.recipe, learner.settings, folder
+        self.progress, self.files = (saved.progress, saved.files) if saved else (Progress(data), {})
+        self.first = learner.processes.rank == 0
+        self._unwritten: list[float] = []
+        if saved:
+            state = learner.state()
+            for name, value in saved.tensors("state", state).items():
+                state[name].copy_(value)
+        else:
+            self._save(weights=self.recipe.model.state_dict())
+        self._saved_at = time.monotonic()
+        self._losses = self._reopen_losses() if self.first else []
+
+    def train(self, examples: Sequence[Encoded], valid: Sequence[Any]) -> None:
+        _, rank, size = self.learner.processes
+        valid = valid[rank::size]
+        encoded = [self.recipe.encode(example) for example in valid]
+        while not (reason := self._reason_to_stop()):
+            loss = self._epoch(examples)
+            with self.learner.averaged():
+                totals = self.recipe.totals(valid, encoded)
+                summed = self.learner.processes.total(list(totals.values()))
+                scores = self.recipe.scores(dict(zip(totals, summed, strict=True)))
+                better = not self.progress.history or self.recipe.merit(scores) > self.recipe.merit(self._best())
+                weights = {name: value.clone() for name, value in self.recipe.model.state_dict().items() if better}
+            self.progress.history.append({"loss": loss, "valid": scores})
+            epoch = len(self.progress.history)
+            self.progress.best_epoch = epoch if better else self.progress.best_epoch
+            self._save(**({"weights": weights} if better else {}))
+            say(f"epoch {epoch}: loss {loss:.4f}; validation {_listed(scores)}")
+        say(f"Stopped: {reason}. {self.folder} keeps epoch {self.progress.best_epoch}: {_listed(self._best())}")
+
+    def _epoch(self, examples: Sequence[Encoded]) -> float:
+        settings, progress, epoch = self.settings, self.progress, len(self.progress.history)
+        batches = shuffled(examples, settings.batch_size, random.Random(f"{settings.seed} {epoch}"))
+        done = progress.step - epoch * len(batches)
+        with progress_bar() as bar:
+            task = bar.add_task(f"epoch {epoch + 1}", total=len(batches), completed=done)
+            for batch in batches[done:]:
+                if time.monotonic() - self._saved_at > SAVE_SECONDS:
+                    self._save()
+                loss = self.learner.step([examples[i] for i in batch], progress.step, settings.epochs * len(batches))
+                progress.step += 1
+                self._losses.append(loss)
+                self._unwritten.append(loss)
+                bar.update(task, advance=1, description=f"epoch {epoch + 1}, loss {loss:.3f}")
+        recent = self._losses[-len(batches) :]
+        return sum(recent) / max(1, len(recent))
+
+    def _best(self) -> Scores:
+        return dict(self.progress.history[self.progress.best_epoch - 1]["valid"])
+
+    def _reason_to_stop(self) -> str | None:
+        epoch, patience = len(self.progress.history), self.settings.patience
+        if epoch and self.recipe.solved(self._best()):
+            return "validation reached --stop-at"
+        if patience and epoch - self.progress.best_epoch >= patience:
+            return f"no better validation in {patience} epochs (--patience)"
+        return f"epoch {epoch} was the last (--epochs)" if epoch >= self.settings.epochs else None
+
+    def _save(self, **tensors: dict[str, Tensor]) -> None:
+        if self.first:
+            if self._unwritten:
+                steps = enumerate(self._unwritten, self.progress.step - len(self._unwritten) + 1)
+                with (self.folder / checkpoint.LOSSES).open("a") as stream:
+                    stream.writelines(f"{step},{loss!r}\n" for step, loss in steps)
+            checkpoint.save(self.folder, self.recipe, self.progress, self.files, state=self.learner.state(), **tensors)
+        self._unwritten, self._saved_at = [], time.monotonic()
+
+    def _reopen_losses(self) -> list[float]:
+        """The losses up to the checkpoint. Later lines go, since their steps will be taken again."""
+        path = self.folder / checkpoint.LOSSES
+        rows = path.read_text().splitlines()[1 : self.progress.step + 1] if path.exists() else []
+        losses = [float(row.partition(",")[2]) for row in rows]
+        checkpoint.write_atomically(path, "".join(f"{row}\n" for row in ["step,loss", *rows]).encode())
+        return losses
+
+
+def _listed(scores: Scores) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
