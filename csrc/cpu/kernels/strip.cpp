@@ -6,7 +6,9 @@ void softmax_down_backward(Matrix weights, Matrix grads, int64_t rows, int64_t l
   for (int64_t lane = 0; lane < lanes; lane += kLanes) {
     const Matrix weight = weights.from_column(lane), grad = grads.from_column(lane);
     const Vec mean = sum_in_runs(rows, 1, [&](int64_t row) { return load(weight[row]) * load(grad[row]); });
-    for (int64_t row = 0; row < rows; ++row) store(grad[row], load(weight[row]) * (load(grad[row]) - mean));
+    // The results must cancel, and the mean's own rounding error would be left over in their sum.
+    const Vec rest = sum_in_runs(rows, 1, [&](int64_t row) { return load(weight[row]) * (load(grad[row]) - mean); });
+    for (int64_t row = 0; row < rows; ++row) store(grad[row], load(weight[row]) * (load(grad[row]) - mean - rest));
   }
 }
 

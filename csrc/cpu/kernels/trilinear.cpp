@@ -1,20 +1,6 @@
 #include "cpu/kernels/trilinear.h"
 
 namespace fastmc::FASTMC_ISA {
-namespace {
-
-// Kahan's summation. A softmax's gradients cancel, so their sum is small beside its rounding errors.
-struct CarefulSum {
-  Vec total{}, lost{};
-
-  void operator+=(Vec term) {
-    const Vec corrected = term + lost, next = total + corrected;
-    lost = corrected - (next - total);
-    total = next;
-  }
-};
-
-}  // namespace
 
 TrilinearWeight::TrilinearWeight(const View& weight, Scratch& scratch)
     : width_(weight.size[0] / 3), padded_(whole_vectors(width_)), blocks_(new_matrix(3, width_, scratch)) {
@@ -55,7 +41,7 @@ void FoldedQuery::backward(int64_t sample, Matrix folded_grad, const float* term
   for (int64_t i = 0; i < weight.width_; i += kLanes) {
     const Vec on_query = load(weight.blocks_[weight.kQuery] + i),
               on_product = load(weight.blocks_[weight.kProduct] + i);
-    CarefulSum context_sum, query_sum, product_sum;
+    Vec context_sum{}, query_sum{}, product_sum{};
     for (int64_t j = 0; j < count_; ++j) {
       const Vec grad = load(folded_grad[j] + i), query = load(query_[j] + i);
       context_sum += grad;
@@ -63,9 +49,9 @@ void FoldedQuery::backward(int64_t sample, Matrix folded_grad, const float* term
       product_sum += grad * query;
       store(folded_grad[j] + i, grad * on_product + term_grad[j] * on_query);
     }
-    store(sums + weight.kContext * weight.padded_ + i, context_sum.total);
-    store(sums + weight.kQuery * weight.padded_ + i, query_sum.total);
-    store(sums + weight.kProduct * weight.padded_ + i, product_sum.total);
+    store(sums + weight.kContext * weight.padded_ + i, context_sum);
+    store(sums + weight.kQuery * weight.padded_ + i, query_sum);
+    store(sums + weight.kProduct * weight.padded_ + i, product_sum);
   }
   sums[weight.kBias * weight.padded_] = sum_along(term_grad, count_);
 }
