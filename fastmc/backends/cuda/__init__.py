@@ -1,32 +1,41 @@
-"""The CUDA C++ extension, `_fastmc_cuda`."""
-
-import functools
-from types import ModuleType
+"""The CUDA C++ extension, `_fastmc_cuda`. `docs/cuda.md` describes it."""
 
 import torch
 
-from fastmc.backends import native
+from fastmc.backends.cuda import runtime
 
 
-@functools.cache
-def module() -> ModuleType:
-    """The extension. Raises ImportError if it is missing or stale."""
-    return native.load("_fastmc_cuda")
+def _build() -> str:
+    module = runtime.module()
+    major, minor = divmod(module.RUNTIME_VERSION // 10, 100)
+    return f"built with CUDA {major}.{minor} for {module.ARCHITECTURES}"
 
 
 def describe() -> str:
     try:
-        module()
+        build = _build()
     except ImportError as error:
         return f"unavailable: {error}"
-    return "built"
+    if not runtime.device_count():
+        return f"{build}; no device is present"
+    reason = refusal(torch.device(runtime.DEVICE_TYPE))
+    return f"unavailable: {reason}" if reason else f"{build}; ready"
 
 
 def refusal(device: torch.device) -> str | None:
-    if device.type != "cuda":
-        return f"it takes CUDA tensors, and these are on {device.type}"
+    if device.type != runtime.DEVICE_TYPE:
+        return f"the CUDA kernels take CUDA tensors, and these are on {device.type}"
     try:
-        module()
+        build = _build()
     except ImportError as error:
         return str(error)
+    if not runtime.device_count():
+        return "no CUDA device is present"
+    try:
+        runtime.probe(runtime.index_of(device))
+    except RuntimeError as error:
+        return (
+            f"_fastmc_cuda, {build}, cannot run on {device} ({error}); update the driver, or reinstall fastmc "
+            "with a toolkit that the driver supports and this device in TORCH_CUDA_ARCH_LIST"
+        )
     return None

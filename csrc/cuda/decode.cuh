@@ -1,0 +1,134 @@
+// The forward pass for a few queries over many keys, which is bound by reading the cache.
+//
+// A block's rows are the queries of all the heads that share one key head, so a group reads its cache once.
+// All warps have the same rows and each takes a part of every step. A long cache is also split between
+// blocks, and merge.cu then joins their results.
+#pragma once
+
+#include "cuda/partials.cuh"
+#include "cuda/scores.cuh"
+
+namespace fastmc::gpu {
+
+// Rows count through the queries of a group's first head, then those of its second, and so on.
+struct GroupRows {
+  static constexpr bool kAreKeys = false;
+  const Problem& problem;
+  Place place;  // with the key head
+
+  // A row beyond the group gets a query beyond the last.
+  FASTMC_DEVICE Coordinates at(int row, int key) const {
+    const unsigned index = place.first + row, queries = problem.queries;
+    const int member = int(index / queries), query = int(member < problem.group ? index % queries : queries);
+    return {place.batch, place.head * problem.group + member, query, key};
+  }
+};
+
+template <class T>
+class Decode {
+ public:
+  static constexpr int kPartialPitch = kPartialHeader + T::kWidth;
+
+  struct Shared {
+    typename T::Row query[T::kRows];
+    union {
+      KeyValueTiles<T> streamed;
+      float partials[T::kRows][T::kWarps * kPartialPitch];
+    };
+    typename T::WarpScratch scratch[T::kWarps];
+  };
+
+  FASTMC_DEVICE Decode(const Problem& problem, Shared& shared)
+      : problem_(problem),
+        shared_(shared),
+        split_(int(blockIdx.x % unsigned(problem.splits))),
+        rows_{problem,
+              place_of<T, GroupRows>(blockIdx.x / unsigned(problem.splits), problem.row_tiles, problem.key_heads)},
+        sample_(problem, rows_.place.batch) {}
+
+  FASTMC_DEVICE void run() {
+    const bool any_query = load_queries();
+    const int key_end = any_query ? max(sample_.key_end(problem_.queries), 0) : 0;
+    // Splits divide the sample's own length, so a mostly empty cache still spreads over the blocks.
+    const int steps = (key_end + T::kStep - 1) / T::kStep;
+    const int span = max((steps + problem_.splits - 1) / problem_.splits * T::kStep, kMinKeysPerSplit);
+
+    OnlineSoftmax<T> softmax;
+    attend(softmax, split_ * span, min((split_ + 1) * span, key_end));
+    publish(softmax);
+    __syncthreads();
+    join_warps();
+  }
+
+ private:
+  using Scores = typename T::Scores;
+  using Sums = typename T::Sums;
+  static_assert(kMinKeysPerSplit % T::kStep == 0, "a step must not reach into the next split");
+
+  FASTMC_DEVICE bool load_queries() {
+    const uint64_t kept =
+        __ballot_sync(kAllLanes, lane() < T::kRows && sample_.queries.keeps(rows_.at(lane(), 0).query));
+    load_scattered_rows<T, T::kRows>(shared_.query, problem_.query, kept, [&](int row) {
+      const Coordinates at = rows_.at(row, 0);
+      return offset_of(problem_.query, at.batch, at.head, at.query);
+    });
+    return kept != 0;
+  }
+
+  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int begin, int end) {
+    const Scorer<T, GroupRows> scorer(problem_, sample_, rows_);
+    const int own = warp() * T::kWarpStep;
+    auto& scratch = shared_.scratch[warp()];
+    auto& streamed = shared_.streamed;
+    stream<T>(
+        sample_.keys, begin, end,
+        [&](int stage, Step step) { streamed.load(problem_, rows_.place.batch, rows_.place.head, stage, step); },
+        [&](int stage, Step step) {
+          const Step part{step.first + own, step.kept >> own & low_bits(T::kWarpStep)};
+          Scores scores;
+          if (!part.kept || !scorer.compute(scores, rows_, shared_.query, streamed.key[stage] + own, part, scratch)) {
+            return;
+          }
+          softmax.absorb(scores, problem_.unit);
+          drop(scores, problem_, rows_, part.first);
+          T::Math::add_weighted_rows(softmax.values, scores, streamed.value[stage] + own, 0, scratch);
+        });
+  }
+
+  FASTMC_DEVICE void publish(const OnlineSoftmax<T>& softmax) {
+#pragma unroll
+    for (int i = 0; i < Sums::kRows; ++i) {
+      float* part = shared_.partials[Sums::row(i)] + warp() * kPartialPitch;
+      const float row_sum = softmax.row_sum(i);
+      if (Sums::first_column() == 0) part[0] = softmax.row_max[i], part[1] = row_sum;
+#pragma unroll
+      for (int j = 0; j < Sums::kColumns; ++j) part[kPartialHeader + Sums::column(j)] = softmax.values.at[i][j];
+    }
+  }
+
+  FASTMC_DEVICE void join_warps() {
+    const int rows = min(T::kRows, problem_.group * problem_.queries - rows_.place.first);
+    const int width = problem_.output.columns;
+#pragma unroll 1
+    for (int index = int(threadIdx.x); index < rows * T::kWidth; index += T::kThreads) {
+      const int row = index / T::kWidth, column = index % T::kWidth;
+      if (column >= width) continue;
+      const Partial joined(shared_.partials[row], T::kWarps, kPartialPitch, column, problem_.unit);
+      const Coordinates at = rows_.at(row, 0);
+      if (problem_.splits == 1) {
+        joined.finish(problem_, at.batch, at.head, at.query, column);
+      } else {
+        const int64_t part = row_index(problem_, at.batch, at.head, at.query) * problem_.splits + split_;
+        joined.save(problem_.partials + part * (kPartialHeader + width), column);
+      }
+    }
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  const int split_;
+  const GroupRows rows_;
+  const Sample sample_;
+};
+
+}  // namespace fastmc::gpu

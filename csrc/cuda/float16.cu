@@ -1,0 +1,8 @@
+#include "cuda/table.cuh"
+#include "cuda/tensor_cores.cuh"
+
+namespace fastmc::gpu {
+
+const KernelTable& float16_kernels() { return kernel_table<TensorCores<__half>>(); }
+
+}  // namespace fastmc::gpu

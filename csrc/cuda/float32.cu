@@ -1,0 +1,8 @@
+#include "cuda/fma.cuh"
+#include "cuda/table.cuh"
+
+namespace fastmc::gpu {
+
+const KernelTable& fma_kernels() { return kernel_table<Fma>(); }
+
+}  // namespace fastmc::gpu

@@ -1,0 +1,108 @@
+// output = dropout(softmax(mask(scale * Q K^T))) V
+//
+// A block owns a tile of one head's queries, and each warp some of its rows. Keys and values stream past,
+// and the scores never leave the registers. If the weights are wanted, a second pass over the keys
+// recomputes them, now that each row's maximum and sum are known.
+#pragma once
+
+#include "cuda/scores.cuh"
+#include "cuda/softmax.cuh"
+
+namespace fastmc::gpu {
+
+template <class T>
+class Forward {
+ public:
+  struct Shared {
+    typename T::Row query[T::kRows];
+    KeyValueTiles<T> streamed;
+    typename T::WarpScratch scratch[T::kWarps];
+  };
+
+  FASTMC_DEVICE Forward(const Problem& problem, Shared& shared)
+      : problem_(problem),
+        shared_(shared),
+        place_(place_of<T, QueryRows>(blockIdx.x, problem.row_tiles, problem.heads)),
+        key_head_(place_.head / problem.group),
+        sample_(problem, place_.batch),
+        rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}},
+        scorer_(problem, sample_, rows_) {}
+
+  FASTMC_DEVICE void run() {
+    const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
+    const int key_end = any_query ? sample_.key_end(place_.first + T::kRows) : 0;
+
+    OnlineSoftmax<T> softmax;
+    attend(softmax, key_end);
+    RowStatistics statistics[Scores::kRows];
+    normalise(softmax, statistics);
+    if (problem_.weights.data) write_weights(statistics, key_end);
+    store_rows<T>(softmax.values, shared_.query, problem_.output, place_, problem_.queries);
+  }
+
+ private:
+  using Scores = typename T::Scores;
+
+  FASTMC_DEVICE auto& scratch() { return shared_.scratch[warp()]; }
+
+  FASTMC_DEVICE bool score(Scores& scores, int stage, Step step) {
+    const auto* queries = shared_.query + T::first_warp_row();
+    return scorer_.compute(scores, rows_, queries, shared_.streamed.key[stage], step, scratch());
+  }
+
+  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int key_end) {
+    stream<T>(
+        sample_.keys, 0, key_end,
+        [&](int stage, Step step) { shared_.streamed.load(problem_, place_.batch, key_head_, stage, step); },
+        [&](int stage, Step step) {
+          Scores scores;
+          if (!score(scores, stage, step)) return;
+          softmax.absorb(scores, problem_.unit);
+          drop(scores, problem_, rows_, step.first);
+          T::Math::add_weighted_rows(softmax.values, scores, shared_.streamed.value[stage], 0, scratch());
+        });
+  }
+
+  FASTMC_DEVICE void normalise(OnlineSoftmax<T>& softmax, RowStatistics (&statistics)[Scores::kRows]) {
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      statistics[i] = statistics_of(softmax.row_max[i], softmax.row_sum(i));
+      softmax.values.scale_or_clear(i, statistics[i].inverse_sum * problem_.dropout_gain);
+      const int query = rows_.place.first + Scores::row(i);
+      if (problem_.statistics && query < problem_.queries && Scores::first_column() == 0) {
+        problem_.statistics[row_index(problem_, place_.batch, place_.head, query)] = statistics[i];
+      }
+    }
+  }
+
+  FASTMC_DEVICE void write_weights(const RowStatistics (&statistics)[Scores::kRows], int key_end) {
+    WindowWriter<T> writer(problem_, problem_.weights, rows_);
+    stream<T>(
+        sample_.keys, 0, key_end,
+        [&](int stage, Step step) {
+          const Place keys{place_.batch, key_head_, step.first};
+          load_rows<T, T::kStep>(shared_.streamed.key[stage], problem_.key, step.kept, keys);
+        },
+        [&](int stage, Step step) {
+          Scores scores;
+          if (!score(scores, stage, step)) return;
+          Scores::each([&](int i, int j) {
+            float& entry = scores.at[i][j];
+            entry = entry == -INFINITY ? 0.f : weight_of(entry, statistics[i], problem_.unit) * problem_.dropout_gain;
+          });
+          drop(scores, problem_, rows_, step.first);
+          writer.put(scores, step.first, scratch());
+        });
+    writer.finish();
+  }
+
+  const Problem& problem_;
+  Shared& shared_;
+  const Place place_;
+  const int key_head_;
+  const Sample sample_;
+  const QueryRows rows_;
+  const Scorer<T, QueryRows> scorer_;
+};
+
+}  // namespace fastmc::gpu

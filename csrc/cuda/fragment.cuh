@@ -1,0 +1,85 @@
+// A float32 matrix spread over the registers of one warp.
+#pragma once
+
+#include <cmath>
+
+#include "cuda/ptx.cuh"
+
+#define FASTMC_DEVICE __device__ __forceinline__
+
+namespace fastmc::gpu {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFF;
+
+FASTMC_DEVICE int lane() { return int(threadIdx.x % kWarpSize); }
+FASTMC_DEVICE int warp() { return int(threadIdx.x / kWarpSize); }
+
+struct Sum {
+  FASTMC_DEVICE float operator()(float a, float b) const { return a + b; }
+};
+struct Max {
+  FASTMC_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
+  FASTMC_DEVICE int operator()(int a, int b) const { return max(a, b); }
+};
+struct Min {
+  FASTMC_DEVICE int operator()(int a, int b) const { return min(a, b); }
+};
+
+// Combines the values of each kLanes neighbouring lanes, and gives all of them the result.
+template <int kLanes = kWarpSize, class Value, class Combine>
+FASTMC_DEVICE Value across_lanes(Value value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+// kLanesPerRow neighbouring lanes share each row, and take turns to hold kRun adjacent columns.
+// With 4 lanes and runs of 2, this is the layout of mma's accumulators.
+template <int kWarpRows, int kWarpColumns, int kLanesPerRow, int kRun>
+struct Fragment {
+  static constexpr int kLanes = kLanesPerRow;
+  static constexpr int kRows = kWarpRows * kLanes / kWarpSize;  // that one thread holds
+  static constexpr int kColumns = kWarpColumns / kLanes;
+  static_assert(kRows >= 1 && kColumns >= kRun);
+
+  float at[kRows][kColumns] = {};
+
+  // Where at[i][j] lies in the warp's matrix.
+  static FASTMC_DEVICE int row(int i) { return lane() / kLanes + i * (kWarpSize / kLanes); }
+  static FASTMC_DEVICE int column(int j) { return first_column() + column_offset(j); }
+  static FASTMC_DEVICE int first_column() { return lane() % kLanes * kRun; }
+  static FASTMC_DEVICE int column_offset(int j) { return j / kRun * kRun * kLanes + j % kRun; }
+
+  template <class Visit>
+  static FASTMC_DEVICE void each(Visit visit) {
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) {
+#pragma unroll
+      for (int i = 0; i < kRows; ++i) visit(i, j);
+    }
+  }
+
+  // Multiplies row i. A factor of 0 clears even a NaN.
+  FASTMC_DEVICE void scale_or_clear(int i, float factor) {
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) at[i][j] = factor == 0 ? 0.f : at[i][j] * factor;
+  }
+};
+
+// A warp's own piece of shared memory, which takes a fragment to or from another layout.
+template <int kWarpRows, int kWarpColumns>
+struct alignas(16) Scratch {
+  float at[kWarpRows][kWarpColumns + 8];  // the padding spreads the rows over the banks
+
+  template <class Source>
+  FASTMC_DEVICE void put(const Source& from) {
+    __syncwarp();
+    Source::each([&](int i, int j) { at[Source::row(i)][Source::column(j)] = from.at[i][j]; });
+    __syncwarp();
+  }
+};
+
+}  // namespace fastmc::gpu

@@ -1,0 +1,151 @@
+// Which positions of a sample are real, and the walk over them.
+//
+// Each warp works these out for itself and gets the same answer, so the block agrees without a barrier.
+#pragma once
+
+#include "cuda/memory.cuh"
+
+namespace fastmc::gpu {
+
+// The lowest `count` bits, for any count.
+FASTMC_DEVICE uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << max(count, 0)) - 1; }
+
+// One sample's padding mask. Only `keeps` may be called by less than a whole warp.
+class Padding {
+ public:
+  FASTMC_DEVICE Padding(const PaddingMask& mask, int batch) : mask_(mask), batch_(batch), end_(mask.size) {
+    if (mask.lengths) {
+      const int64_t length = mask.lengths[batch * mask.batch_stride];
+      end_ = length < 0 ? 0 : length < mask.size ? int(length) : mask.size;
+    } else if (mask.flags) {
+      end_ = find_end();
+    }
+  }
+
+  // One past the last kept position.
+  FASTMC_DEVICE int end() const { return end_; }
+
+  FASTMC_DEVICE bool keeps(int position) const { return position < end_ && (!mask_.flags || flag(position)); }
+
+  // Bit i tells whether position first + i is kept.
+  template <int kCount>
+  FASTMC_DEVICE uint64_t bits(int first) const {
+    if (!mask_.flags) return low_bits(min(end_ - first, kCount));
+    uint64_t result = 0;
+#pragma unroll
+    for (int word = 0; word < kCount; word += kWarpSize) {
+      const int index = word + lane();
+      result |= uint64_t(__ballot_sync(kAllLanes, index < kCount && keeps(first + index))) << word;
+    }
+    return result;
+  }
+
+ private:
+  FASTMC_DEVICE bool flag(int position) const {
+    return mask_.flags[batch_ * mask_.batch_stride + position * mask_.flag_stride];
+  }
+
+  FASTMC_DEVICE int find_end() const {
+    constexpr int kInFlight = 8;
+    int end = 0;
+#pragma unroll 1
+    for (int top = mask_.size; top > 0 && end == 0; top -= kInFlight * kWarpSize) {
+#pragma unroll
+      for (int k = 0; k < kInFlight; ++k) {
+        const int position = max(top - 1 - k * kWarpSize - lane(), 0);
+        end = max(end, flag(position) ? position + 1 : 0);
+      }
+      end = across_lanes(end, Max());
+    }
+    return end;
+  }
+
+  const PaddingMask& mask_;
+  int batch_, end_;
+};
+
+struct Sample {
+  Padding queries, keys;
+  int reach;  // query q may see the keys before q + reach
+
+  FASTMC_DEVICE Sample(const Problem& problem, int batch)
+      : queries(problem.query_mask, batch), keys(problem.key_mask, batch), reach(kFar) {
+    if (problem.causal == Causal::kTopLeft) reach = 1;
+    if (problem.causal == Causal::kBottomRight) reach = 1 + keys.end() - queries.end();
+  }
+
+  // One past the last key that any query before `query_end` sees.
+  FASTMC_DEVICE int key_end(int query_end) const { return min(keys.end(), min(query_end, queries.end()) - 1 + reach); }
+
+  // The first query that may see `key`.
+  FASTMC_DEVICE int first_query(int key) const { return max(key + 1 - reach, 0); }
+};
+
+// Starts to load the rows that the block owns, and tells whether any of them is kept.
+template <class T>
+FASTMC_DEVICE bool load_own_rows(typename T::Row* tile, const Operand& tensor, const Padding& padding, Place place) {
+  constexpr int kPart = T::kRows < 64 ? T::kRows : 64;
+  bool any = false;
+#pragma unroll 1
+  for (int row = 0; row < T::kRows; row += kPart) {
+    const uint64_t kept = padding.bits<kPart>(place.first + row);
+    load_rows<T, kPart>(tile + row, tensor, kept, Place{place.batch, place.head, place.first + row});
+    any |= kept != 0;
+  }
+  return any;
+}
+
+// Up to 64 positions of the streamed sequence.
+struct Step {
+  int first;
+  uint64_t kept;
+};
+
+// The block calls load(stage, step) and then visit(stage, step) for each step from `begin` to `end` that
+// is not all padding. With two stages, a step loads while the one before is visited. Loads that were
+// started earlier land before the first visit, and on return shared memory is free for any use.
+template <class T, class Load, class Visit>
+FASTMC_DEVICE void stream(const Padding& padding, int begin, int end, Load load, Visit visit) {
+  auto seek = [&](int first) {
+    uint64_t kept = 0;
+#pragma unroll 1
+    while (first < end && !(kept = padding.bits<T::kStep>(first))) first += T::kStep;
+    return Step{first, kept};
+  };
+  if constexpr (T::kStages == 2) {
+    Step step{begin - T::kStep, 0};
+    int stage = 1;
+#pragma unroll 1
+    do {
+      const Step next = seek(step.first + T::kStep);
+      if (step.kept) wait_for_tiles();  // and every warp has left the other stage
+      if (next.kept) load(stage ^ 1, next);
+      if (step.kept) visit(stage, step);
+      step = next;
+      stage ^= 1;
+    } while (step.kept);
+    wait_for_tiles();
+  } else {
+#pragma unroll 1
+    for (Step step = seek(begin); step.kept; step = seek(step.first + T::kStep)) {
+      load(0, step);
+      wait_for_tiles();
+      visit(0, step);
+      __syncthreads();
+    }
+    wait_for_tiles();
+  }
+}
+
+// The stages of streamed keys and values.
+template <class T>
+struct KeyValueTiles {
+  typename T::Row key[T::kStages][T::kStep], value[T::kStages][T::kStep];
+
+  FASTMC_DEVICE void load(const Problem& problem, int batch, int key_head, int stage, Step step) {
+    load_rows<T, T::kStep>(key[stage], problem.key, step.kept, Place{batch, key_head, step.first});
+    load_rows<T, T::kStep>(value[stage], problem.value, step.kept, Place{batch, key_head, step.first});
+  }
+};
+
+}  // namespace fastmc::gpu

@@ -1,0 +1,73 @@
+// The one argument of every kernel. attention.cpp fills it in.
+#pragma once
+
+#include "common/calls.h"
+
+namespace fastmc::gpu {
+
+constexpr int kMaxWidth = 256;
+// Positions are 32-bit, and a position plus kFar must not overflow. Offsets into tensors are 64-bit.
+constexpr int kMaxLength = 1'000'000'000;
+constexpr int kFar = 1 << 30;
+constexpr int kMinKeysPerSplit = 256;
+
+// A tensor [B,heads,rows,columns]. An absent one has no address and no columns.
+struct Operand {
+  void* data;
+  int64_t stride[4];  // in elements
+  int columns;
+  DType dtype;
+  bool vectors;  // whether its rows can move to and from a tile 16 bytes at a time
+};
+
+// Flags [B,size], lengths [B] or neither.
+struct PaddingMask {
+  const uint8_t* flags;
+  const int64_t* lengths;
+  int64_t batch_stride, flag_stride;
+  int size;
+};
+
+// A query's weights are 2^((score - row_max) * unit) * inverse_sum. Both are 0 if it sees no key.
+struct alignas(8) RowStatistics {
+  float row_max, inverse_sum;
+};
+
+// What the gradients of a query's scores need to know about the whole row.
+struct alignas(16) RowTerms {
+  RowStatistics statistics;
+  float mean_grad;  // of the weights, under the weights
+  uint32_t dropout_key;
+};
+
+struct Problem {
+  int heads, key_heads, group;  // group = heads / key_heads
+  int queries, keys;
+  int row_tiles;  // blocks for each head, set for each launch
+
+  Operand query, key, value, attn_mask, output, weights;
+  PaddingMask query_mask, key_mask;
+  Causal causal;
+  RowStatistics* statistics;  // [B,heads,L], or null if no backward pass follows
+
+  // Scores stay unscaled where they can, and `unit` then holds the scale as well as log2(e).
+  float scale, unit;
+  bool scale_first;
+
+  const int64_t* seed;  // null without dropout
+  uint32_t dropout_threshold;
+  float dropout_gain;
+
+  // Decoding
+  int splits;
+  float* partials;  // [B,heads,L,splits,kPartialHeader+dv]
+
+  // Backward
+  Operand output_grad, weights_grad, query_grad, key_grad, value_grad, mask_grad;
+  RowTerms* terms;  // [B,heads,L], or null if neither keys nor values need a gradient
+};
+
+// A partial result starts with its row's maximum and sum.
+constexpr int kPartialHeader = 2;
+
+}  // namespace fastmc::gpu

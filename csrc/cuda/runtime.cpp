@@ -1,0 +1,62 @@
+#include "cuda/runtime.h"
+
+#include <cuda_runtime_api.h>
+
+#include <limits>
+#include <stdexcept>
+#include <string>
+
+namespace fastmc::gpu {
+namespace {
+
+constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
+
+void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+}
+
+// This module has its own copy of the runtime. Torch's guard has chosen the device already, and restores
+// the previous one, but on a new thread it may not have told the driver yet.
+void select(int index) {
+  int current = 0;
+  check(cudaGetDevice(&current), "finding the current device");
+  if (current != index) check(cudaSetDevice(index), "selecting the device");
+}
+
+}  // namespace
+
+Device probe(int index) {
+  select(index);
+  // All kernels are built for the same architectures, so the smallest speaks for them.
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, merge_kernel().function), "loading the kernels");
+  Device device{index, attributes.ptxVersion, 0};
+  check(cudaDeviceGetAttribute(&device.multiprocessors, cudaDevAttrMultiProcessorCount, index), "querying the device");
+  return device;
+}
+
+void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const Queue& queue) {
+  if (blocks == 0) return;
+  if (blocks > std::numeric_limits<int>::max()) {
+    throw std::invalid_argument("masked_attention: the call needs " + std::to_string(blocks) +
+                                " blocks, but a launch takes fewer than 2**31: split the batch");
+  }
+  select(queue.device.index);
+  const bool has_windows =
+      problem.attn_mask.data || problem.weights.data || problem.weights_grad.data || problem.mask_grad.data;
+  const int shared_bytes = kernel.shared_bytes - (has_windows ? 0 : kernel.optional_bytes);
+  if (shared_bytes > kSharedBytesWithoutOptIn) {
+    // Always the kernel's maximum, so that one thread cannot lower the limit under another's launch.
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+          "masked_attention: reserving shared memory");
+  }
+  void* arguments[] = {const_cast<Problem*>(&problem)};
+  check(cudaLaunchKernel(kernel.function, dim3(unsigned(blocks)), dim3(kernel.threads), arguments, shared_bytes,
+                         static_cast<cudaStream_t>(queue.stream)),
+        "masked_attention: launching a kernel");
+}
+
+int runtime_version() { return CUDART_VERSION; }
+
+}  // namespace fastmc::gpu

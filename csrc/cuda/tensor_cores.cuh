@@ -1,0 +1,101 @@
+// A warp's two matrix products in float16 or bfloat16, on tensor cores. fma.cuh has the same interface.
+//
+// Operands are rows of tiles in shared memory. Each ldmatrix fetches 16x16 elements, which feed two mma
+// instructions for every 16 rows that the warp owns.
+#pragma once
+
+#include "cuda/fragment.cuh"
+
+namespace fastmc::gpu {
+
+template <class Half>
+struct TensorCores {
+  using Element = Half;
+  static constexpr bool kTensorCores = true;
+  static constexpr int kStages = 2;
+
+  template <int kRows, int kColumns>
+  using Scores = Fragment<kRows, kColumns, 4, 2>;
+  template <int kRows, int kColumns>
+  using Sums = Fragment<kRows, kColumns, 4, 2>;
+
+  // scores [R,N] += left [R,kWidth] right [N,kWidth]^T
+  template <int kWidth, class Scores, int kPitch>
+  static FASTMC_DEVICE void dot_rows(Scores& scores, const Element (*left)[kPitch], const Element (*right)[kPitch]) {
+    constexpr int kRowTiles = Scores::kRows / 2;
+    const Element* left_lane = &left[lane() % 16][lane() / 16 * 8];
+    const Element* right_lane = &right[lane() % 8 + lane() / 16 * 8][lane() / 8 % 2 * 8];
+#pragma unroll
+    for (int k = 0; k < kWidth; k += 16) {
+      uint32_t a[kRowTiles][4], b[4];
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) ptx::load_matrices<false>(a[m], left_lane + 16 * m * kPitch + k);
+#pragma unroll
+      for (int n = 0; n < Scores::kColumns / 4; ++n) {
+        ptx::load_matrices<false>(b, right_lane + 16 * n * kPitch + k);
+        multiply(scores, n, a, b);
+      }
+    }
+  }
+
+  // sums [R,W] += weights [R,N] rows [N, first_column : first_column + W]
+  template <class Sums, class Scores, int kPitch, class Unused>
+  static FASTMC_DEVICE void add_weighted_rows(Sums& sums, const Scores& weights, const Element (*rows)[kPitch],
+                                              int first_column, Unused&) {
+    constexpr int kRowTiles = Scores::kRows / 2;
+    const Element* rows_lane = &rows[lane() % 16][first_column + lane() / 16 * 8];
+#pragma unroll
+    for (int k = 0; k < Scores::kColumns / 4; ++k) {
+      // Two accumulator tiles side by side have the layout of one left operand, so nothing moves between lanes.
+      uint32_t a[kRowTiles][4], b[4];
+#pragma unroll
+      for (int m = 0; m < kRowTiles; ++m) {
+#pragma unroll
+        for (int part = 0; part < 4; ++part) {
+          const int i = 2 * m + part % 2, j = 4 * k + part / 2 * 2;
+          a[m][part] = pack(weights.at[i][j], weights.at[i][j + 1]);
+        }
+      }
+#pragma unroll
+      for (int n = 0; n < Sums::kColumns / 4; ++n) {
+        ptx::load_matrices<true>(b, rows_lane + 16 * k * kPitch + 16 * n);
+        multiply(sums, n, a, b);
+      }
+    }
+  }
+
+  // rows [R, first_column : first_column + W] = sums [R,W]
+  template <class Sums, int kPitch>
+  static FASTMC_DEVICE void put(const Sums& sums, Element (*rows)[kPitch], int first_column) {
+    Sums::each([&](int i, int j) {
+      if (j % 2) return;
+      *reinterpret_cast<uint32_t*>(&rows[Sums::row(i)][first_column + Sums::column(j)]) =
+          pack(sums.at[i][j], sums.at[i][j + 1]);
+    });
+  }
+
+ private:
+  static FASTMC_DEVICE uint32_t pack(float low, float high) {
+    if constexpr (std::is_same_v<Element, __half>) {
+      const __half2 pair = __floats2half2_rn(low, high);
+      return reinterpret_cast<const uint32_t&>(pair);
+    } else {
+      const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+      return reinterpret_cast<const uint32_t&>(pair);
+    }
+  }
+
+  // Columns 16n to 16n + 15 of `result` += a b.
+  template <class Result, int kRowTiles>
+  static FASTMC_DEVICE void multiply(Result& result, int n, const uint32_t (&a)[kRowTiles][4], const uint32_t (&b)[4]) {
+#pragma unroll
+    for (int m = 0; m < kRowTiles; ++m) {
+      float* upper = &result.at[2 * m][4 * n];
+      float* lower = &result.at[2 * m + 1][4 * n];
+      ptx::mma<Element>(upper[0], upper[1], lower[0], lower[1], a[m], b[0], b[1]);
+      ptx::mma<Element>(upper[2], upper[3], lower[2], lower[3], a[m], b[2], b[3]);
+    }
+  }
+};
+
+}  // namespace fastmc::gpu
