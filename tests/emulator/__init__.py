@@ -1,0 +1,1 @@
+"""Runs the CUDA sources on a CPU. `docs/cuda.md` says what that can and cannot show."""
