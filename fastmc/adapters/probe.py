@@ -7,11 +7,12 @@ hide an edit. The replacement runs on the reference, so only the arithmetic is j
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
@@ -78,9 +79,9 @@ def describe(error: Exception) -> str:
 @contextmanager
 def _isolated(device: torch.device) -> Iterator[None]:
     """Shield the probe from the caller's modes, and the caller's random state from the probe."""
-    accelerators, python_state = [] if device == _CPU else [device], random.getstate()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with (
-        torch.random.fork_rng(accelerators, device_type=device.type),
+        _forked_rng(device),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
@@ -95,6 +96,13 @@ def _isolated(device: torch.device) -> Iterator[None]:
             yield
         finally:
             random.setstate(python_state)
+            np.random.set_state(numpy_state)
+
+
+def _forked_rng(device: torch.device) -> AbstractContextManager[None]:
+    forked: AbstractContextManager[None]
+    forked = torch.random.fork_rng([]) if device == _CPU else torch.random.fork_rng([device], device_type=device.type)
+    return forked
 
 
 def _is_float(x: Any) -> TypeGuard[Tensor]:
@@ -103,11 +111,11 @@ def _is_float(x: Any) -> TypeGuard[Tensor]:
 
 def _outcome(copy: Module, cls: type[Module], args: Arguments, device: torch.device) -> _Outcome:
     copy.__class__ = cls
-    leaves = {id(x): x.detach().requires_grad_() for x in tree_leaves(args) if _is_float(x)}
+    leaves = {id(x): x.detach().requires_grad_() for x in tree_leaves(args) if _is_float(x) and x.requires_grad}
     args = tree_map_only(Tensor, lambda x: leaves.get(id(x), x), args)
     before = Snapshot(copy)
     # Both versions start from one random state, so they draw the same dropout and output gradients.
-    with torch.random.fork_rng([] if device == _CPU else [device], device_type=device.type):
+    with _forked_rng(device):
         outputs, structure = tree_flatten(copy.forward(*args))
         loss = torch.stack([(y * torch.randn(y.shape).to(y)).sum() for y in outputs if _is_float(y)]).sum()
     gradients = torch.autograd.grad(loss, [*leaves.values(), *copy.parameters()], allow_unused=True)

@@ -11,7 +11,10 @@ BATCH = 3
 
 @dataclass(frozen=True)
 class Samples:
-    """Batches of `BATCH` sequences of up to `steps` steps, with values of about `scale`."""
+    """Batches of `BATCH` sequences of up to `steps` steps, with values of about `scale`.
+
+    The probe compares the gradient of each tensor that requires one, which masks do not.
+    """
 
     device: torch.device
     dtype: torch.dtype
@@ -19,7 +22,7 @@ class Samples:
     scale: float
 
     def values(self, *shape: int) -> Tensor:
-        return (torch.randn(shape) * self.scale).to(self.device, self.dtype)
+        return (torch.randn(shape) * self.scale).to(self.device, self.dtype).requires_grad_()
 
     def states(self, *shape: int) -> Tensor:
         return self.values(*shape).tanh()
@@ -29,7 +32,7 @@ class Samples:
 
     def gates(self) -> Tensor:
         """[B,T], a little beyond [0, 1] since unnormalised attention scores can be."""
-        return (torch.rand(BATCH, self.steps) * 1.2 - 0.1).to(self.device, self.dtype)
+        return (torch.rand(BATCH, self.steps) * 1.2 - 0.1).to(self.device, self.dtype).requires_grad_()
 
     def mask(self, steps: int) -> Tensor:
         """Bool [B,steps]: a sample padded at its end, a whole one, and one with gaps from its start."""

@@ -71,6 +71,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             keys, values, key_mask = cache.append(*keys_and_values, mask=key_mask)
         else:
             keys, values, key_mask = cache.read()
+            if keys.shape[0] != batch:
+                raise ValueError(f"{_NAME}: query has a batch of {batch}, but the cache has {keys.shape[0]} samples")
         if self._has_extra_keys():
             keys, values = self._extended(keys, self.bias_k), self._extended(values, self.bias_v)
             key_mask, attn_mask = _widened(key_mask, keys.shape[2]), _widened(attn_mask, keys.shape[2])

@@ -1,0 +1,23 @@
+"""What the tests of `patch` share."""
+
+import copy
+
+import fastmc
+
+
+def patched_copy(stock):
+    """A copy of `stock` in which `patch` swapped something and left nothing."""
+    model = copy.deepcopy(stock)
+    report = fastmc.patch(model)
+    assert report.swapped, report
+    assert not report.left, report
+    return model
+
+
+def reason_for_leaving(module):
+    before = type(module)
+    report = fastmc.patch(module)
+    assert type(module) is before
+    assert "" not in report.swapped
+    assert report.left[""] in str(report)
+    return report.left[""]

@@ -1,0 +1,197 @@
+import inspect
+
+import pytest
+import torch
+from torch.nn.utils import prune
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.utils._pytree import tree_leaves, tree_map
+
+import fastmc
+from tests.nn.comparing import assert_close, assert_same_results, assert_trained_fused, needs_gpu, results, twins
+from tests.ops.checking import holes
+
+pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections")
+each_kind = pytest.mark.parametrize("kind", ["GRU", "LSTM"])
+DEEP = {"num_layers": 2, "bidirectional": True}
+LENGTHS = torch.tensor([3, 6, 1, 5])
+
+
+def pair(kind, **options):
+    return twins(getattr(fastmc.nn, kind), getattr(torch.nn, kind), 5, 7, **options)
+
+
+def state_for(module, *batch):
+    count = module.num_layers * (1 + module.bidirectional)
+    h, c = (torch.randn(count, *batch, size).to(module.weight_hh_l0) for size in (module.proj_size or 7, 7))
+    return (h, c) if module.mode == "LSTM" else h
+
+
+def sample_by_sample(module, x, hx, mask):
+    """What a mask means, from a batch-first torch module run on each sample's kept steps."""
+    outputs, finals = [], []
+    for index, kept in enumerate(mask):
+        state = tree_map(lambda s, index=index: s[:, index].contiguous(), hx)
+        output = x.new_zeros(x.shape[1], (module.proj_size or 7) * (1 + module.bidirectional))
+        if kept.any():
+            output[kept], state = module(x[index, kept], state)
+        outputs.append(output)
+        finals.append(state)
+    return torch.stack(outputs), tree_map(lambda *parts: torch.stack(parts, 1), *finals)
+
+
+@each_kind
+@pytest.mark.parametrize("options", [{}, {"bias": False, "batch_first": True}, DEEP])
+def test_padded_unbatched_and_packed_inputs_match_torch(launches, kind, options):
+    ours, theirs = pair(kind, **options)
+    x = torch.randn(4, 6, 5)
+    padded = x if ours.batch_first else x.transpose(0, 1)
+    unsorted = pack_padded_sequence(x, LENGTHS, batch_first=True, enforce_sorted=False)
+    in_order = pack_padded_sequence(x, [6, 4, 4, 1], batch_first=True)
+    for input, batch in ((padded, (4,)), (x[0], ()), (unsorted, (4,)), (in_order, (4,))):
+        assert_same_results(ours, theirs, input)
+        assert_same_results(ours, theirs, input, state_for(ours, *batch))
+    assert_trained_fused(launches, "recurrent", 8 * ours.num_layers)
+
+
+@each_kind
+def test_same_seed_gives_torch_s_state_dict(kind):
+    made = []
+    for namespace in (fastmc.nn, torch.nn):
+        torch.manual_seed(0)
+        made.append(getattr(namespace, kind)(5, 7, 2, True, True, 0.5, True))
+    assert repr(made[0]) == repr(made[1])
+    assert list(made[0].state_dict()) == list(made[1].state_dict())
+    torch.testing.assert_close(made[0].state_dict(), made[1].state_dict(), rtol=0, atol=0)
+    assert list(inspect.signature(made[0].forward).parameters) == ["input", "hx", "mask"]
+
+
+@each_kind
+@pytest.mark.parametrize("batch_first", [False, True])
+def test_lengths_replace_packing(launches, kind, batch_first):
+    def packed(module, x):
+        output, state = module(pack_padded_sequence(x, LENGTHS, batch_first, enforce_sorted=False))
+        return pad_packed_sequence(output, batch_first)[0], state
+
+    ours, theirs = pair(kind, batch_first=batch_first, **DEEP)
+    x = torch.randn((4, 6, 5) if batch_first else (6, 4, 5))
+    assert_close(results(ours, x, mask=LENGTHS), results(theirs, x, call=packed))
+    assert_trained_fused(launches, "recurrent", 2)
+
+
+@each_kind
+def test_mask_with_gaps_skips_steps_whatever_they_hold(launches, kind):
+    ours, theirs = pair(kind, batch_first=True, **DEEP)
+    mask, hx = holes(4, 6), state_for(ours, 4)
+    x = torch.randn(4, 6, 5).masked_fill(~mask[..., None], torch.nan)
+    assert_close(results(ours, x, hx, mask=mask), results(theirs, x, hx, mask, call=sample_by_sample))
+    assert_trained_fused(launches, "recurrent", 2)
+
+
+def test_unbatched_mask_is_flags_or_one_length():
+    ours, theirs = pair("GRU")
+    x = torch.randn(6, 5)
+    for mask in (torch.arange(6) < 4, (torch.arange(6) < 4).long(), torch.tensor(4)):
+        assert_close(ours(x, mask=mask)[1], theirs(x[:4])[1])
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("LSTM", {"proj_size": 3}),
+        ("GRU", {}),
+        pytest.param("GRU", {"device": "cuda"}, marks=needs_gpu),
+        pytest.param("LSTM", {"device": "cuda"}, marks=needs_gpu),
+    ],
+)
+def test_handover_to_torch_gives_the_same_results(launches, monkeypatch, kind, options):
+    if not options:
+        monkeypatch.setattr(fastmc.nn.GRU, "_fuses", lambda *_: False)  # the GPU's route, on a CPU
+    ours, theirs = pair(kind, batch_first=True, dtype=torch.float64, **DEEP, **options)
+    x, hx = torch.randn(4, 6, 5).to(ours.weight_hh_l0), state_for(ours, 4)
+    assert_same_results(ours, theirs, x, hx)
+    assert_same_results(ours, theirs, x[0])
+    assert_same_results(ours, theirs, pack_padded_sequence(x, LENGTHS, True, enforce_sorted=False), hx)
+    gaps, leading = holes(4, 6).to(x.device), (torch.arange(6) < LENGTHS[:, None]).to(x.device)
+    for mask, flags in ((gaps, gaps), (LENGTHS, leading)):
+        spoiled = x.masked_fill(~flags[..., None], torch.nan)
+        assert_close(results(ours, spoiled, hx, mask=mask), results(theirs, spoiled, hx, flags, call=sample_by_sample))
+    assert not launches
+
+
+@pytest.mark.parametrize("proj_size", [0, 3])
+@pytest.mark.parametrize(("batch", "steps"), [(0, 6), (4, 0), (0, 0)])
+def test_empty_input_returns_the_initial_state(proj_size, batch, steps):
+    module = fastmc.nn.LSTM(5, 7, batch_first=True, proj_size=proj_size, **DEEP)
+    hx = state_for(module, batch)
+    for mask in (None, torch.zeros(batch, dtype=torch.int64)):
+        output, state = module(torch.randn(batch, steps, 5), hx, mask=mask)
+        assert output.shape == (batch, steps, 2 * (proj_size or 7))
+        assert_close(state, hx)
+
+
+@each_kind
+def test_dropout_falls_between_layers_in_training_alone(kind):
+    ours, theirs = pair(kind, num_layers=3, dropout=1.0)
+    x = torch.randn(6, 4, 5)
+    assert_same_results(ours, theirs, x)
+    assert_same_results(ours.eval(), theirs.eval(), x)
+    assert not torch.allclose(ours(x)[0], ours.train()(x)[0])
+
+
+@each_kind
+def test_output_can_be_viewed_and_changed_in_place_like_torch_s(launches, kind):
+    def call(module, x):
+        return module(x.transpose(0, 1))[0].view(24, 7).relu_()
+
+    ours, theirs = pair(kind)
+    with torch.backends.mkldnn.flags(enabled=False):
+        assert_same_results(ours, theirs, torch.randn(4, 6, 5), call=call)
+    assert_trained_fused(launches, "recurrent")
+
+
+@each_kind
+def test_autocast_gives_torch_s_dtypes(kind):
+    ours, theirs = pair(kind)
+    packed = pack_padded_sequence(torch.randn(6, 4, 5), [6, 4, 4, 1])
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(ours(packed), theirs(packed), rtol=0, atol=8 * torch.finfo(torch.bfloat16).eps)
+        dtypes = {y.dtype for y in tree_leaves(ours(torch.randn(6, 4, 5)))}
+    assert dtypes == {torch.bfloat16 if kind == "LSTM" else torch.float32}
+
+
+def test_pruned_weights_are_read_at_each_call():
+    ours, theirs = pair("GRU")
+    for module in (ours, theirs):
+        prune.l1_unstructured(module, "weight_hh_l0", 0.5)
+    assert_same_results(ours, theirs, torch.randn(6, 4, 5))
+
+
+@each_kind
+def test_compiles_to_one_graph_and_exports(launches, kind):
+    module = pair(kind, batch_first=True, **DEEP)[0]
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for steps in (6, 9):
+        x = torch.randn(4, steps, 5)
+        assert_same_results(compiled, module, x, mask=LENGTHS)
+    assert_trained_fused(launches, "recurrent", 8)
+    exported = torch.export.export(module, (x,), {"mask": LENGTHS}).module()
+    assert_close(exported(x, mask=LENGTHS), module(x, mask=LENGTHS))
+
+
+@pytest.mark.parametrize("proj_size", [0, 3])
+def test_bad_input_names_its_cause(proj_size):
+    module, x = fastmc.nn.LSTM(5, 7, proj_size=proj_size), torch.randn(6, 4, 5)
+    for error, message, args, mask in [
+        (ValueError, r"input has shape \(6, 4, 4\).*input_size 5", (x[..., :4],), None),
+        (ValueError, "2 or 3 dimensions", (x[None],), None),
+        (TypeError, "input is a list", ([x],), None),
+        (TypeError, "dtype", (x.double(),), None),
+        (TypeError, "pair of tensors", (x, torch.zeros(2, 4, 7)), None),
+        (ValueError, r"hx\[0\] has shape \(1, 3,", (x, state_for(module, 3)), None),
+        (ValueError, r"mask has shape \(6, 4\).*\(4, 6\)", (x,), holes(6, 4)),
+        (TypeError, "mask has dtype torch.float32", (x,), torch.ones(4, 6)),
+        (ValueError, "length", (x,), LENGTHS + 1),
+        (ValueError, "PackedSequence", (pack_padded_sequence(x, [6, 4, 4, 1]),), LENGTHS),
+    ]:
+        with pytest.raises(error, match=message):
+            module(*args, mask=mask)
