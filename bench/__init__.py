@@ -1,0 +1,1 @@
+"""Benchmarks, run with `pytest bench`. docs/performance.md describes them."""

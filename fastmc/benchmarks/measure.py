@@ -1,0 +1,136 @@
+"""Timing, errors and the machine's limits."""
+
+import ctypes
+import platform
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import fastmc
+from fastmc import backends
+from fastmc.benchmarks.workloads import Call, Workload
+
+OURS = "fastmc"
+Timed = Callable[[], object]
+
+
+def keep_memory_warm() -> None:
+    """Stop glibc from handing memory back. Page faults would slow PyTorch's temporaries and flatter fusion."""
+    trim_threshold, mmap_max = -1, -4
+    with suppress(AttributeError):  # another C library
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def with_pass(call: Call, work: Workload, training: bool, upstream: Tensor) -> Callable[[], list[Tensor | None]]:
+    """`call` alone, or with its backward pass. Run it in the matching gradient mode."""
+    if training:
+        return lambda: list(torch.autograd.grad(call(), work.leaves, upstream, allow_unused=True))
+    return lambda: [call()]
+
+
+def contenders(work: Workload, training: bool, *, compile: bool, extras: bool = False) -> dict[str, Timed]:
+    """Ours, then the peers, then the extras. Call this and them in the matching gradient mode."""
+    calls = {OURS: work.ours, **work.peers, **(work.compiled() if compile else {}), **(work.extras if extras else {})}
+    upstream = torch.randn_like(work.ours())
+    timed: dict[str, Timed] = {name: with_pass(call, work, training, upstream) for name, call in calls.items()}
+    if work.graphed and upstream.is_cuda:
+        timed[f"{work.graphed} in a graph"] = _captured(timed[work.graphed])
+    return timed
+
+
+def _captured(call: Timed) -> Timed:
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        call()  # libraries set themselves up on first use, which a capture forbids
+    with torch.cuda.graph(graph, stream=stream):
+        call()
+    return graph.replay
+
+
+def error(work: Workload, training: bool) -> float:
+    """The largest difference from PyTorch's result, as a share of max(1, largest value).
+
+    With dropout the comparison is with the reference backend, which draws the same mask.
+    """
+    upstream = torch.randn_like(work.ours())
+
+    def results(call: Call) -> list[Tensor]:
+        with torch.random.fork_rng(devices=[upstream.device] if upstream.is_cuda else []):
+            return [x.detach().double() for x in with_pass(call, work, training, upstream)() if x is not None]
+
+    got = results(work.ours)
+    with fastmc.use_backend("reference"):
+        expected = results(work.ours if work.random else next(iter(work.peers.values())))
+    shares = [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, expected, strict=True)]
+    return float(torch.stack(shares).max())
+
+
+def repeated(call: Timed, device: str, repeats: int) -> None:
+    """Returns once the device has finished."""
+    for _ in range(repeats):
+        call()
+    if device != "cpu":
+        torch.cuda.synchronize(device)
+
+
+def seconds(call: Timed, device: str, repeats: int = 1) -> float:
+    start = time.perf_counter()
+    repeated(call, device, repeats)
+    return (time.perf_counter() - start) / repeats
+
+
+def repeats_for(call: Timed, device: str, duration: float) -> int:
+    """Warms `call` up, and finds how many calls fill `duration` seconds."""
+    repeated(call, device, 2)
+    return max(1, int(duration / seconds(call, device)))
+
+
+def median_seconds(calls: Mapping[str, Timed], device: str, rounds: int = 7) -> dict[str, float]:
+    """The calls take turns, so that drift in the machine's speed reaches all alike."""
+    repeats = {name: repeats_for(call, device, 0.04) for name, call in calls.items()}
+    samples = [{name: seconds(call, device, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+
+
+class Limits(NamedTuple):
+    """The best rates seen on this machine."""
+
+    flops: float  # per second, in a matrix product
+    bandwidth: float  # bytes per second, read and written, in a copy larger than the caches
+
+    @staticmethod
+    def measure(device: str, dtype: torch.dtype) -> "Limits":
+        size = 1024 if device == "cpu" else 4096
+        square, block = torch.randn(size, size, device=device).to(dtype), torch.ones(2, 2**25, device=device)
+        products: dict[str, Timed] = {"torch": lambda: square @ square}
+        if device == "cpu":
+            # torch's BLAS leaves the widest vectors unused on some processors. This op is one product.
+            rows, weight = torch.randn(64, 256, 256).to(dtype), square.new_ones(3 * 256)  # as much work as the square's
+            products[OURS] = lambda: fastmc.trilinear_similarity(rows, rows, weight)
+        times = median_seconds({**products, "copy": lambda: block[0].copy_(block[1])}, device)
+        return Limits(2 * size**3 / min(times[name] for name in products), block.nbytes / times["copy"])
+
+    def floor(self, work: Workload, training: bool) -> float:
+        """Seconds for the arithmetic or for the unavoidable memory traffic, whichever is longer."""
+        moved = work.read_bytes + work.ours().nbytes
+        if training:  # backward reads the inputs and the output's gradient, and writes the inputs' gradients
+            moved = 2 * moved + sum(x.nbytes for x in work.leaves)
+        return max(work.flops * (3 if training else 1) / self.flops, moved / self.bandwidth)
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
+    return f"{name}, {backends.backend('cpu').describe()}"

@@ -1,0 +1,28 @@
+"""`fastmc info`."""
+
+import argparse
+import os
+import platform
+
+import torch
+
+from fastmc import __version__, backends
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It takes none."""
+
+
+def run(args: argparse.Namespace) -> int:
+    lines = {
+        "fastmc": __version__,
+        "torch": torch.__version__,
+        "python": f"{platform.python_version()} on {platform.system()} {platform.machine()}",
+        **{name: os.environ[name] for name in ("FASTMC_BACKEND", "FASTMC_CPU_ISA") if name in os.environ},
+    }
+    for name, value in lines.items():
+        print(f"{name:9} {value}")
+    print(f"\nbackends\n{'reference':9} plain PyTorch, on any device")
+    for name in backends.OPS:
+        print(f"{name:9} {backends.backend(name).describe()}")
+    return 0
