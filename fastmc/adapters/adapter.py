@@ -43,7 +43,7 @@ class OutsideAdapter(Adapter):
     """A family from another package. A call that it does not cover runs the class's own `forward`."""
 
     arity: int  # how many arguments `covers` and `run` get; missing ones are None
-    called_children: tuple[str, ...] = ()  # `run` calls these, and only reads the parameters of the rest
+    called_children: tuple[str, ...] = ()  # `run` calls these just as the original does, so they may have hooks
     linears: tuple[str, ...] = ()  # paths of the layers that `run` takes for plain `Linear`s
 
     @abstractmethod
@@ -58,9 +58,9 @@ class OutsideAdapter(Adapter):
         parameters = _parameters(type(module).forward)
         if len(parameters) > self.arity or any(p.kind != p.POSITIONAL_OR_KEYWORD for p in parameters):
             return f"its forward takes ({', '.join(map(str, parameters))}), which is not the call of {self.name}"
-        return self._layer_obstacle(module)
+        return self.layer_obstacle(module)
 
-    def _layer_obstacle(self, module: Module) -> str | None:
+    def layer_obstacle(self, module: Any) -> str | None:
         """Checked at every call too, since hooks, pruning and quantisation can come after the swap."""
         for name, child in module.named_children():
             if name not in self.called_children and any(_is_hooked(layer) for layer in child.modules()):
@@ -82,11 +82,16 @@ class OutsideAdapter(Adapter):
             rest, given = names[len(args) :], {**defaults, **options}
             if len(args) <= len(names) and all(x in rest for x in options) and all(x in given for x in rest):
                 bound = (*args, *[given[name] for name in rest], *absent)
-                if self.covers(module, bound) and self._layer_obstacle(module) is None:
+                if self.covers(module, bound) and self.layer_obstacle(module) is None:
                     return self.run(module, bound)
             return own_forward(module, *args, **options)
 
         return (original,), {"forward": forward}
+
+
+def adapter_of(module: Module) -> Adapter | None:
+    """The adapter that generated the class of `module`, if one did."""
+    return getattr(type(module), "_fastmc_adapter", None)
 
 
 def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -18,7 +18,6 @@ from fastmc.ops.bi_attention import bi_attention
 class _Coattention(OutsideAdapter):
     name: str
     weights: tuple[str, str, str]  # for context [D,1], query [D,1] and product [1,1,D]
-    dropout: str  # the attribute that holds a probability or a layer
     channels_first: bool = False
     projected: bool = False  # whether `cqa_linear` follows
 
@@ -33,11 +32,11 @@ class _Coattention(OutsideAdapter):
 
     def prepare_probe(self, copy: Any) -> None:
         # A probability of 0 would hide where the dropout is applied.
-        dropout = getattr(copy, self.dropout, None)
+        dropout = getattr(copy, _dropout_name(copy), None)
         if isinstance(dropout, torch.nn.Dropout):
             dropout.p = 0.25
         elif isinstance(dropout, (int, float)):
-            setattr(copy, self.dropout, 0.25)
+            setattr(copy, _dropout_name(copy), 0.25)
 
     def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
         width = self._width(module)
@@ -74,8 +73,8 @@ class _Coattention(OutsideAdapter):
             _kept(context_mask),
             _kept(query_mask),
             mode="coattention",
-            score_context=self._dropped(module, context),
-            score_query=self._dropped(module, query),
+            score_context=_dropped(module, context),
+            score_query=_dropped(module, query),
         ).to(context.dtype)
         if self.projected:
             output = module.cqa_linear(output)
@@ -85,13 +84,19 @@ class _Coattention(OutsideAdapter):
         width: int = getattr(module, self.weights[0]).shape[0]
         return width
 
-    def _dropped(self, module: Any, x: Tensor) -> Tensor | None:
-        """`x` after the module's dropout, or None if that leaves it alone."""
-        dropout = getattr(module, self.dropout, 0.0)
-        if callable(dropout):
-            dropped: Tensor = dropout(x)
-            return None if dropped is x else dropped
-        return F.dropout(x, dropout) if module.training and dropout > 0 else None
+
+def _dropout_name(module: Any) -> str:
+    """The attribute that holds a probability or a layer."""
+    return "drop_prob" if hasattr(module, "drop_prob") else "dropout"
+
+
+def _dropped(module: Any, x: Tensor) -> Tensor | None:
+    """`x` after the module's dropout, or None if that leaves it alone."""
+    dropout = getattr(module, _dropout_name(module), 0.0)
+    if callable(dropout):
+        dropped: Tensor = dropout(x)
+        return None if dropped is x else dropped
+    return F.dropout(x, dropout) if module.training and dropout > 0 else None
 
 
 def _kept(mask: Tensor) -> Tensor:
@@ -100,7 +105,7 @@ def _kept(mask: Tensor) -> Tensor:
 
 
 ADAPTERS = (
-    _Coattention("CS224n BiDAFAttention", ("c_weight", "q_weight", "cq_weight"), "drop_prob"),
-    _Coattention("QANet CQAttention", ("w4C", "w4Q", "w4mlu"), "dropout", channels_first=True),
-    _Coattention("VSLNet CQAttention", ("w4C", "w4Q", "w4mlu"), "dropout", projected=True),
+    _Coattention("CS224n BiDAFAttention", ("c_weight", "q_weight", "cq_weight")),
+    _Coattention("QANet CQAttention", ("w4C", "w4Q", "w4mlu"), channels_first=True),
+    _Coattention("VSLNet CQAttention", ("w4C", "w4Q", "w4mlu"), projected=True),
 )

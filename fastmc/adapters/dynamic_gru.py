@@ -19,7 +19,7 @@ from fastmc.ops.gated_gru import gated_gru
 from fastmc.ops.recurrent import Weights
 
 
-class _PackedGatedGRU(OutsideAdapter):
+class PackedGatedGRU(OutsideAdapter):
     class_names = ("DynamicGRU", "DynamicRNN")
     arity = 3
     matrices: tuple[str, str]  # the paths of the weights on the input and on the state
@@ -59,7 +59,7 @@ class _PackedGatedGRU(OutsideAdapter):
         return packing.pack(states.to(dtype)), last.to(dtype)
 
 
-class _DeepCTR(_PackedGatedGRU):
+class _DeepCTR(PackedGatedGRU):
     matrices = ("rnn.weight_ih", "rnn.weight_hh")
 
     def recognises(self, module: Any) -> bool:
@@ -73,7 +73,7 @@ class _DeepCTR(_PackedGatedGRU):
         return self.scan(module, args, args[0].data.dtype)[0]
 
 
-class _FuxiCTR(_PackedGatedGRU):
+class _FuxiCTR(PackedGatedGRU):
     matrices = ("gru_cell.x2h.weight", "gru_cell.h2h.weight")
     linears = ("gru_cell.x2h", "gru_cell.h2h")
 

@@ -7,12 +7,20 @@ from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
 from fastmc import nn
-from fastmc.adapters import attention_gru, augru, coattention, dynamic_gru, linear_attention, torch_modules
-from fastmc.adapters.adapter import Adapter
+from fastmc.adapters import (
+    attention_gru,
+    augru,
+    coattention,
+    dynamic_gru,
+    interest_layers,
+    linear_attention,
+    torch_modules,
+)
+from fastmc.adapters.adapter import Adapter, adapter_of
 from fastmc.adapters.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
 
-_FAMILIES = (torch_modules, linear_attention, coattention, attention_gru, dynamic_gru, augru)
+_FAMILIES = (torch_modules, linear_attention, coattention, attention_gru, dynamic_gru, interest_layers, augru)
 _ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for family in _FAMILIES for adapter in family.ADAPTERS}
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
 
@@ -26,25 +34,31 @@ def patch(model: Module) -> PatchReport:
     """
     if not isinstance(model, Module):
         raise TypeError(f"patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
+    # Children go first, since an adapter may build on their swap.
+    modules = dict(model.named_modules())
+    outcomes = {name: _swap(module) for name, module in reversed(modules.items())}
     report = PatchReport()
-    for name, module in model.named_modules():
-        candidates = [adapter for adapter in _ADAPTERS.values() if adapter.recognises(module)]
-        reasons = []
-        for adapter in candidates:
-            if reason := _objection(module, adapter):
-                reasons.append(reason)
-                continue
-            module.__class__ = _replacement(adapter.name, type(module))
-            report.swapped[name] = adapter.name
-            break
-        else:
-            if reason := "; ".join(dict.fromkeys(reasons)) or _near_miss(module):
-                report.left[name] = reason
+    for name in modules:
+        swapped, text = outcomes[name]
+        if text:
+            (report.swapped if swapped else report.left)[name] = text
     return report
 
 
+def _swap(module: Module) -> tuple[bool, str | None]:
+    """True and the family, or False and the reason. An unrelated module needs no reason."""
+    reasons = []
+    for adapter in _ADAPTERS.values():
+        if adapter.recognises(module):
+            if not (reason := _objection(module, adapter)):
+                module.__class__ = _replacement(adapter.name, type(module))
+                return True, adapter.name
+            reasons.append(reason)
+    return False, "; ".join(dict.fromkeys(reasons)) or _near_miss(module)
+
+
 def _objection(module: Module, adapter: Adapter) -> str | None:
-    if isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or hasattr(type(module), "_fastmc_family"):
+    if isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or adapter_of(module):
         return "it is already fused"
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled by TorchScript"
@@ -82,8 +96,9 @@ def _subclass(family: str, original: type[Module]) -> type[Module]:
         # Pickle cannot find a generated class by name, so it stores how to generate it again.
         return restore, (family, original), *object.__reduce_ex__(module, max(protocol, 2))[2:]
 
-    bases, attributes = _ADAPTERS[family].subclass_parts(original)
-    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce, "_fastmc_family": family}
+    adapter = _ADAPTERS[family]
+    bases, attributes = adapter.subclass_parts(original)
+    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce, "_fastmc_adapter": adapter}
     return type(original.__name__, bases, {**attributes, **common})
 
 

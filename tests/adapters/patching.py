@@ -1,8 +1,16 @@
 """What the tests of `patch` share."""
 
 import copy
+import importlib.util
+
+import pytest
 
 import fastmc
+
+
+def needs(package):
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed: see tests/requirements-no-deps.txt")
 
 
 def patched_copy(stock):

@@ -9,7 +9,6 @@ import pytest
 import torch
 from torch.nn.utils import prune
 from torch.nn.utils.rnn import pack_padded_sequence
-from torch.utils._pytree import tree_map
 
 import fastmc
 from tests.adapters import look_alikes as outside
@@ -115,4 +114,4 @@ def test_rechub_states_carry_on_through_padding(launches):
     assert_same_results(fused, stock, x, item, mask=mask)
     assert_trained_fused(launches, "gated_gru", 2)
     mask[1] = False  # the original cannot differentiate this one
-    assert_close(fused(x, item, mask), tree_map(torch.detach, stock(x, item, mask)))
+    assert_close(fused(x, item, mask), stock(x, item, mask))

@@ -1,0 +1,143 @@
+"""The two layers around the recurrences of DeepCTR-Torch's DIEN.
+
+With the recurrences fused, most of a step is left in these: the backward of `pad_packed_sequence` copies
+the whole batch once per step, and their small networks run on the padding too. Here nothing is packed,
+and the networks see the kept steps alone. Like the originals, they read the lengths back from a GPU.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc import nn
+from fastmc.adapters.adapter import Arguments, OutsideAdapter, adapter_of
+from fastmc.adapters.dynamic_gru import PackedGatedGRU
+from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.shapes import has_shape
+from fastmc.ops.gated_gru import gated_gru
+
+
+def _probe_lengths(samples: Samples) -> Iterator[Tensor]:
+    """With and without an empty history. Both have `BATCH` that are not."""
+    for lengths in ([samples.steps - 2, 0, samples.steps, 1], [2, samples.steps - 1, 3]):
+        yield torch.tensor(lengths, device=samples.device)
+
+
+def _started(lengths: Any, steps: int) -> int:
+    """How many histories are not empty, or 0 if these are not lengths of up to `steps`."""
+    if not has_shape(lengths, None) or lengths.dtype not in (torch.int64, torch.int32):
+        return 0
+    values = lengths.tolist()
+    return sum(value > 0 for value in values) if max(values, default=0) <= steps else 0
+
+
+def _kept_rows(lengths: Tensor, steps: int) -> Tensor:
+    """The positions of the kept steps in a flattened [B,T]."""
+    return (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(1)).flatten().nonzero().squeeze(1)
+
+
+def _take(x: Tensor, rows: Tensor) -> Tensor:
+    return x.flatten(0, 1).index_select(0, rows)
+
+
+def _is_fused_gru(layer: Any) -> bool:
+    return isinstance(layer, nn.GRU) and layer.batch_first
+
+
+class _InterestExtractor(OutsideAdapter):
+    name = "DeepCTR-Torch InterestExtractor"
+    arity = 3
+
+    def recognises(self, module: Any) -> bool:
+        return hasattr(module, "use_neg") and isinstance(getattr(module, "gru", None), torch.nn.GRU)
+
+    def layer_obstacle(self, module: Any) -> str | None:
+        return super().layer_obstacle(module) if _is_fused_gru(module.gru) else "its gru is not a fused batch-first GRU"
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        for lengths in _probe_lengths(samples):
+            keys, negatives = (samples.values(len(lengths), samples.steps, module.gru.input_size) for _ in range(2))
+            yield keys, lengths, negatives
+        yield keys, lengths
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        keys, lengths, negatives = args
+        if not has_shape(keys, None, None, None) or not has_shape(lengths, len(keys)):
+            return False
+        return (negatives is None or has_shape(negatives, *keys.shape)) and _started(lengths, keys.shape[1]) > 0
+
+    def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
+        keys, lengths, negatives = args
+        lengths, loss = lengths.to(keys.device).clamp(min=0), torch.zeros(1, device=keys.device)
+        states = module.gru(keys, mask=lengths)[0]
+        if module.use_neg and negatives is not None and len(rows := _kept_rows(lengths - 1, keys.shape[1])):
+            # Each state tells the next click from a negative sample.
+            earlier = _take(states, rows)
+            chances = [module.auxiliary_net(torch.cat([earlier, _take(x, rows + 1)], 1)) for x in (keys, negatives)]
+            clicked = torch.arange(2 * len(rows), device=keys.device) < len(rows)
+            loss = F.binary_cross_entropy(torch.cat(chances).flatten(), clicked.float())
+        started = lengths > 0
+        return states if started.all() else states[started], loss
+
+
+class _InterestEvolving(OutsideAdapter):
+    name = "DeepCTR-Torch InterestEvolving"
+    arity = 4
+
+    def recognises(self, module: Any) -> bool:
+        known = getattr(module, "gru_type", None) in ("GRU", "AIGRU", "AGRU", "AUGRU")
+        return known and hasattr(module, "interest_evolution") and hasattr(getattr(module, "attention", 0), "local_att")
+
+    def layer_obstacle(self, module: Any) -> str | None:
+        layer, gated = module.interest_evolution, module.gru_type in ("AGRU", "AUGRU")
+        if not (isinstance(adapter_of(layer), PackedGatedGRU) if gated else _is_fused_gru(layer)):
+            return "its interest_evolution is not fused"
+        return super().layer_obstacle(module)
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        width = module.interest_evolution.input_size
+        for lengths in _probe_lengths(samples):
+            yield samples.states(len(lengths), width), samples.states(BATCH, samples.steps, width), lengths
+
+    def covers(self, module: Any, args: Arguments) -> bool:
+        query, keys, lengths, mask = args
+        if mask is not None or not has_shape(keys, None, None, None) or not has_shape(query, None, keys.shape[2]):
+            return False
+        return has_shape(lengths, len(query)) and 0 < len(keys) == _started(lengths, keys.shape[1])
+
+    def run(self, module: Any, args: Arguments) -> Tensor:
+        # `keys` has a row for each history that is not empty, and the others a row for every sample.
+        query, keys, lengths, _ = args
+        lengths, result = lengths.to(keys.device), torch.zeros(query.shape, device=query.device)
+        started = (lengths > 0).nonzero().squeeze(1)
+        query, lengths, layer = query[started], lengths[started], module.interest_evolution
+        if module.gru_type == "GRU":
+            states = layer(keys, mask=lengths)[0]
+            last = (_scores(module.attention, query, states, lengths).unsqueeze(1) @ states).squeeze(1)
+        elif module.gru_type == "AIGRU":
+            weighted = keys * _scores(module.attention, query, keys, lengths).unsqueeze(2)
+            last = layer(weighted, mask=lengths)[1].squeeze(0)
+        else:
+            adapter: Any = adapter_of(layer)
+            gate = _scores(module.attention, query, keys, lengths)
+            last = gated_gru(keys, gate, *adapter.weights(layer), mask=lengths, mode=adapter.mode)
+        return result.index_copy(0, started, last.to(result.dtype))
+
+
+def _scores(attention: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
+    """The attention of `query` [B,D] over `keys` [B,T,D], as [B,T]."""
+    batch, steps, _ = keys.shape
+    rows, network = _kept_rows(lengths, steps), attention.local_att
+    if any(isinstance(layer, torch.nn.BatchNorm1d) for layer in network.modules()):
+        kept = _take(network(query.unsqueeze(1), keys), rows)  # Dice's statistics include the padding
+    else:
+        kept = network(query.index_select(0, rows // steps).unsqueeze(1), _take(keys, rows).unsqueeze(1))
+    scores: Tensor = kept.new_full((batch * steps,), -torch.inf if attention.weight_normalization else 0)
+    scores = scores.index_copy(0, rows, kept.flatten()).view(batch, steps)
+    return scores.softmax(1) if attention.weight_normalization else scores
+
+
+ADAPTERS = (_InterestExtractor(), _InterestEvolving())
