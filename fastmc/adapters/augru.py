@@ -30,16 +30,16 @@ class _AUGRU(OutsideAdapter):
         input, item, mask = args
         if not has_shape(input, None, None, None) or not has_shape(item, input.shape[0], module.Wa.shape[1]):
             return False
-        return mask is None or (has_shape(mask, *input.shape[:2]) and mask.dtype == torch.bool)
+        if mask is None:
+            return True
+        # The original syncs to look for an empty history too. It cannot differentiate one, so no probe can.
+        return has_shape(mask, *input.shape[:2]) and mask.dtype == torch.bool and bool(mask.any(1).all())
 
     def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
         (input, item, mask), cell = args, module.augru_cell
         # Mapping the item costs one row per sample, where mapping the history costs one per step.
         scores = torch.bmm((item @ module.Wa.T).unsqueeze(1), input.mT).squeeze(1)
-        if mask is not None:
-            # A sample with no history attends evenly to all its steps.
-            empty = ~mask.any(1, keepdim=True)
-            scores, mask = torch.where(mask, scores, -torch.inf).masked_fill(empty, 0), mask | empty
+        scores = scores if mask is None else torch.where(mask, scores, -torch.inf)
         weight_ih = torch.cat([cell.Wr.T, cell.Wu.T, cell.Wh.T])
         weight_hh = torch.cat([cell.Ur.T, cell.Uu.T, cell.Uh.T])
         bias = torch.cat([cell.br, cell.bu, cell.bh], -1).flatten()
