@@ -1,14 +1,17 @@
 """Builds the native modules with ninja. They use no torch header, so torch need not be installed.
 
 CXX, CXXFLAGS and LDFLAGS choose the host compiler and add flags. MAX_JOBS limits parallel jobs.
+FASTMC_CUDA, CUDA_HOME and TORCH_CUDA_ARCH_LIST control the CUDA module; see docs/cuda.md.
 """
 
 import importlib.util
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
+import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,6 +28,17 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     INSTRUCTION_SETS["avx512"] = [*INSTRUCTION_SETS["avx2"], "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
+
+OLDEST_NVCC = 12
+OLDEST_ARCHITECTURE = 75
+DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
+NAMED_ARCHITECTURES = {
+    "Turing": "7.5+PTX",
+    "Ampere": "8.0 8.6+PTX",
+    "Ada": "8.9+PTX",
+    "Hopper": "9.0+PTX",
+    "Blackwell": "10.0 12.0+PTX",
+}
 
 
 @dataclass
@@ -70,7 +84,67 @@ def cpu_plan() -> Plan:
     return Plan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
 
 
-PLANS = {"_fastmc_cpu": cpu_plan}
+def find_nvcc() -> str:
+    """The nvcc in CUDA_HOME if that is set, or else on PATH or in the usual place."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    folders = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
+    if not (nvcc := shutil.which("nvcc", path=os.pathsep.join(folders))):
+        raise PlatformError(f"nvcc was not found {f'in {folders[0]}' if home else 'on PATH'}: set CUDA_HOME")
+    banner = subprocess.run([nvcc, "--version"], capture_output=True, text=True, check=False).stdout
+    if not (release := re.search(r"release (\d+)", banner)) or int(release[1]) < OLDEST_NVCC:
+        raise PlatformError(f"{nvcc} is not from CUDA {OLDEST_NVCC} or newer: set CUDA_HOME")
+    return nvcc
+
+
+def wants_cuda() -> bool:
+    choice = os.environ.get("FASTMC_CUDA") or "auto"
+    if choice not in ("auto", "1", "0"):
+        raise PlatformError(f"FASTMC_CUDA is {choice!r}, but must be auto, 1 or 0")
+    if choice != "auto":
+        return choice == "1"
+    try:
+        find_nvcc()
+    except PlatformError as reason:
+        print(f"fastmc is built without its CUDA module, as {reason}", file=sys.stderr)
+        return False
+    return True
+
+
+def cuda_architectures() -> dict[int, bool]:
+    """TORCH_CUDA_ARCH_LIST as compute capabilities, such as 90, and whether each keeps its PTX."""
+    requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
+    names = re.split(r"[\s;,]+", requested)
+    chosen: dict[int, bool] = {}
+    for entry in " ".join(NAMED_ARCHITECTURES.get(name, name) for name in names).split():
+        # The kernels use nothing that a suffix such as the one in 9.0a adds.
+        if not (parts := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)):
+            raise PlatformError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but entries must look like 8.6 or 9.0+PTX")
+        # Container images list older devices for torch's sake. Those run the op on plain PyTorch.
+        if (capability := int(parts[1] + parts[2])) >= OLDEST_ARCHITECTURE:
+            chosen[capability] = chosen.get(capability, False) or bool(parts[3])
+    if not chosen:
+        raise PlatformError(f"TORCH_CUDA_ARCH_LIST is {requested!r}, but fastmc needs 7.5 or newer, or FASTMC_CUDA=0")
+    return dict(sorted(chosen.items()))
+
+
+def cuda_plan() -> Plan:
+    nvcc = [find_nvcc(), "--forward-unknown-to-host-compiler", *(f"-ccbin={name}" for name in flags_from("CXX")[-1:])]
+    architectures = cuda_architectures()
+    codes = {f"sm_{number}": number for number in architectures}
+    codes |= {f"compute_{number}": number for number, with_ptx in architectures.items() if with_ptx}
+    targets = [f"-gencode=arch=compute_{number},code={code}" for code, number in codes.items()]
+    flags = [*CXX_FLAGS, f"-I{SOURCES}"]
+    objects = {path.stem: (path, [*nvcc, *flags, *targets]) for path in sorted(SOURCES.glob("cuda/*.cu"))}
+    objects |= {path.stem: (path, [*nvcc, *flags]) for path in sorted(SOURCES.glob("cuda/*.cpp"))}
+    # The bindings need no CUDA header, and nvcc would garble the quotes.
+    binding = [*binding_includes(), f'-DFASTMC_ARCHITECTURES="{" ".join(codes)}"', *flags_from("CXXFLAGS")]
+    objects["module"] = SOURCES / "cuda" / "module.cpp", [*host_compiler(), *flags, *binding]
+    # The static runtime stays private, so that torch's own, of any version, cannot take its place.
+    linking = ["-shared", "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL"]
+    return Plan(objects, [*nvcc, *linking, *flags_from("LDFLAGS")])
+
+
+PLANS = {"_fastmc_cpu": cpu_plan, "_fastmc_cuda": cuda_plan}
 
 
 def ninja_file(plan: Plan, target: str) -> str:
@@ -90,6 +164,12 @@ def ninja_file(plan: Plan, target: str) -> str:
 
 
 class NinjaBuild(build_ext):  # type: ignore[misc]
+    def build_extensions(self) -> None:
+        # A module that is switched off must not reach the wheel from an earlier build.
+        for name in PLANS.keys() - {extension.name for extension in self.extensions}:
+            Path(self.build_lib, self.get_ext_filename(name)).unlink(missing_ok=True)
+        super().build_extensions()
+
     def build_extension(self, extension: Extension) -> None:
         folder, built = Path(self.build_temp) / extension.name, "module.so"
         folder.mkdir(parents=True, exist_ok=True)
@@ -98,7 +178,8 @@ class NinjaBuild(build_ext):  # type: ignore[misc]
             raise PlatformError("fastmc needs ninja to build: pip install ninja")
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
         if subprocess.run([ninja, "-C", str(folder), "-j", jobs], check=False).returncode:
-            raise CompileError(f"{extension.name} did not compile; the compiler's message is above")
+            way_out = ". FASTMC_CUDA=0 installs fastmc without it" if extension.name == "_fastmc_cuda" else ""
+            raise CompileError(f"{extension.name} did not compile; the compiler's message is above{way_out}")
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running process may have the old file mapped
@@ -107,6 +188,6 @@ class NinjaBuild(build_ext):  # type: ignore[misc]
 
 setup(
     packages=[*find_packages(include=["fastmc*"]), "fastmc._kernels"],
-    ext_modules=[Extension(name, sources=[]) for name in PLANS],
+    ext_modules=[Extension(name, sources=[]) for name in PLANS if name != "_fastmc_cuda" or wants_cuda()],
     cmdclass={"build_ext": NinjaBuild},
 )
