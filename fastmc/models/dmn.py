@@ -9,6 +9,8 @@ from torch import Tensor
 from fastmc import nn
 from fastmc.models.ids import check_ids, check_sizes
 
+_OPEN_LOGIT, _LEVEL_WEIGHT = 2.0, 0.1
+
 
 class DMNOutput(NamedTuple):
     answer_logits: Tensor  # [B, answer_length, answer_size]
@@ -51,6 +53,7 @@ class DMN(torch.nn.Module):
             self.answer = torch.nn.Linear(size, answer_size)
         else:
             self.answer = torch.nn.Linear(2 * size, answer_length * answer_size)
+        self._initialise()
 
     def forward(self, story: Tensor, question: Tensor, *, passes: Tensor | None = None) -> DMNOutput:
         """`story` is [B,sentences,words] and `question` [B,words].
@@ -82,7 +85,39 @@ class DMN(torch.nn.Module):
             target = torch.where(_one_sentence(lengths) & (target == 0), lengths[:, :1] - 1, target)
         if self.end_fact is not None:
             target = target.masked_fill((torch.arange(passes, device=count.device) == count) & (count > 0), facts - 1)
-        return F.cross_entropy(gate_logits.mT, target, ignore_index=-1, reduction="none").sum(1)
+        loss = F.cross_entropy(gate_logits.mT, target, ignore_index=-1, reduction="none")
+        if self.variant == "dmn":
+            # Cross-entropy leaves the logits' level free, but sigmoid gates need it where only the best is open.
+            loss = loss + _LEVEL_WEIGHT * (gate_logits.logsumexp(2) - _OPEN_LOGIT).square() * (target >= 0)
+        return loss.sum(1)
+
+    @torch.no_grad()
+    def _initialise(self) -> None:
+        """Torch's defaults shrink a fact about threefold at each layer, and training then stalls at the prior."""
+        size, memory = self.embedding.embedding_dim, self.memory
+        story, question = dict(self.story_rnn.named_parameters()), dict(self.question_rnn.named_parameters())
+        keep = slice(size, 2 * size)  # the rows of the GRU gate that keeps the old state
+        memory.episode.weight_ih *= 2.5
+        if self.variant == "dmn":
+            memory.gate_hidden.weight *= 3
+            memory.gate_out.weight *= 2
+            story["bias_ih_l0"][keep] += 1
+            self.question_rnn.load_state_dict(story)  # equal words start with equal states
+            memory.update.get_parameter("weight_ih").mul_(2.5)
+            memory.episode.get_parameter("bias_ih")[keep] -= 2
+            self.answer_cell.weight_ih *= 2.5
+            self.answer_cell.bias_ih[keep] += 1
+            return
+        for layer in (*memory.update.children(), self.answer):
+            layer.get_parameter("weight").mul_(2.5)
+        # A fact starts as its own sentence, the question as a bag of words, and a gate as their dot product.
+        self.embedding.weight *= 0.6
+        story["weight_ih_l0_reverse"].copy_(story["weight_ih_l0"].mul_(1.7))
+        question["weight_ih_l0"].copy_(story["weight_ih_l0"])[: 2 * size] *= 0.3
+        for bias, shift in ((story["bias_ih_l0"], -2), (story["bias_ih_l0_reverse"], -2), (question["bias_ih_l0"], 2)):
+            bias[keep] += shift
+        memory.gate_hidden.weight.mul_(0.3).diagonal().add_(1)
+        memory.gate_out.weight.fill_(3.5 / size**0.5)
 
     def _read_words(self, story: Tensor) -> tuple[Tensor, Tensor]:
         """One GRU over all the words. A fact is its state at a sentence's end, or at each word of a lone sentence."""

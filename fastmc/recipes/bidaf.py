@@ -68,7 +68,7 @@ PUBLISHED = BiDAFSettings(
 )
 SMALL = dataclasses.replace(
     PUBLISHED,
-    epochs=5,
+    epochs=4,
     batch_size=32,
     learning_rate=0.004,
     schedule="linear",

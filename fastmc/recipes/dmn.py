@@ -49,13 +49,13 @@ SMALL = dataclasses.replace(
     PUBLISHED,
     hidden_size=48,
     batch_size=64,
-    learning_rate=0.004,
+    learning_rate=0.003,
     weight_decay=0.05,
     clip=1.0,
     averaging=0.98,
-    epochs=60,
-    patience=15,
-    stop_at=99.0,
+    dropout=0.05,
+    epochs=100,
+    stop_at=98.5,
 )
 
 
