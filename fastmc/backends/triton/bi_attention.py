@@ -1,0 +1,237 @@
+"""Launches of `bi_attention`."""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastmc._kernels import bi_attention_backward as backward_kernels
+from fastmc._kernels.bi_attention import Operands, Outputs, PartialPools, Saved, attend, merge_pools, pool_context
+from fastmc._kernels.bi_attention_backward import Grads, Upstream
+from fastmc._kernels.softmax import Normaliser
+from fastmc._kernels.tiles import View
+from fastmc._kernels.trilinear_similarity import Plan, Scoring, Unscored
+from fastmc.backends.calls import BiAttention
+from fastmc.backends.triton import launch as card
+from fastmc.backends.triton import scoring
+from fastmc.backends.triton.launch import (
+    ALL_REGISTERS,
+    Config,
+    arithmetic,
+    cdiv,
+    deliver,
+    dense,
+    floats,
+    input_view,
+    launch,
+    precision,
+    sum_into,
+    tile_for,
+    view,
+)
+from fastmc.backends.triton.scoring import query_bucket, span_for
+
+NEEDS_OUTPUTS = False
+_POOLING_SPAN = 128  # at least, so that partial pools stay a small part of the traffic
+
+
+class _Configs(NamedTuple):
+    attend: Config
+    pool: Config  # for sums over the context that need scores
+    stream: Config  # for passes that need none
+    backward: Config
+
+
+def _key_blocks(half: bool, coattention: bool) -> int:
+    return 2 if half and not coattention else 1
+
+
+@functools.cache
+def _configs(
+    width: int, kind: str, bucket: tuple[int, bool], coattention: bool, concat: bool, scored_apart: bool, hopper: bool
+) -> _Configs:
+    (queries, one_tile), half = bucket, kind == "half"
+
+    def tiles(rows: int, depth: int, columns: int, warps: int, hold: bool = False, tight: bool = True) -> Config:
+        depth, columns = tile_for(width, depth), tile_for(width, columns)
+        options = cdiv(width, depth) if hold else 0, one_tile, _key_blocks(half, coattention), coattention, concat
+        plan = Plan(width, precision(kind), rows, queries, depth, columns, *options)
+        return Config(plan, warps, 2, ALL_REGISTERS if tight else None)
+
+    stream = Config(Plan(width, "ieee", 32, 0, 0, tile_for(width, 128), coattention=coattention, concat=concat))
+    if not half:
+        # Without tensor cores a product keeps its operands in registers, so its sums must be short.
+        forward = tiles(32, 32, 64, 4, tight=False) if one_tile else tiles(16, 16, 64, 4)
+        return _Configs(forward, tiles(32, 32, 128, 8), stream, tiles(32, 16, 32, 8))
+    pool = tiles(32, 64, 128, 8)
+    if not one_tile:
+        return _Configs(pool, pool, stream, tiles(32, 32, 32, 4))
+    # Hopper's products read their operands from shared memory, which leaves registers for a larger tile.
+    backward = tiles(64, 32, 32, 4 if hopper and queries == 32 else 8)
+    if width > 256 or queries > 32 or scored_apart:
+        return _Configs(tiles(64, 64, 64, 4), pool, stream, backward)
+    return _Configs(tiles(64, 64, 64, 4, hold=True), tiles(32, 256, 256, 8, hold=True), stream, backward)
+
+
+def _configs_for(call: BiAttention) -> _Configs:
+    kind, hopper = arithmetic(call.context.dtype), card.shared_memory(call.context.device) > 200 * 1024
+    options = call.mode == "coattention", call.concat, call.score_context is not None
+    return _configs(call.context.shape[2], kind, query_bucket(call.query.shape[1], kind), *options, hopper)
+
+
+def _operands(call: BiAttention, keys: Sequence[Tensor]) -> tuple[Operands, Unscored]:
+    width, context_mask = call.context.shape[2], dense(call.context_mask)
+    source = scoring.unscored(call.query if call.score_query is None else call.score_query, call.weight)
+    operands = Operands(
+        Scoring(input_view(call.context if call.score_context is None else call.score_context, width), *keys),
+        None if call.score_context is None else input_view(call.context, width),
+        source.query if call.score_query is None else input_view(call.query, width),
+        context_mask,
+        context_mask if call.zero_padding else None,
+        dense(call.query_mask),
+    )
+    return operands, source
+
+
+def _allocate_keys(call: BiAttention) -> list[Tensor]:
+    return scoring.allocate_keys(call.query, _key_blocks(call.query.itemsize == 2, call.mode == "coattention"))
+
+
+def allocate_saved(call: BiAttention) -> list[Tensor]:
+    """The keys and terms, then the fields of `Saved`."""
+    context = call.context
+    batch, length, width = context.shape
+    pools = 1 if call.mode == "max" else call.query.shape[1]
+    common = [*_allocate_keys(call), *(floats(context, batch, count) for count in (length, length, pools, pools))]
+    if call.mode == "max":
+        return [*common, floats(context, batch, 1, width), context.new_empty((batch, length), dtype=torch.int32)]
+    return [*common, context.new_empty(call.query.shape)]
+
+
+def _saved(tensors: Sequence[Tensor]) -> Saved:
+    row_peak, row_scale, pool_peak, pool_scale, pooled, *best = tensors[2:]
+    by_row, by_pool = Normaliser(row_peak, row_scale), Normaliser(pool_peak, pool_scale)
+    return Saved(by_row, best[0] if best else None, by_pool, view(pooled))
+
+
+def _partial_pools(like: Tensor, count: int) -> PartialPools:
+    return PartialPools(floats(like, count), floats(like, count), floats(like, count, like.shape[2]))
+
+
+def _pooling_grid(call: BiAttention, plan: Plan) -> tuple[int, int, int]:
+    """The span, the spans in a sample and the programs of coattention's sums over the context."""
+    batch, length, width = call.context.shape
+    others = batch * cdiv(call.query.shape[1], plan.queries) * cdiv(width, plan.columns)
+    span = span_for(length, _POOLING_SPAN, others)
+    return span, cdiv(length, span), others * cdiv(length, span)
+
+
+def forward(call: BiAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    context, device = call.context, call.context.device
+    (batch, context_len, width), query_len = context.shape, call.query.shape[1]
+    if batch * context_len == 0:
+        return
+    configs, keys = _configs_for(call), saved[:2] or _allocate_keys(call)
+    operands, source = _operands(call, keys)
+    scoring.fill_keys(source, operands.query_mask, *keys)
+    results = Outputs(
+        view(outputs[0]), view(outputs[0 if call.concat else 1]), outputs[-1] if call.need_weights else None
+    )
+    kept = _saved(saved) if saved else Saved(None, None, None, None)
+    tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
+    lengths = context_len, query_len
+
+    if call.mode == "max":
+        partial = _partial_pools(context, batch * tiles)
+        launch(attend, batch * tiles, device, configs.attend, operands, results, kept, partial, *lengths)
+        span = span_for(context_len, _POOLING_SPAN, max(batch * chunks, 8))  # every span reads all partial pools
+        args = operands, results.q2c, kept, partial, context_len, 1, tiles, span
+        launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
+        return
+
+    if not saved:
+        kept = kept._replace(pooled=view(context.new_empty(call.query.shape)))
+    span, spans, programs = _pooling_grid(call, configs.pool.plan)
+    partial = _partial_pools(context, batch * query_len * spans)
+    launch(pool_context, programs, device, configs.pool, operands, partial, *lengths, span)
+    launch(
+        merge_pools,
+        batch * query_len * chunks,
+        device,
+        configs.stream,
+        None,
+        None,
+        kept,
+        partial,
+        1,
+        query_len,
+        spans,
+        1,
+    )
+    launch(attend, batch * tiles, device, configs.attend, operands, results, kept, None, *lengths)
+
+
+def _output_grads(call: BiAttention, output_grads: Sequence[Tensor | None]) -> Outputs:
+    width = call.context.shape[2]
+
+    def or_zeros(grad: Tensor | None) -> View:
+        if grad is None:
+            batch, length, _ = call.context.shape
+            grad = call.context.new_zeros((length, 4 * width if call.concat else width)).expand(batch, -1, -1)
+        return input_view(grad, width)
+
+    c2q = or_zeros(output_grads[0])
+    q2c = c2q if call.concat else or_zeros(output_grads[1])
+    return Outputs(c2q, q2c, dense(output_grads[-1]) if call.need_weights else None)
+
+
+def _pooled_grad(call: BiAttention, configs: _Configs, operands: Operands, kept: Saved, given: Outputs) -> View:
+    context, device = call.context, call.context.device
+    (batch, context_len, width), query_len = context.shape, call.query.shape[1]
+    if call.mode == "max":
+        others = batch * cdiv(width, configs.stream.plan.columns)
+        span = span_for(context_len, 64, others)
+        spans = cdiv(context_len, span)
+        partial = floats(context, batch, spans, 1, width)
+        args = operands, given, partial, context_len, span
+        launch(backward_kernels.max_pool_backward, others * spans, device, configs.stream, *args)
+    else:
+        span, spans, programs = _pooling_grid(call, configs.pool.plan)
+        partial = floats(context, batch, spans, query_len, width)
+        rest = given, view(partial.flatten(0, 1)), context_len, query_len, span
+        launch(backward_kernels.coattention_pool_backward, programs, device, configs.pool, operands, kept, *rest)
+    return view(partial.squeeze(1) if spans == 1 else partial.sum(1))
+
+
+def backward(
+    call: BiAttention, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: BiAttention
+) -> None:
+    context, device = call.context, call.context.device
+    (batch, context_len, width), query_len = context.shape, call.query.shape[1]
+    configs, kept, given = _configs_for(call), _saved(saved), _output_grads(call, output_grads)
+    operands, source = _operands(call, saved[:2])
+    config, plan = configs.backward, configs.backward.plan
+    row_means = None if plan.one_tile else floats(context, batch, context_len)
+    known = operands, kept, Upstream(given, _pooled_grad(call, configs, operands, kept, given), row_means)
+    if not plan.one_tile:
+        programs = batch * cdiv(context_len, plan.rows)
+        launch(backward_kernels.mean_weight_grads, programs, device, config, *known, context_len, query_len)
+
+    span = scoring.backward_span(context_len, call.query, plan)
+    spans = cdiv(context_len, span)
+    targets = [grads.context] if call.score_context is None else [grads.score_context, grads.context]
+    sums = [scoring.context_sums(grad, context, plan.one_tile) for grad in targets]
+    partial, attended = scoring.allocate_key_grads(call.query, spans), floats(context, batch * spans, query_len, width)
+    buffers = Grads(view(sums[0]), view(sums[1]) if sums[1:] else None, partial, view(attended))
+    args = *known, source, buffers, context_len, query_len, span
+    launch(backward_kernels.attend_backward, batch * spans, device, config, *args)
+
+    for grad, found in zip(targets, sums, strict=True):
+        deliver(grad, found)
+    if call.score_query is None:
+        scoring.finish_query(source, operands.query_mask, partial, buffers.query, grads.query, grads.weight)
+    else:
+        scoring.finish_query(source, operands.query_mask, partial, None, grads.score_query, grads.weight)
+        sum_into(grads.query, attended.view(batch, spans, query_len, width), 1)

@@ -1,0 +1,99 @@
+"""Tiles, keys and gradient buffers that the similarity and bi-attention share."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fastmc._kernels.tiles import View
+from fastmc._kernels.trilinear_similarity import KEY_GROUP, KeyGrads, Plan, Unscored, keys_backward, make_keys
+from fastmc.backends.triton.launch import (
+    Config,
+    cdiv,
+    deliver,
+    dense,
+    floats,
+    grad_buffer,
+    input_view,
+    launch,
+    sum_into,
+    tile_for,
+    view,
+)
+
+_KEY_GROUP: int = KEY_GROUP.value
+_ENOUGH_PROGRAMS = 1024  # several for each multiprocessor of the largest card
+
+
+def query_bucket(length: int, kind: str) -> tuple[int, bool]:
+    """The query rows in a tile, and whether one tile takes them all. No other length affects compilation."""
+    if length <= 32:
+        return 32, True
+    return (64, True) if length <= 64 and kind == "half" else (32, False)
+
+
+def span_for(length: int, least: int, others: int) -> int:
+    """Context rows for each program, in multiples of `least`, when the rest of the grid has `others` programs.
+
+    Every span has partial sums of the query's size, so spans grow once the card is full.
+    """
+    return least * max(1, cdiv(length, least * cdiv(_ENOUGH_PROGRAMS, max(1, others))))
+
+
+def backward_span(context_len: int, query: Tensor, plan: Plan) -> int:
+    """One tile of rows for a query of one tile, since such a kernel has no loop over rows."""
+    batch, length, _ = query.shape
+    return plan.rows if plan.one_tile else span_for(context_len, 64, batch * cdiv(length, plan.queries))
+
+
+@functools.cache
+def _query_config(width: int, key_blocks: int) -> Config:
+    return Config(Plan(width, "ieee", 0, 16, 0, tile_for(width, 64), key_blocks=key_blocks))
+
+
+def unscored(query: Tensor, weight: Tensor) -> Unscored:
+    return Unscored(input_view(query, query.shape[2]), dense(weight))
+
+
+def allocate_keys(query: Tensor, blocks: int) -> list[Tensor]:
+    """The keys and the terms."""
+    batch, length, width = query.shape
+    padded_len = (length // _KEY_GROUP + 1) * _KEY_GROUP
+    return [query.new_empty((batch, blocks * width, padded_len)), floats(query, batch, length)]
+
+
+def fill_keys(source: Unscored, mask: Tensor | None, keys: Tensor, terms: Tensor) -> None:
+    (batch, rows, padded_len), width = keys.shape, source.query.data.shape[2]
+    config = _query_config(width, rows // width)
+    launch(make_keys, batch * padded_len // _KEY_GROUP, keys.device, config, source, mask, keys, terms, terms.shape[1])
+
+
+def context_sums(grad: Tensor | None, context: Tensor, one_tile: bool) -> Tensor:
+    """Where a context's gradient is added up: in place, unless that would round it several times."""
+    return grad_buffer(grad, context, None if one_tile else torch.float32)
+
+
+def allocate_key_grads(query: Tensor, spans: int) -> KeyGrads:
+    batch, length, width = query.shape
+    return KeyGrads(view(floats(query, batch * spans, length, width)), floats(query, batch * spans, length))
+
+
+def finish_query(
+    source: Unscored,
+    mask: Tensor | None,
+    partial: KeyGrads,
+    attended: View | None,
+    query_grad: Tensor | None,
+    weight_grad: Tensor | None,
+) -> None:
+    """Turn the keys' partial gradients into those of the query and the weight."""
+    query = source.query.data
+    batch, length, width = query.shape
+    config = _query_config(width, 1)
+    by_tile = floats(query, batch * cdiv(length, config.plan.queries), 3 * width)
+    buffer = grad_buffer(query_grad, query)
+    results = view(buffer), view(by_tile)
+    args = source, mask, partial, attended, *results, length, partial.terms.shape[0] // max(1, batch)
+    launch(keys_backward, by_tile.shape[0] * cdiv(width, config.plan.columns), query.device, config, *args)
+    deliver(query_grad, buffer)
+    sum_into(weight_grad, by_tile, 0)

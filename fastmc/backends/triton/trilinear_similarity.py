@@ -1,0 +1,77 @@
+"""Launches of `trilinear_similarity`."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastmc._kernels.trilinear_similarity import Plan, Scoring, similarity_backward, similarity_forward
+from fastmc.backends.calls import TrilinearSimilarity
+from fastmc.backends.triton import scoring
+from fastmc.backends.triton.launch import (
+    Config,
+    arithmetic,
+    cdiv,
+    deliver,
+    dense,
+    input_view,
+    launch,
+    precision,
+    tile_for,
+    view,
+)
+
+NEEDS_OUTPUTS = False
+
+
+@functools.cache
+def _configs(width: int, kind: str, queries: int, one_tile: bool) -> tuple[Config, Config]:
+    """For forward and backward."""
+    step = tile_for(width, 64 if kind == "half" else 32)
+    plan = Plan(width, precision(kind), 64, queries, step, step)
+    return Config(plan, 4, 3), Config(plan._replace(rows=64 if kind == "half" else 32, one_tile=one_tile))
+
+
+def _configs_for(call: TrilinearSimilarity) -> tuple[Config, Config]:
+    kind = arithmetic(call.context.dtype)
+    return _configs(call.context.shape[2], kind, *scoring.query_bucket(call.query.shape[1], kind))
+
+
+def allocate_saved(call: TrilinearSimilarity) -> list[Tensor]:
+    return []
+
+
+def forward(call: TrilinearSimilarity, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    [scores], config = outputs, _configs_for(call)[0]
+    batch, context_len, query_len = scores.shape
+    programs = batch * cdiv(context_len, config.plan.rows) * cdiv(query_len, config.plan.queries)
+    keys = scoring.allocate_keys(call.query, 1)
+    scoring.fill_keys(scoring.unscored(call.query, call.weight), None, *keys)
+    operands = Scoring(input_view(call.context, config.plan.width), *keys)
+    launch(
+        similarity_forward, programs, scores.device, config, operands, dense(call.bias), scores, context_len, query_len
+    )
+
+
+def backward(
+    call: TrilinearSimilarity,
+    saved: Sequence[Tensor],
+    output_grads: Sequence[Tensor | None],
+    grads: TrilinearSimilarity,
+) -> None:
+    (batch, context_len, _), query_len = call.context.shape, call.query.shape[1]
+    upstream = dense(output_grads[0])
+    if upstream is None:
+        upstream = call.context.new_zeros((batch, context_len, query_len))
+    config = _configs_for(call)[1]
+    span = scoring.backward_span(context_len, call.query, config.plan)
+    spans = cdiv(context_len, span)
+    source, partial = scoring.unscored(call.query, call.weight), scoring.allocate_key_grads(call.query, spans)
+    sums = scoring.context_sums(grads.context, call.context, config.plan.one_tile)
+    args = input_view(call.context, config.plan.width), source, upstream, view(sums), partial
+    launch(similarity_backward, batch * spans, upstream.device, config, *args, context_len, query_len, span)
+    deliver(grads.context, sums)
+    scoring.finish_query(source, None, partial, None, grads.query, grads.weight)
+    if grads.bias is not None:
+        grads.bias.copy_(upstream.sum(dtype=torch.float32))
