@@ -13,6 +13,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "op(name): the op that a test with the `target` fixture exercises")
+    config.addinivalue_line("markers", "hardware: needs a real processor or card, not a simulation of one")
+    config.addinivalue_line("markers", "once: runs on each backend's first target alone")
     config.targets = importlib.import_module(f"tests.targets.{config.getoption('target')}").targets()
 
 
@@ -28,7 +30,13 @@ def op_of(item):
 
 def pytest_collection_modifyitems(config, items):
     def applies(item):
-        return "target" not in item.fixturenames or item.callspec.params["target"].implements(op_of(item))
+        if "target" not in item.fixturenames:
+            return True
+        target = item.callspec.params["target"]
+        first = next(x for x in config.targets if x.backend == target.backend)
+        if item.get_closest_marker("once") and target is not first:
+            return False
+        return target.implements(op_of(item)) and not (target.simulated and item.get_closest_marker("hardware"))
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)

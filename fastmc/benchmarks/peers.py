@@ -101,7 +101,8 @@ def episodic_memory(module: EpisodicMemory, facts: Tensor, question: Tensor, len
     """Every pass's memory, from the valid facts alone, with all that no pass changes taken out of the loop."""
     ragged, size, cell = Ragged(lengths, facts.shape[1], facts.device), module.hidden_size, module.episode
     rows, original = ragged.gather(facts), module.variant == "dmn"
-    projections, fixed = F.linear(rows, cell.weight_ih, cell.bias_ih), module.gate_hidden.bias
+    projections = F.linear(rows, cell.weight_ih, cell.bias_ih)
+    fixed: Tensor = module.gate_hidden.bias
     if original:  # the columns are c, m, q, c*q, c*m, |c-q|, |c-m|, cWq, cWm
         blocks, mapped = module.gate_hidden.weight.split([size] * 7 + [1, 1], 1), rows @ module.bilinear
         fixed, on_question, on_memory = (

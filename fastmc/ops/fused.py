@@ -195,7 +195,10 @@ class FusedOp:
         return outputs + saved
 
     def _backward_op(self, *args: Any, run: bool) -> list[Tensor]:
-        return self.backward(self.call_type(*args[: self.field_count]), *args[self.field_count :], run=run)
+        *fields, backend, saved, output_grads, wanted = args
+        # The dispatcher gives other lazy tensors their memory, but not those in a list of optional ones.
+        output_grads = [None if x is None or x._is_zerotensor() else x.resolve_neg() for x in output_grads]
+        return self.backward(self.call_type(*fields), backend, saved, output_grads, wanted, run=run)
 
     def _remember_op(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         *fields, backend, ctx.was_training = inputs

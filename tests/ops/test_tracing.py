@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils.checkpoint import checkpoint
 
+from fastmc import masked_attention
 from fastmc.ops.fused import FusedOp
 from tests.ops.checking import assert_same_bits, each_dtype, evaluate, is_float, on
 from tests.ops.examples import OPS, example
@@ -63,3 +65,26 @@ def test_exported_program_runs_the_kernels_and_trains(target, op, strict):
     assert_same_bits(tree_leaves(module(args, options)), tree_leaves(function(*args, **options)))
     got = evaluate(lambda *args, **options: module(list(args), options), args, options)
     assert_same_bits(got, evaluate(function, args, options))
+
+
+@pytest.mark.once
+@pytest.mark.op("masked_attention")
+def test_compiled_dropout_under_checkpointing_uses_one_mask(target):
+    def attend(query, key, value):
+        return checkpoint(masked_attention, query, key, value, None, 0.5, need_weights=True, use_reentrant=False)
+
+    query, key, value = (x.requires_grad_() for x in on(target, *example("masked_attention").args))
+    output, weights = torch.compile(attend, fullgraph=True, backend="aot_eager_decomp_partition")(query, key, value)
+    assert 0.3 < float((weights == 0).float().mean()) < 0.7
+    torch.testing.assert_close(torch.autograd.grad(output.sum(), value)[0], weights.mT @ torch.ones_like(output))
+
+
+@pytest.mark.once
+@pytest.mark.hardware
+@each_op
+def test_inductor(target, op):
+    function, args, options = on(target, *example(op))
+    args[0] = args[0].transpose(-2, -3).contiguous().transpose(-2, -3)
+    got = evaluate(torch.compile(function, fullgraph=True), args, options)
+    assert target.launches == {(op, "forward"): 1, (op, "backward"): 1}
+    torch.testing.assert_close(got, evaluate(function, args, options))

@@ -23,6 +23,11 @@ class Target:
     prepare: Callable = nullcontext  # a context manager around each test
     launches: Counter = field(default_factory=Counter)  # (op, "forward" or "backward") -> calls in this test
 
+    @property
+    def simulated(self):
+        """Whether GPU code is running on the CPU, thousands of times slower."""
+        return self.backend != "cpu" and self.device == "cpu"
+
     def implements(self, op):
         return op in backends.OPS[self.backend]
 

@@ -160,11 +160,6 @@ Left borrow_left(Plane from, Positions rows, int64_t width, Scratch& scratch) {
   return own.data ? own : gather(from, rows, width, scratch);
 }
 
-void add_column_sums(Matrix from, int64_t rows, int64_t columns, float* sums) {
-  const float one = 1;
-  gemm({1, columns, rows}, {&one, 0, 0}, from, {sums, 0}, {sums, 0});
-}
-
 Right pack(Plane from, int64_t depth, int64_t columns, Scratch& scratch) {
   return pack_panels(depth, columns, scratch, [&](Positions part, Matrix panel) {
     read(from.from_column(part.first), first_rows(depth), part.count, panel);

@@ -43,9 +43,6 @@ void gemm_by_rows(Shape shape, Left left, Matrix right, Matrix result, Matrix ad
 // A tensor's rows as a left operand: in place if they are float32, and otherwise a copy.
 Left borrow_left(Plane from, Positions rows, int64_t width, Scratch& scratch);
 
-// sums += the sum of the rows
-void add_column_sums(Matrix from, int64_t rows, int64_t columns, float* sums);
-
 // A right operand for many products, from a tensor of [depth, columns].
 Right pack(Plane from, int64_t depth, int64_t columns, Scratch& scratch);
 

@@ -27,7 +27,7 @@ FASTMC_INLINE Exponential split_exp(Vec x) {
 // For x up to 88. Exactly 0 from -88 down to minus infinity.
 FASTMC_INLINE Vec exp(Vec x) {
   const Exponential e = split_exp(max(splat(-88), x));
-  return e.power * e.fraction + e.power;
+  return e.power * (1 + e.fraction);
 }
 
 FASTMC_INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp(min(splat(88), -x))); }

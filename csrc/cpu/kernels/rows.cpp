@@ -204,6 +204,12 @@ void add(Matrix to, Matrix from, int64_t rows, int64_t width) {
   }
 }
 
+void add_column_sums(Matrix from, int64_t rows, int64_t width, float* sums) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    add_to(sums + i, sum_in_runs(rows, 1, [=](int64_t row) { return load(from[row] + i); }));
+  }
+}
+
 void multiply(Matrix matrix, float factor, int64_t rows, int64_t width) {
   for (int64_t row = 0; row < rows; ++row) {
     for (int64_t i = 0; i < width; i += kLanes) store(matrix[row] + i, load(matrix[row] + i) * factor);

@@ -113,6 +113,9 @@ void write_transposed_sum(Plane to, int64_t rows, int64_t width, const Matrix* p
 // to += from
 void add(Matrix to, Matrix from, int64_t rows, int64_t width);
 
+// sums += the sum of the rows
+void add_column_sums(Matrix from, int64_t rows, int64_t width, float* sums);
+
 // matrix *= factor
 void multiply(Matrix matrix, float factor, int64_t rows, int64_t width);
 

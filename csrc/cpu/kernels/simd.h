@@ -180,11 +180,27 @@ FASTMC_INLINE float max_of(Vec x) {
   return x[0];
 }
 
+// The sum of term(i) for i below `count` in steps of `step`. Summing in runs, and runs of runs, keeps
+// small terms from being lost against a large total.
+template <class Term>
+FASTMC_INLINE Vec sum_in_runs(int64_t count, int64_t step, Term term) {
+  constexpr int64_t kRun = 16;
+  Vec total{};
+  for (int64_t i = 0; i < count;) {
+    Vec runs{};
+    for (const int64_t last = smaller(i + kRun * kRun * step, count); i < last;) {
+      Vec run{};
+      for (const int64_t end = smaller(i + kRun * step, count); i < end; i += step) run += term(i);
+      runs += run;
+    }
+    total += runs;
+  }
+  return total;
+}
+
 // Of a row that is padded to whole vectors with anything.
 FASTMC_INLINE float sum_along(const float* row, int64_t count) {
-  Vec sum{};
-  for (int64_t i = 0; i < count; i += kLanes) sum += first_lanes(count - i) ? load(row + i) : Vec{};
-  return sum_of(sum);
+  return sum_of(sum_in_runs(count, kLanes, [=](int64_t i) { return first_lanes(count - i) ? load(row + i) : Vec{}; }));
 }
 
 // Of two rows that are padded to whole vectors with anything.

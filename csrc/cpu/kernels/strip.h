@@ -10,18 +10,6 @@ namespace fastmc::FASTMC_ISA {
 
 constexpr int64_t kStripWidth = 64;
 
-// The sum of term(i) for i below `count` in steps of `step`, in runs so that small terms are not lost.
-template <class Term>
-FASTMC_INLINE Vec sum_in_runs(int64_t count, int64_t step, Term term) {
-  Vec total{};
-  for (int64_t first = 0; first < count; first += 32 * step) {
-    Vec run{};
-    for (int64_t i = first, end = smaller(first + 32 * step, count); i < end; i += step) run += term(i);
-    total += run;
-  }
-  return total;
-}
-
 // Where everything is hidden, the largest score is minus infinity and the weights must come out as 0.
 FASTMC_INLINE Vec softmax_shift(Vec largest) { return largest == -kInfinity ? Vec{} : largest; }
 FASTMC_INLINE Vec softmax_scale(Vec sum) { return sum == 0 ? sum : 1 / sum; }

@@ -1,0 +1,158 @@
+"""Drawn shapes, layouts, dtypes, masks and options, against float64.
+
+The draws are the same on every run. FASTMC_TEST_EXAMPLES asks for more of them.
+"""
+
+import os
+
+import pytest
+import torch
+
+import fastmc
+from tests.ops.checking import DTYPES, agrees
+from tests.ops.examples import OPS, cell_weights, example, run_layer, score_gates
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
+
+
+class Drawer:
+    def __init__(self, data, longest):
+        self.draw, self.longest, self.wide_tensors = data.draw, longest, []
+        torch.manual_seed(self.draw(st.integers(0, 2**31)))
+
+    def one_of(self, *choices):
+        return self.draw(st.sampled_from(choices))
+
+    def flag(self):
+        return self.draw(st.booleans())
+
+    def batch(self):
+        return self.one_of(2, 1, 3, 5, 0)
+
+    def length(self):
+        return self.draw(st.integers(1, 6) | st.integers(0, self.longest))
+
+    def width(self):
+        return self.draw(st.integers(1, 40) | st.sampled_from([16, 32, 48, 64, 100]))
+
+    def laid_out(self, x):
+        """`x` with its dimensions in any order, with gaps and an offset, or with one dimension expanded."""
+        kind = self.one_of("dense", "permuted", "sliced", "expanded")
+        if kind == "dense":
+            return x
+        if kind == "expanded":
+            dim = self.draw(st.integers(0, x.dim() - 1))
+            return x.narrow(dim, 0, min(1, x.shape[dim])).expand_as(x)
+        order = self.draw(st.permutations(range(x.dim()))) if kind == "permuted" else range(x.dim())
+        strides, extent = [0] * x.dim(), self.one_of(1, 2)
+        for dim in reversed(order):
+            strides[dim], extent = extent, extent * (x.shape[dim] + self.one_of(1, 0, 3)) or 1
+        offset = self.one_of(0, 1, 8)
+        return x.new_zeros(extent + offset).as_strided(x.shape, strides, offset).copy_(x)
+
+    def data(self, *shape):
+        return self.laid_out(torch.randn(shape))
+
+    def wide(self, x):
+        x = self.laid_out(x)
+        self.wide_tensors += [x] * self.flag()
+        return x
+
+    def optional(self, x):
+        return self.wide(x) if self.flag() else None
+
+    def mask(self, batch, length):
+        kind = self.one_of("none", "lengths", "flags")
+        if kind == "lengths":
+            return self.laid_out(torch.randint(length + 1, (batch,)))
+        return None if kind == "none" else self.laid_out(torch.rand(batch, length) < self.one_of(0.7, 0.2))
+
+
+def trilinear_similarity(d):
+    _, (context, query, weight, bias), _ = example("trilinear_similarity", d.batch(), d.length(), d.length(), d.width())
+    return fastmc.trilinear_similarity, [d.laid_out(context), d.laid_out(query), d.wide(weight), d.optional(bias)], {}
+
+
+def bi_attention(d):
+    _, (context, query, weight, _), _ = trilinear_similarity(d)
+    options = {name: d.flag() for name in ("zero_padding", "concat", "need_weights")}
+    for name, x in (("context", context), ("query", query)):
+        options |= {f"{name}_mask": d.mask(*x.shape[:2]), f"score_{name}": d.data(*x.shape) if d.flag() else None}
+    # Expanded inputs tie exactly, and which of nearly tied scores is the largest depends on rounding.
+    scored = query if options["score_query"] is None else options["score_query"]
+    mode = d.one_of("max", "coattention") if scored.stride(1) else "coattention"
+    return fastmc.bi_attention, [context, query, weight], {**options, "mode": mode}
+
+
+def drawn_weights(d, inputs, size, blocks):
+    weight_ih, weight_hh, *biases = cell_weights(inputs, size, blocks)
+    return [d.wide(weight_ih), d.wide(weight_hh), *map(d.optional, biases)]
+
+
+def gated_gru(d):
+    batch, steps, inputs, size, mode = d.batch(), d.length(), d.width(), d.width(), d.one_of("dmn", "agru", "augru")
+    weights = drawn_weights(d, inputs, size, d.one_of(3, 2) if mode == "agru" else 3)
+    options = {"mask": d.mask(batch, steps), "h0": d.optional(torch.randn(batch, size)), "return_states": d.flag()}
+    return (
+        fastmc.gated_gru,
+        [d.data(batch, steps, inputs), d.wide(torch.rand(batch, steps)), *weights],
+        {**options, "mode": mode},
+    )
+
+
+def recurrent(d):
+    batch, steps, inputs, size = d.batch(), d.length(), d.width(), d.width()
+    cell, directions = d.one_of("gru", "lstm"), d.one_of(1, 2)
+    weights = [w for _ in range(directions) for w in drawn_weights(d, inputs, size, 4 if cell == "lstm" else 3)]
+    state = {name: d.optional(torch.randn(directions, batch, size)) for name in ("h0", "c0")[: 1 + (cell == "lstm")]}
+    return run_layer, [d.data(batch, steps, inputs), *weights], {"cell": cell, "mask": d.mask(batch, steps), **state}
+
+
+def gate_scores(d):
+    _, (facts, *rest), _ = example("gate_scores", d.batch(), d.length(), 0, d.width())
+    # All in one dtype: narrowing the question alone could flip the sign of its distance from a fact.
+    probes = [d.laid_out(x) for x in (facts, *rest[:2])]
+    return score_gates, [*probes, *map(d.wide, rest[2 : d.one_of(6, 9)])], {"mask": d.mask(*facts.shape[:2])}
+
+
+def masked_attention(d):
+    batch, key_heads, rows, columns, width = d.batch(), d.one_of(1, 2), d.length(), d.length(), d.width()
+    heads = key_heads * d.one_of(1, 2)
+    args = [
+        d.data(batch, heads, rows, width),
+        d.data(batch, key_heads, columns, width),
+        d.data(batch, key_heads, columns, d.width()),
+    ]
+    noise = torch.randn([size if d.flag() else 1 for size in (batch, heads, rows, columns)])
+    kind = d.one_of("none", "bool", "float")
+    mask = (
+        None
+        if kind == "none"
+        else d.laid_out(noise > -0.5)
+        if kind == "bool"
+        else d.wide(noise.masked_fill(noise < -1, -torch.inf))
+    )
+    options = {"key_mask": d.mask(batch, columns), "query_mask": d.mask(batch, rows), "need_weights": d.flag()}
+    options |= {"align": d.one_of("top_left", "bottom_right"), "scale": d.one_of(None, -0.1), "enable_gqa": True}
+    return fastmc.masked_attention, [*args, mask, d.one_of(0.0, 0.3), d.flag()], options
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_drawn_calls(target, op):
+    examples = int(os.environ.get("FASTMC_TEST_EXAMPLES", 40 if target.backend == "cpu" else 8))
+
+    @hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(st.data())
+    def check(data):
+        drawer = Drawer(data, longest=20 if target.simulated else 90)
+        function, args, options = globals()[op](drawer)
+        agrees(target, function, *args, dtype=drawer.one_of(*DTYPES), wide=drawer.wide_tensors, **options)
+
+    check()
