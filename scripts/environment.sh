@@ -1,0 +1,38 @@
+# Sourced by the other scripts. `prepare TARGET` installs the checkout into .venv, or into
+# $FASTMC_VENV, and activates it. TARGET is what pip gets, such as ".[test]".
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+has_toolchain() {
+    command -v "${CXX:-c++}" >/dev/null && python3 -c '
+import ensurepip, os, sysconfig
+assert os.path.exists(sysconfig.get_paths()["include"] + "/Python.h")' 2>/dev/null
+}
+
+apt_install() {
+    local as_root=()
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    if ! command -v apt-get >/dev/null; then
+        echo "Please install what Debian calls: $*" >&2
+        return 1
+    fi
+    echo "Installing with apt-get: $*"
+    "${as_root[@]}" apt-get update -qq && "${as_root[@]}" apt-get install -y -qq "$@"
+}
+
+prepare() {
+    local venv=${FASTMC_VENV:-.venv} wanted
+    has_toolchain || apt_install g++ python3-dev python3-venv
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    source "$venv/bin/activate"
+    # pip would rebuild the native modules every time.
+    wanted=$({
+        echo "$PWD $1 ${FASTMC_CUDA:-auto} ${TORCH_CUDA_ARCH_LIST:-}"
+        find csrc setup.py pyproject.toml -type f | sort | xargs cat
+    } | cksum)
+    if [ "$(cat "$venv/fastmc-built" 2>/dev/null)" != "$wanted" ] || ! compgen -G '_fastmc_cpu*.so' >/dev/null; then
+        echo "Installing fastmc into $venv. The first time, this downloads torch and takes some minutes."
+        pip install --quiet --editable "$1"
+        echo "$wanted" >"$venv/fastmc-built"
+    fi
+}
