@@ -119,7 +119,8 @@ class Attention {
   void launch_tiled(Role usual, Role tall, int heads, int rows) {
     auto blocks = [&](Role role) { return batch_ * heads * divide_up(rows, kernels_[role].rows); };
     const bool is_long = std::min(problem_.queries, problem_.keys) >= kMinTallLength;
-    const Role role = is_long && kernels_[tall].function && blocks(tall) >= blocks_to_fill_device() ? tall : usual;
+    const bool may_be_tall = is_long && kernels_[tall].function && !problem_.has_score_tensor();
+    const Role role = may_be_tall && blocks(tall) >= blocks_to_fill_device() ? tall : usual;
     problem_.row_tiles = int(divide_up(rows, kernels_[role].rows));
     launch(kernels_[role], blocks(role), problem_, queue_);
   }

@@ -13,40 +13,43 @@
 
 namespace fastmc::gpu {
 
-// Turns a window's `scores` into W and fills `grads` with dS. The two tiles hold dO and V, in the order of
-// the window's rows and columns. terms(i, j) gives the RowTerms of an entry's query.
-template <class T, class Rows, class Terms>
-FASTMC_DEVICE void differentiate_window(typename T::Scores& scores, typename T::Scores& grads, const Problem& problem,
-                                        const Rows& rows, int first, const typename T::Row* own,
-                                        const typename T::Row* streamed, typename T::WarpScratch& scratch,
-                                        Terms terms) {
+// Fills `grads` with a window of dW. The two tiles hold dO and V, in the order of its rows and columns.
+template <class T, class Rows>
+FASTMC_DEVICE void find_weight_grads(typename T::Scores& grads, const typename T::Scores& scores,
+                                     const Problem& problem, const Rows& rows, int first, const typename T::Row* own,
+                                     const typename T::Row* streamed, typename T::WarpScratch& scratch) {
   using Scores = typename T::Scores;
-  if (problem.weights_grad.data) read_window<T>(scratch, problem, problem.weights_grad, rows, first, 0.f);
+  if (given<T>(problem.weights_grad)) read_window<T, false>(scratch, problem, rows, first);
   T::Math::template dot_rows<T::kWidth>(grads, own, streamed);
-  if (problem.weights_grad.data) {
+  if (given<T>(problem.weights_grad)) {
     Scores::each([&](int i, int j) {
       const float own_grad = scratch.at[Scores::row(i)][Scores::column(j)];
       grads.at[i][j] += scores.at[i][j] == -INFINITY ? 0.f : own_grad;
     });
   }
-  auto finish = [&](int i, int j, const RowTerms& row, float dropout_factor) {
-    const float probability = weight_of(scores.at[i][j], row.statistics, problem.unit);
-    grads.at[i][j] = probability * (grads.at[i][j] * dropout_factor - row.mean_grad);
-    scores.at[i][j] = probability * dropout_factor;
-  };
+}
+
+// Calls visit(i, j, dropout) for each entry of a window, where dropout(x) is what that entry's dropout makes
+// of x. query_key(i, j) gives the dropout key of its query.
+template <class Scores, class Rows, class QueryKey, class Visit>
+FASTMC_DEVICE void each_with_dropout(const Problem& problem, const Rows& rows, int first, QueryKey query_key,
+                                     Visit visit) {
   if (problem.seed) {
     Scores::each([&](int i, int j) {
-      const RowTerms row = terms(i, j);
       const int key = rows.at(Scores::row(i), first + Scores::column(j)).key;
-      finish(i, j, row, survives(problem, row.dropout_key, key) ? problem.dropout_gain : 0.f);
+      const float factor = survives(problem, query_key(i, j), key) ? problem.dropout_gain : 0.f;
+      visit(i, j, [&](float x) { return __fmul_rn(x, factor); });  // never fused, so both kernels round alike
     });
   } else {
-    Scores::each([&](int i, int j) { finish(i, j, terms(i, j), 1.f); });
+    Scores::each([&](int i, int j) { visit(i, j, [](float x) { return x; }); });
   }
 }
 
-// The first kernel. A block owns a tile of one head's queries: it works out their RowTerms, which the
-// second kernel needs too, and then streams the keys and values for dQ and the mask's gradient.
+// The first kernel. A block owns a tile of one head's queries, and streams the keys and values for dQ and
+// the mask's gradient. It leaves the queries' RowTerms for the second kernel.
+//
+// If one step holds all the keys, mean_grad is summed from the window. That reads less, and cancels dW
+// exactly where one key has all the weight. Otherwise it is needed sooner, and comes from O . dO.
 template <class T>
 class QueryGrad {
  public:
@@ -69,18 +72,18 @@ class QueryGrad {
   FASTMC_DEVICE void run() {
     const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
     load_own_rows<T>(shared_.output_grad, problem_.output_grad, sample_.queries, place_);
-    load_own_rows<T>(shared_.output, problem_.output, sample_.queries, place_);
-    RowTerms terms[Scores::kRows];
-    find_terms(terms);
-    if (!problem_.query_grad.data && !problem_.mask_grad.data) return;
-    __syncthreads();  // the keys take the output's place
+    const int key_end = any_query ? sample_.key_end(place_.first + T::kRows) : 0;
+    const bool one_step = key_end <= T::kStep;
+    read_terms();
+    if (!one_step) find_means_from_output();
 
     typename T::Sums query_grad;
-    accumulate(query_grad, terms, any_query ? sample_.key_end(place_.first + T::kRows) : 0);
+    if (one_step || problem_.query_grad.data || given<T>(problem_.mask_grad)) accumulate(query_grad, key_end, one_step);
+    if (problem_.terms) write_terms();
     if (!problem_.query_grad.data) return;
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      query_grad.scale_or_clear(i, terms[i].statistics.inverse_sum == 0 ? 0.f : problem_.scale);
+      query_grad.scale_or_clear(i, terms_[i].statistics.inverse_sum == 0 ? 0.f : problem_.scale);
     }
     store_rows<T>(query_grad, shared_.query, problem_.query_grad, place_, problem_.queries);
   }
@@ -88,66 +91,102 @@ class QueryGrad {
  private:
   using Scores = typename T::Scores;
 
-  // Lane r finds the terms of the warp's row r, and hands them to the lanes that hold that row's scores.
-  FASTMC_DEVICE void find_terms(RowTerms (&terms)[Scores::kRows]) {
-    const Coordinates at = rows_.at(lane(), 0);
-    const bool has_row = lane() < T::kWarpRows && at.query < problem_.queries;
-    const int64_t index = row_index(problem_, at.batch, at.head, at.query);
-    RowTerms mine{};
-    if (has_row) mine.statistics = problem_.statistics[index];
-    if (problem_.seed) mine.dropout_key = dropout_key_of_query(problem_, at);
-    if (problem_.weights_grad.data) mine.mean_grad = mean_of_weights_grad();
-    wait_for_tiles();
-    if (has_row) mine.mean_grad += output_dot_grad(T::first_warp_row() + lane());
-    if (has_row && problem_.terms) problem_.terms[index] = mine;
+  FASTMC_DEVICE void read_terms() {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      auto fetch = [&](auto value) { return __shfl_sync(kAllLanes, value, Scores::row(i)); };
-      terms[i] = {{fetch(mine.statistics.row_max), fetch(mine.statistics.inverse_sum)},
-                  fetch(mine.mean_grad),
-                  fetch(mine.dropout_key)};
+      const Coordinates at = rows_.at(Scores::row(i), 0);
+      if (at.query < problem_.queries) {
+        terms_[i].statistics = problem_.statistics[row_index(problem_, at.batch, at.head, at.query)];
+      }
+      if (problem_.seed) terms_[i].dropout_key = dropout_key_of_query(problem_, at);
     }
   }
 
-  // rowsum(W * dO V^T) is O . dO. Summed in the order of Fma::dot_rows, it cancels dW exactly in a row with
-  // all its weight on one key.
-  FASTMC_DEVICE float output_dot_grad(int row) {
-    struct alignas(16) Vector {
-      typename T::Element at[T::kVector];
+  FASTMC_DEVICE void write_terms() const {
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      const Coordinates at = rows_.at(Scores::row(i), 0);
+      if (at.query < problem_.queries && Scores::first_column() == 0) {
+        problem_.terms[row_index(problem_, at.batch, at.head, at.query)] = terms_[i];
+      }
+    }
+  }
+
+  // Lane r finds the mean of the warp's row r, and hands it to the lanes that hold that row's scores.
+  FASTMC_DEVICE void find_means_from_output() {
+    load_own_rows<T>(shared_.output, problem_.output, sample_.queries, place_);
+    float mean = given<T>(problem_.weights_grad) ? weights_dot_grad() : 0.f;
+    wait_for_tiles();
+    if (lane() < T::kWarpRows) mean += output_dot_grad(T::first_warp_row() + lane());
+    __syncthreads();  // the keys take the output's place
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) terms_[i].mean_grad = __shfl_sync(kAllLanes, mean, Scores::row(i));
+  }
+
+  // In the order of Fma::dot_rows, so that it equals dW where the output is one of the values.
+  FASTMC_DEVICE float output_dot_grad(int row) const {
+    struct alignas(16) Terms {
+      typename T::Element at[kTermsPerSum];
     };
     float sum = 0;
 #pragma unroll 2
-    for (int column = 0; column < T::kWidth; column += T::kVector) {
-      const Vector output = reinterpret_cast<const Vector&>(shared_.output[row][column]);
-      const Vector grad = reinterpret_cast<const Vector&>(shared_.output_grad[row][column]);
+    for (int column = 0; column < T::kWidth; column += kTermsPerSum) {
+      const Terms output = reinterpret_cast<const Terms&>(shared_.output[row][column]);
+      const Terms grad = reinterpret_cast<const Terms&>(shared_.output_grad[row][column]);
+      float part = 0;
 #pragma unroll
-      for (int k = 0; k < T::kVector; ++k) sum = fmaf(float(grad.at[k]), float(output.at[k]), sum);
+      for (int k = 0; k < kTermsPerSum; ++k) part = fmaf(value_of(grad.at[k]), value_of(output.at[k]), part);
+      sum += part;
     }
     return sum;
   }
 
-  // The share of mean_grad that comes from the returned weights, for the warp's row `lane()`.
-  FASTMC_DEVICE float mean_of_weights_grad() {
+  // The returned weights times their own gradient, summed over the warp's row `lane()`.
+  FASTMC_DEVICE float weights_dot_grad() const {
+    const Operand &weights = problem_.weights, &grads = problem_.weights_grad;
     const int rows = min(T::kWarpRows, sample_.queries.end() - rows_.place.first);
     float mine = 0;
 #pragma unroll 1
     for (int row = 0; row < rows; ++row) {
       float sum = 0;
+      with_data<T>(weights, [&](const auto* data) {
+        const auto* weight_row = data + rows_.place.start(weights, row);
+        const auto* grad_row = static_cast<decltype(data)>(grads.data) + rows_.place.start(grads, row);
 #pragma unroll 1
-      for (int key = lane(); key < sample_.keys.end(); key += kWarpSize) {
-        auto entry = [&](const Operand& tensor) {
-          return read(tensor, offset_of(tensor, place_.batch, place_.head, rows_.place.first + row, key));
-        };
-        const float weight = entry(problem_.weights), grad = entry(problem_.weights_grad);
-        if (weight != 0) sum = fmaf(weight, grad, sum);
-      }
+        for (int key = lane(); key < sample_.keys.end(); key += kWarpSize) {
+          const float weight = value_of(weight_row[key * weights.stride[3]]);
+          const float grad = value_of(grad_row[key * grads.stride[3]]);
+          sum += weight == 0 ? 0.f : weight * grad;
+        }
+      });
       sum = across_lanes(sum, Sum());
       if (row == lane()) mine = sum;
     }
     return mine;
   }
 
-  FASTMC_DEVICE void accumulate(typename T::Sums& query_grad, const RowTerms (&terms)[Scores::kRows], int key_end) {
+  FASTMC_DEVICE void find_means_from_window(const Scores& probabilities, const Scores& grads) {
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) {
+      float sum = 0;
+#pragma unroll
+      for (int j = 0; j < Scores::kColumns; ++j) sum = fmaf(probabilities.at[i][j], grads.at[i][j], sum);
+      terms_[i].mean_grad = across_lanes<Scores::kLanes>(sum, Sum());
+    }
+  }
+
+  // Turns a window of dW into dS.
+  FASTMC_DEVICE void through_softmax(Scores& grads, Scores& scores, int first, bool one_step) {
+    each_with_dropout<Scores>(
+        problem_, rows_, first, [&](int i, int) { return terms_[i].dropout_key; },
+        [&](int i, int j, auto dropout) { grads.at[i][j] = dropout(grads.at[i][j]); });
+    Scores::each(
+        [&](int i, int j) { scores.at[i][j] = weight_of(scores.at[i][j], terms_[i].statistics, problem_.unit); });
+    if (one_step) find_means_from_window(scores, grads);
+    Scores::each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - terms_[i].mean_grad); });
+  }
+
+  FASTMC_DEVICE void accumulate(typename T::Sums& query_grad, int key_end, bool one_step) {
     const Scorer<T, QueryRows> scorer(problem_, sample_, rows_);
     const int key_head = place_.head / problem_.group, own = T::first_warp_row();
     WindowWriter<T> mask_writer(problem_, problem_.mask_grad, rows_);
@@ -159,12 +198,13 @@ class QueryGrad {
         [&](int stage, Step step) {
           Scores scores, grads;
           if (!scorer.compute(scores, rows_, shared_.query + own, streamed.key[stage], step, scratch)) return;
-          differentiate_window<T>(scores, grads, problem_, rows_, step.first, shared_.output_grad + own,
-                                  streamed.value[stage], scratch, [&](int i, int) { return terms[i]; });
+          find_weight_grads<T>(grads, scores, problem_, rows_, step.first, shared_.output_grad + own,
+                               streamed.value[stage], scratch);
+          through_softmax(grads, scores, step.first, one_step);
           T::Math::add_weighted_rows(query_grad, grads, streamed.key[stage], 0, scratch);
-          if (problem_.mask_grad.data) mask_writer.put(grads, step.first, scratch);
+          if (given<T>(problem_.mask_grad)) mask_writer.put(grads, step.first, scratch);
         });
-    if (problem_.mask_grad.data) mask_writer.finish();
+    if (given<T>(problem_.mask_grad)) mask_writer.finish();
   }
 
   const Problem& problem_;
@@ -172,6 +212,7 @@ class QueryGrad {
   const Place place_;
   const Sample sample_;
   const QueryRows rows_;
+  RowTerms terms_[Scores::kRows] = {};
 };
 
 // The second kernel. A block owns a tile of one head's keys and values, and streams the queries of every
@@ -211,7 +252,7 @@ class KeyGrad {
 
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const bool kept = sample_.keys.keeps(rows.place.first + Scores::row(i));
+      const bool kept = scorer.keeps_key(i);
       key_grad.scale_or_clear(i, kept ? problem_.scale : 0.f);
       value_grad.scale_or_clear(i, kept ? 1.f : 0.f);
     }
@@ -239,8 +280,17 @@ class KeyGrad {
     auto& scratch = shared_.scratch[warp()];
     Scores scores, grads;
     if (!scorer.compute(scores, rows, shared_.key + own, shared_.query[stage], step, scratch)) return;
-    differentiate_window<T>(scores, grads, problem_, rows, step.first, shared_.value + own, shared_.output_grad[stage],
-                            scratch, [&](int, int j) { return shared_.terms[stage][Scores::column(j)]; });
+    find_weight_grads<T>(grads, scores, problem_, rows, step.first, shared_.value + own, shared_.output_grad[stage],
+                         scratch);
+    const RowTerms* terms = shared_.terms[stage];
+    each_with_dropout<Scores>(
+        problem_, rows, step.first, [&](int, int j) { return terms[Scores::column(j)].dropout_key; },
+        [&](int i, int j, auto dropout) {
+          const RowTerms query = terms[Scores::column(j)];
+          const float probability = weight_of(scores.at[i][j], query.statistics, problem_.unit);
+          grads.at[i][j] = probability * (dropout(grads.at[i][j]) - query.mean_grad);
+          scores.at[i][j] = dropout(probability);
+        });
     T::Math::add_weighted_rows(value_grad, scores, shared_.output_grad[stage], first_column, scratch);
     T::Math::add_weighted_rows(key_grad, grads, shared_.query[stage], first_column, scratch);
   }

@@ -18,9 +18,23 @@ struct GroupRows {
 
   // A row beyond the group gets a query beyond the last.
   FASTMC_DEVICE Coordinates at(int row, int key) const {
-    const unsigned index = place.first + row, queries = problem.queries;
-    const int member = int(index / queries), query = int(member < problem.group ? index % queries : queries);
+    const unsigned index = place.first + row, count = problem.queries;
+    const int member = int(index / count), query = int(member < problem.group ? index % count : count);
     return {place.batch, place.head * problem.group + member, query, key};
+  }
+
+  FASTMC_DEVICE const GroupRows& queries(int /* first_key */) const { return *this; }
+  FASTMC_DEVICE int query_count(const Problem&, int /* first_key */) const {
+    return problem.group * problem.queries - place.first;
+  }
+
+  // As a source of rows, like Place.
+  FASTMC_DEVICE int64_t start(const Operand& tensor, int row) const {
+    const Coordinates query = at(row, 0);
+    return offset_of(tensor, query.batch, query.head, query.query);
+  }
+  FASTMC_DEVICE int64_t distance(const Operand& tensor, int row, int count) const {
+    return start(tensor, row + count) - start(tensor, row);
   }
 };
 
@@ -68,10 +82,7 @@ class Decode {
   FASTMC_DEVICE bool load_queries() {
     const uint64_t kept =
         __ballot_sync(kAllLanes, lane() < T::kRows && sample_.queries.keeps(rows_.at(lane(), 0).query));
-    load_scattered_rows<T, T::kRows>(shared_.query, problem_.query, kept, [&](int row) {
-      const Coordinates at = rows_.at(row, 0);
-      return offset_of(problem_.query, at.batch, at.head, at.query);
-    });
+    load_rows<T, T::kRows>(shared_.query, problem_.query, kept, rows_);
     return kept != 0;
   }
 
@@ -107,7 +118,7 @@ class Decode {
   }
 
   FASTMC_DEVICE void join_warps() {
-    const int rows = min(T::kRows, problem_.group * problem_.queries - rows_.place.first);
+    const int rows = min(T::kRows, rows_.query_count(problem_, 0));
     const int width = problem_.output.columns;
 #pragma unroll 1
     for (int index = int(threadIdx.x); index < rows * T::kWidth; index += T::kThreads) {

@@ -18,23 +18,15 @@ struct Fma {
   template <int kRows, int kColumns>
   using Sums = Fragment<kRows, kColumns, 8, 4>;
 
-  // scores [R,N] += left [R,kWidth] right [N,kWidth]^T, each summed from its first term to its last
+  // scores [R,N] += left [R,kWidth] right [N,kWidth]^T
   template <int kWidth, class Scores, int kPitch>
   static FASTMC_DEVICE void dot_rows(Scores& scores, const float (*left)[kPitch], const float (*right)[kPitch]) {
-#pragma unroll 2
-    for (int k = 0; k < kWidth; k += 4) {
-      Four a[Scores::kRows];
+#pragma unroll 1
+    for (int first = 0; first < kWidth; first += kTermsPerSum) {
+      Scores part;
 #pragma unroll
-      for (int i = 0; i < Scores::kRows; ++i) a[i] = four(left[Scores::row(i)][k]);
-#pragma unroll
-      for (int j = 0; j < Scores::kColumns; ++j) {
-        const Four b = four(right[Scores::column(j)][k]);
-#pragma unroll
-        for (int i = 0; i < Scores::kRows; ++i) {
-#pragma unroll
-          for (int term = 0; term < 4; ++term) scores.at[i][j] = fmaf(a[i].at[term], b.at[term], scores.at[i][j]);
-        }
-      }
+      for (int k = 0; k < kTermsPerSum; k += 4) add_four_terms(part, left, right, first + k);
+      Scores::each([&](int i, int j) { scores.at[i][j] += part.at[i][j]; });
     }
   }
 
@@ -75,6 +67,23 @@ struct Fma {
   };
 
   static FASTMC_DEVICE Four four(const float& first) { return reinterpret_cast<const Four&>(first); }
+
+  template <class Scores, int kPitch>
+  static FASTMC_DEVICE void add_four_terms(Scores& scores, const float (*left)[kPitch], const float (*right)[kPitch],
+                                           int k) {
+    Four a[Scores::kRows];
+#pragma unroll
+    for (int i = 0; i < Scores::kRows; ++i) a[i] = four(left[Scores::row(i)][k]);
+#pragma unroll
+    for (int j = 0; j < Scores::kColumns; ++j) {
+      const Four b = four(right[Scores::column(j)][k]);
+#pragma unroll
+      for (int i = 0; i < Scores::kRows; ++i) {
+#pragma unroll
+        for (int term = 0; term < 4; ++term) scores.at[i][j] = fmaf(a[i].at[term], b.at[term], scores.at[i][j]);
+      }
+    }
+  }
 };
 
 }  // namespace fastmc::gpu

@@ -36,7 +36,7 @@ class Forward {
     attend(softmax, key_end);
     RowStatistics statistics[Scores::kRows];
     normalise(softmax, statistics);
-    if (problem_.weights.data) write_weights(statistics, key_end);
+    if (given<T>(problem_.weights)) write_weights(statistics, key_end);
     store_rows<T>(softmax.values, shared_.query, problem_.output, place_, problem_.queries);
   }
 

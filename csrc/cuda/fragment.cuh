@@ -11,6 +11,8 @@ namespace fastmc::gpu {
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
+// Dot products are summed in parts of this many terms, as one long chain would round much worse.
+constexpr int kTermsPerSum = 16;
 
 FASTMC_DEVICE int lane() { return int(threadIdx.x % kWarpSize); }
 FASTMC_DEVICE int warp() { return int(threadIdx.x / kWarpSize); }

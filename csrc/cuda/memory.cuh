@@ -9,8 +9,6 @@
 
 namespace fastmc::gpu {
 
-constexpr int64_t kNowhere = -1;
-
 FASTMC_DEVICE int64_t offset_of(const Operand& tensor, int batch, int head, int row, int column = 0) {
   return batch * tensor.stride[0] + head * tensor.stride[1] + row * tensor.stride[2] + column * tensor.stride[3];
 }
@@ -20,21 +18,22 @@ FASTMC_DEVICE int64_t row_index(const Problem& problem, int batch, int head, int
   return (int64_t(batch) * problem.heads + head) * problem.queries + query;
 }
 
-FASTMC_DEVICE uint32_t read_bits(const Operand& tensor, int64_t offset) {
-  if (tensor.dtype == DType::kFloat32) return static_cast<const uint32_t*>(tensor.data)[offset];
-  if (tensor.dtype == DType::kBool) return static_cast<const uint8_t*>(tensor.data)[offset];
-  return static_cast<const uint16_t*>(tensor.data)[offset];
-}
+// A flag of attn_mask counts as what it adds to a score.
+FASTMC_DEVICE float value_of(uint8_t flag) { return flag ? 0.f : -INFINITY; }
+FASTMC_DEVICE float value_of(float number) { return number; }
+FASTMC_DEVICE float value_of(__half number) { return __half2float(number); }
+FASTMC_DEVICE float value_of(__nv_bfloat16 number) { return __bfloat162float(number); }
 
-// A bool becomes what it adds to a score.
-FASTMC_DEVICE float value_of(uint32_t bits, DType dtype) {
-  if (dtype == DType::kBool) return bits ? 0.f : -INFINITY;
-  if (dtype == DType::kFloat16) return __half2float(__ushort_as_half(uint16_t(bits)));
-  return __uint_as_float(dtype == DType::kBFloat16 ? bits << 16 : bits);
-}
-
-FASTMC_DEVICE float read(const Operand& tensor, int64_t offset) {
-  return value_of(read_bits(tensor, offset), tensor.dtype);
+// Calls use(data) with the address of a tensor of the call's dtype. The FMA kernels serve all three.
+template <class T, class Use>
+FASTMC_DEVICE void with_data(const Operand& tensor, Use use) {
+  if (T::Math::kTensorCores || tensor.dtype == DType::kFloat32) {
+    use(static_cast<const typename T::Element*>(tensor.data));
+  } else if (tensor.dtype == DType::kFloat16) {
+    use(static_cast<const __half*>(tensor.data));
+  } else {
+    use(static_cast<const __nv_bfloat16*>(tensor.data));
+  }
 }
 
 FASTMC_DEVICE void write(const Operand& tensor, int64_t offset, float value) {
@@ -47,28 +46,54 @@ FASTMC_DEVICE void write(const Operand& tensor, int64_t offset, float value) {
   }
 }
 
-// kThreads threads call put(row, column, value) for a whole matrix. The value lies at locate(row, column),
-// or is `filler` if that is kNowhere.
-template <int kRows, int kColumns, int kThreads, class Locate, class Put>
-FASTMC_DEVICE void gather(const Operand& tensor, int thread, float filler, Locate locate, Put put) {
-  constexpr int kEach = kRows * kColumns / kThreads;
-  constexpr int kInFlight = kEach < 4 ? kEach : 4;
-  static_assert(kRows * kColumns % (kInFlight * kThreads) == 0);
+// The lowest `count` bits, for any count.
+FASTMC_DEVICE uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << max(count, 0)) - 1; }
+
+// A source of rows says where they lie in a tensor. These are some of one head's, in order.
+struct Place {
+  int batch, head, first;
+
+  FASTMC_DEVICE int64_t start(const Operand& tensor, int row) const {
+    return offset_of(tensor, batch, head, first + row);
+  }
+
+  // start(tensor, row + count) - start(tensor, row)
+  FASTMC_DEVICE int64_t distance(const Operand& tensor, int /* row */, int count) const {
+    return count * tensor.stride[2];
+  }
+};
+
+// Which entries of a matrix of up to 64 rows are to be read, and what stands in for the others.
+struct Extent {
+  uint64_t rows;  // a bit for each
+  int columns;
+  float filler;
+};
+
+// kThreads threads, neighbours on neighbouring columns, call put(row, column, value) for all of a matrix.
+// `data` is the tensor's address, moved to the matrix's first column.
+template <int kRows, int kColumns, int kThreads, class Stored, class Source, class Put>
+FASTMC_DEVICE void gather(const Stored* data, const Operand& tensor, const Source& source, Extent extent, Put put) {
+  constexpr int kAcross = kColumns < kThreads ? kColumns : kThreads, kDown = kThreads / kAcross;
+  constexpr int kInFlight = kRows / kDown < 8 ? kRows / kDown : 8;
+  static_assert(kRows % (kInFlight * kDown) == 0 && kColumns % kAcross == 0);
+  const int first_row = int(threadIdx.x % kThreads / kAcross);
 #pragma unroll 1
-  for (unsigned first = thread; first < kRows * kColumns; first += kInFlight * kThreads) {
-    uint32_t bits[kInFlight] = {};
-    bool found[kInFlight];
+  for (int column = int(threadIdx.x % kAcross); column < kColumns; column += kAcross) {
+    const Stored* from = data + source.start(tensor, first_row) + column * tensor.stride[3];
+#pragma unroll 1
+    for (int row = first_row; row < kRows; row += kInFlight * kDown) {
+      const uint64_t real = column < extent.columns ? extent.rows >> row : 0;
+      Stored stored[kInFlight] = {};
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const unsigned index = first + k * kThreads;
-      const int64_t offset = locate(int(index / kColumns), int(index % kColumns));
-      found[k] = offset != kNowhere;
-      if (found[k]) bits[k] = read_bits(tensor, offset);
-    }
+      for (int k = 0; k < kInFlight; ++k) {
+        if (real >> k * kDown & 1) stored[k] = *from;
+        from += source.distance(tensor, row + k * kDown, kDown);
+      }
 #pragma unroll
-    for (int k = 0; k < kInFlight; ++k) {
-      const unsigned index = first + k * kThreads;
-      put(int(index / kColumns), int(index % kColumns), found[k] ? value_of(bits[k], tensor.dtype) : filler);
+      for (int k = 0; k < kInFlight; ++k) {
+        put(row + k * kDown, column, real >> k * kDown & 1 ? value_of(stored[k]) : extent.filler);
+      }
     }
   }
 }
@@ -83,42 +108,30 @@ struct VectorLayout {
   static FASTMC_DEVICE int column() { return int(threadIdx.x % kPerRow) * T::kVector; }
 };
 
-// The block starts to fill a tile. Row r comes from the offset row_start(r) if bit r of `kept` is set. All
-// else is zeros, so whatever lies in the padding is never read.
-template <class T, int kRows, class RowStart>
-FASTMC_DEVICE void load_scattered_rows(typename T::Row* tile, const Operand& tensor, uint64_t kept,
-                                       RowStart row_start) {
+// The block starts to fill a tile with the rows whose bits are set in `kept`. All else is zeros, so
+// whatever lies in the padding is never read.
+template <class T, int kRows, class Source>
+FASTMC_DEVICE void load_rows(typename T::Row* tile, const Operand& tensor, uint64_t kept, const Source& source) {
   using Element = typename T::Element;
   using Layout = VectorLayout<T>;
   static_assert(kRows <= 64 && (kRows < Layout::kPassRows || kRows % Layout::kPassRows == 0));
   if (tensor.vectors) {
     const int row = Layout::row(), column = Layout::column();
-    const uint64_t real = column < tensor.columns ? kept >> row : 0;
     if (kRows < Layout::kPassRows && row >= kRows) return;
+    const uint64_t real = column < tensor.columns ? kept >> row : 0;
+    const Element* from = static_cast<const Element*>(tensor.data) + source.start(tensor, row) + column;
 #pragma unroll
     for (int pass = 0; pass < kRows; pass += Layout::kPassRows) {
-      const Element* from = static_cast<const Element*>(tensor.data) + column + row_start(row + pass);
       ptx::copy_async(&tile[row + pass][column], from, real >> pass & 1);
+      from += source.distance(tensor, row + pass, Layout::kPassRows);
     }
   } else {
-    gather<kRows, T::kWidth, T::kThreads>(
-        tensor, int(threadIdx.x), 0.f,
-        [&](int row, int column) {
-          return (kept >> row & 1) && column < tensor.columns ? row_start(row) + column * tensor.stride[3] : kNowhere;
-        },
-        [&](int row, int column, float value) { tile[row][column] = Element(value); });
+    with_data<T>(tensor, [&](const auto* data) {
+      gather<kRows, T::kWidth, T::kThreads>(
+          data, tensor, source, Extent{kept, tensor.columns, 0.f},
+          [&](int row, int column, float value) { tile[row][column] = Element(value); });
+    });
   }
-}
-
-// A run of one head's rows.
-struct Place {
-  int batch, head, first;
-};
-
-template <class T, int kRows>
-FASTMC_DEVICE void load_rows(typename T::Row* tile, const Operand& tensor, uint64_t kept, Place place) {
-  const int64_t start = offset_of(tensor, place.batch, place.head, place.first);
-  load_scattered_rows<T, kRows>(tile, tensor, kept, [&](int row) { return start + row * tensor.stride[2]; });
 }
 
 // The block writes its rows of a result that has `length` of them. They pass through `tile`, which no
@@ -130,7 +143,7 @@ FASTMC_DEVICE void store_rows(const typename T::Sums& sums, typename T::Row* til
   T::Math::put(sums, tile + T::first_warp_row(), T::share() * T::kWarpWidth);
   __syncthreads();
   const int rows = min(T::kRows, length - place.first);
-  const int64_t start = offset_of(tensor, place.batch, place.head, place.first);
+  const int64_t start = place.start(tensor, 0);
   if (tensor.vectors) {
     const int column = Layout::column();
     auto* to = static_cast<typename T::Element*>(tensor.data) + start + column;

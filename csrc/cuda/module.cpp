@@ -41,8 +41,8 @@ py::list kernels() {
       for (int role = 0; role < kRoleCount; ++role) {
         const Kernel& kernel = table[index][role];
         if (!kernel.function) continue;
-        result.append(py::make_tuple(arithmetic, kRoleNames[role], kWidths[index], kernel.threads, kernel.shared_bytes,
-                                     reinterpret_cast<uintptr_t>(kernel.function)));
+        result.append(py::make_tuple(arithmetic, kRoleNames[role], kWidths[index], kernel.threads,
+                                     kernel.most_shared_bytes, reinterpret_cast<uintptr_t>(kernel.function)));
       }
     }
   };

@@ -7,9 +7,6 @@
 
 namespace fastmc::gpu {
 
-// The lowest `count` bits, for any count.
-FASTMC_DEVICE uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << max(count, 0)) - 1; }
-
 // One sample's padding mask. Only `keeps` may be called by less than a whole warp.
 class Padding {
  public:
@@ -30,7 +27,7 @@ class Padding {
   // Bit i tells whether position first + i is kept.
   template <int kCount>
   FASTMC_DEVICE uint64_t bits(int first) const {
-    if (!mask_.flags) return low_bits(min(end_ - first, kCount));
+    if (!mask_.flags) return low_bits(end_ - first) & low_bits(kCount);
     uint64_t result = 0;
 #pragma unroll
     for (int word = 0; word < kCount; word += kWarpSize) {

@@ -14,9 +14,9 @@ struct Partial {
 
   // Joins `count` partial results that lie `pitch` floats apart, always in the same order.
   FASTMC_DEVICE Partial(const float* parts, int count, int pitch, int column, float unit) {
-#pragma unroll 4
+#pragma unroll 8
     for (int k = 0; k < count; ++k) row_max = fmaxf(row_max, parts[k * pitch]);
-#pragma unroll 4
+#pragma unroll 8
     for (int k = 0; k < count; ++k) {
       const float* part = parts + k * pitch;
       const float shrink = exponential(part[0], usable(row_max), unit);

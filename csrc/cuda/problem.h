@@ -65,6 +65,9 @@ struct Problem {
   // Backward
   Operand output_grad, weights_grad, query_grad, key_grad, value_grad, mask_grad;
   RowTerms* terms;  // [B,heads,L], or null if neither keys nor values need a gradient
+
+  // Whether any tensor is [B,heads,L,S].
+  bool has_score_tensor() const { return attn_mask.data || weights.data || weights_grad.data || mask_grad.data; }
 };
 
 // A partial result starts with its row's maximum and sum.

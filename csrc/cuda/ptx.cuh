@@ -28,9 +28,14 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // Starts to copy 16 aligned bytes to shared memory. Unless `real`, it writes zeros and reads nothing.
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
   if constexpr (kAmpere) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
-                 "l"(__cvta_generic_to_global(from)), "r"(real ? 16 : 0)
-                 : "memory");
+    asm volatile(
+        "{\n"
+        "  .reg .pred ignore_source;\n"
+        "  setp.eq.u32 ignore_source, %2, 0;\n"
+        "  cp.async.cg.shared.global [%0], [%1], 16, ignore_source;\n"
+        "}" ::"r"(shared_address(to)),
+        "l"(__cvta_generic_to_global(from)), "r"(uint32_t(real))
+        : "memory");
   } else {
     *static_cast<uint4*>(to) = real ? *static_cast<const uint4*>(from) : uint4{};
   }

@@ -43,12 +43,10 @@ void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const 
                                 " blocks, but a launch takes fewer than 2**31: split the batch");
   }
   select(queue.device.index);
-  const bool has_windows =
-      problem.attn_mask.data || problem.weights.data || problem.weights_grad.data || problem.mask_grad.data;
-  const int shared_bytes = kernel.shared_bytes - (has_windows ? 0 : kernel.optional_bytes);
+  const int shared_bytes = problem.has_score_tensor() ? kernel.most_shared_bytes : kernel.shared_bytes;
   if (shared_bytes > kSharedBytesWithoutOptIn) {
     // Always the kernel's maximum, so that one thread cannot lower the limit under another's launch.
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.shared_bytes),
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.most_shared_bytes),
           "masked_attention: reserving shared memory");
   }
   void* arguments[] = {const_cast<Problem*>(&problem)};

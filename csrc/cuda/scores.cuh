@@ -18,6 +18,12 @@ struct QueryRows {
   Place place;
 
   FASTMC_DEVICE Coordinates at(int row, int key) const { return {place.batch, place.head, place.first + row, key}; }
+
+  // The source of the window's queries, and how many exist from there on.
+  FASTMC_DEVICE Place queries(int /* first_key */) const { return place; }
+  FASTMC_DEVICE int query_count(const Problem& problem, int /* first_key */) const {
+    return problem.queries - place.first;
+  }
 };
 
 struct KeyRows {
@@ -25,7 +31,15 @@ struct KeyRows {
   Place place;  // with the queries' head
 
   FASTMC_DEVICE Coordinates at(int row, int query) const { return {place.batch, place.head, query, place.first + row}; }
+  FASTMC_DEVICE Place queries(int first) const { return {place.batch, place.head, first}; }
+  FASTMC_DEVICE int query_count(const Problem& problem, int first) const { return problem.queries - first; }
 };
+
+// Whether the call has this tensor of the scores' shape.
+template <class T>
+FASTMC_DEVICE bool given(const Operand& tensor) {
+  return !T::kTall && tensor.data;
+}
 
 // Which rows a block owns. Neighbouring blocks share a head, and so its streamed tiles in the L2 cache.
 // Under a causal mask the last queries and the first keys have the most work, so they start first.
@@ -35,26 +49,32 @@ FASTMC_DEVICE Place place_of(unsigned block, unsigned tiles, unsigned heads) {
   return {int(matrix / heads), int(matrix % heads), int(Rows::kAreKeys ? tile : tiles - 1 - tile) * T::kRows};
 }
 
-// The warp copies its window of a [B,heads,L,S] tensor to `scratch`, with neighbouring lanes on
-// neighbouring keys. Returns whether any entry differs from `filler`, which stands in beyond the edges.
-template <class T, class Rows>
-FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& problem, const Operand& tensor,
-                               const Rows& rows, int first, float filler) {
+// The warp copies its window of attn_mask, or of the weights' gradient, to `scratch`. Returns whether any
+// entry differs from the neutral one that stands in beyond the edges.
+template <class T, bool kIsMask, class Rows>
+FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& problem, const Rows& rows, int first) {
+  const Operand& tensor = kIsMask ? problem.attn_mask : problem.weights_grad;
+  const float filler = kIsMask ? -INFINITY : 0.f;
   constexpr int kQueries = Rows::kAreKeys ? T::kWarpStep : T::kWarpRows;
   constexpr int kKeys = Rows::kAreKeys ? T::kWarpRows : T::kWarpStep;
+  const int first_key = rows.at(0, first).key;
+  const Extent extent{low_bits(rows.query_count(problem, first)), problem.keys - first_key, filler};
   bool any = false;
+  auto copy = [&](const auto* data) {
+    gather<kQueries, kKeys, kWarpSize>(data + first_key * tensor.stride[3], tensor, rows.queries(first), extent,
+                                       [&](int query, int key, float value) {
+                                         (Rows::kAreKeys ? scratch.at[key][query] : scratch.at[query][key]) = value;
+                                         any |= value != filler;
+                                       });
+  };
   __syncwarp();
-  gather<kQueries, kKeys, kWarpSize>(
-      tensor, lane(), filler,
-      [&](int query, int key) {
-        const Coordinates at = Rows::kAreKeys ? rows.at(key, first + query) : rows.at(query, first + key);
-        const bool inside = at.query < problem.queries && at.key < problem.keys;
-        return inside ? offset_of(tensor, at.batch, at.head, at.query, at.key) : kNowhere;
-      },
-      [&](int query, int key, float value) {
-        (Rows::kAreKeys ? scratch.at[key][query] : scratch.at[query][key]) = value;
-        any |= value != filler;
-      });
+  if (kIsMask && tensor.dtype == DType::kBool) {
+    copy(static_cast<const uint8_t*>(tensor.data));
+  } else if (kIsMask && T::Math::kTensorCores && tensor.dtype == DType::kFloat32) {
+    copy(static_cast<const float*>(tensor.data));
+  } else {
+    with_data<T>(tensor, copy);
+  }
   __syncwarp();
   return __any_sync(kAllLanes, any);
 }
@@ -82,7 +102,7 @@ class WindowWriter {
     const int rows = min(T::kWarpRows, problem_.queries - place_.first);
 #pragma unroll 1
     for (int row = 0; row < rows; ++row) {
-      const int64_t start = offset_of(tensor_, place_.batch, place_.head, place_.first + row);
+      const int64_t start = place_.start(tensor_, row);
 #pragma unroll 1
       for (int key = written_ + lane(); key < end; key += kWarpSize) write(tensor_, start + key, value(row, key));
     }
@@ -125,24 +145,28 @@ class Scorer {
                              const typename T::Row* streamed, Step step, typename T::WarpScratch& scratch) const {
     const int end = step.first + T::kWarpStep;
     if (Rows::kAreKeys ? end <= lowest_edge_ : step.first >= highest_edge_) return false;
-    const Operand& mask = problem_.attn_mask;
-    if (mask.data && !read_window<T>(scratch, problem_, mask, rows, step.first, -INFINITY)) return false;
+    if (given<T>(problem_.attn_mask) && !read_window<T, true>(scratch, problem_, rows, step.first)) return false;
 
     T::Math::template dot_rows<T::kWidth>(scores, own, streamed);
 
-    // Hidden scores are replaced rather than added to, which would keep a NaN.
-    if (mask.data) {
+    if (problem_.scale_first) {
+      const float scale = problem_.scale;
+      Scores::each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], scale); });
+    }
+    if (given<T>(problem_.attn_mask)) {
       Scores::each([&](int i, int j) {
+        // Adding -inf to a NaN would not hide it.
         const float bias = scratch.at[Scores::row(i)][Scores::column(j)];
-        scores.at[i][j] = bias == -INFINITY ? bias : fmaf(scores.at[i][j], problem_.scale, bias);
+        scores.at[i][j] = (bias == -INFINITY ? 0.f : scores.at[i][j]) + bias;
       });
-    } else if (problem_.scale_first) {
-      Scores::each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], problem_.scale); });
     }
     const bool within_edges = Rows::kAreKeys ? step.first >= highest_edge_ : end <= lowest_edge_;
     if (!within_edges || step.kept != low_bits(T::kWarpStep)) hide(scores, step);
     return true;
   }
+
+  // Whether this thread's row i is real, if the rows are keys.
+  FASTMC_DEVICE bool keeps_key(int i) const { return edge_[i] != kFar; }
 
  private:
   FASTMC_DEVICE void hide(Scores& scores, Step step) const {

@@ -17,7 +17,7 @@ using BlockFor = std::conditional_t<
                        std::conditional_t<kRole == kQueryGrad || kRole == kTallQueryGrad, QueryGrad<T>, KeyGrad<T>>>>;
 
 template <class Math, Role kRole, int kWidth>
-__global__ void __launch_bounds__(Tiling<Math, kRole, kWidth>::kThreads)
+__global__ void __launch_bounds__(Tiling<Math, kRole, kWidth>::kThreads, 1)
     attention(const Problem __grid_constant__ problem) {
   using T = Tiling<Math, kRole, kWidth>;
   if constexpr (T::kCompiled) {
@@ -37,8 +37,10 @@ Kernel kernel_for() {
     using Shared = typename BlockFor<kRole, T>::Shared;
     static_assert(sizeof(Shared) <= (Math::kTensorCores ? 99 : 64) * 1024);
     static_assert(offsetof(Shared, scratch) + sizeof(Shared::scratch) == sizeof(Shared), "scratch must come last");
-    return {reinterpret_cast<const void*>(attention<Math, kRole, kWidth>), T::kThreads, T::kRows, int(sizeof(Shared)),
-            Math::kTensorCores ? int(sizeof(Shared::scratch)) : 0};
+    const int spare = Math::kTensorCores ? int(sizeof(Shared::scratch)) : 0;
+    const int least = int(sizeof(Shared)) - spare;
+    return {reinterpret_cast<const void*>(attention<Math, kRole, kWidth>), T::kThreads, T::kRows, least,
+            T::kTall ? least : least + spare};
   }
 }
 

@@ -51,6 +51,7 @@ struct Tiling {
   using Math = MathType;
   using Element = typename Math::Element;
   static constexpr bool kCompiled = ptx::kAmpere || !Math::kTensorCores;
+  static constexpr bool kTall = kRole == kTallForward || kRole == kTallQueryGrad || kRole == kTallKeyGrad;
 
   static constexpr Shape kShape = shape_of<Math>(kRole, kPaddedWidth);
   static constexpr int kWidth = kPaddedWidth, kStages = Math::kStages;

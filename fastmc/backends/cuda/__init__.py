@@ -26,7 +26,7 @@ def refusal(device: torch.device) -> str | None:
     if device.type != runtime.DEVICE_TYPE:
         return f"the CUDA kernels take CUDA tensors, and these are on {device.type}"
     try:
-        build = _build()
+        runtime.module()
     except ImportError as error:
         return str(error)
     if not runtime.device_count():
@@ -35,7 +35,7 @@ def refusal(device: torch.device) -> str | None:
         runtime.probe(runtime.index_of(device))
     except RuntimeError as error:
         return (
-            f"_fastmc_cuda, {build}, cannot run on {device} ({error}); update the driver, or reinstall fastmc "
+            f"_fastmc_cuda, {_build()}, cannot run on {device} ({error}); update the driver, or reinstall fastmc "
             "with a toolkit that the driver supports and this device in TORCH_CUDA_ARCH_LIST"
         )
     return None

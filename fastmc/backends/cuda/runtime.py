@@ -19,6 +19,7 @@ def module() -> ModuleType:
     return native.load("_fastmc_cuda")
 
 
+@functools.cache
 def device_count() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
