@@ -35,6 +35,10 @@ __global__ void reverse(const Reversal __grid_constant__ task) {
     if (!planted("missing barrier before reuse")) __syncthreads();
   }
   ptx::wait_for_copies();
+  if (planted("second warp reads early")) {  // a race that only one order of the warps loses
+    if (thread == 0) tile[0] = task.output[0];
+    if (thread == 32) task.output[0] = tile[0];
+  }
   if (planted("abandoned copy")) ptx::copy_async(tile + 4 * thread, task.input, true);
   if (planted("shared overrun")) tile[thread + kTile - kThreads + 1] = 0;
 }
