@@ -87,8 +87,8 @@ class Forward {
           Scores scores;
           if (!score(scores, stage, step)) return;
           Scores::each([&](int i, int j) {
-            float& entry = scores.at[i][j];
-            entry = entry == -INFINITY ? 0.f : weight_of(entry, statistics[i], problem_.unit) * problem_.dropout_gain;
+            const float weight = weight_of(scores.at[i][j], statistics[i], problem_.unit) * problem_.dropout_gain;
+            scores.at[i][j] = scores.at[i][j] == -INFINITY ? 0.f : weight;  // even in a row with a NaN
           });
           drop(scores, problem_, rows_, step.first);
           writer.put(scores, step.first, scratch());

@@ -1,7 +1,7 @@
 // Moves tiles between global and shared memory.
 //
-// Aligned rows move 16 bytes at a time. Everything else goes element by element through `gather` and
-// `write`, which take the dtype at run time, so that odd layouts add no kernels.
+// Aligned rows move 16 bytes at a time. Everything else goes element by element, on a branch
+// taken at run time, so that odd layouts add no kernels.
 #pragma once
 
 #include "cuda/fragment.cuh"
@@ -24,26 +24,29 @@ FASTMC_DEVICE float value_of(float number) { return number; }
 FASTMC_DEVICE float value_of(__half number) { return __half2float(number); }
 FASTMC_DEVICE float value_of(__nv_bfloat16 number) { return __bfloat162float(number); }
 
-// Calls use(data) with the address of a tensor of the call's dtype. The FMA kernels serve all three.
-template <class T, class Use>
+// Calls use(data) with the typed address of a floating tensor.
+template <class Use>
+FASTMC_DEVICE void with_any_data(const Operand& tensor, Use use) {
+  if (tensor.dtype == DType::kFloat32) return use(static_cast<float*>(tensor.data));
+  if (tensor.dtype == DType::kFloat16) return use(static_cast<__half*>(tensor.data));
+  use(static_cast<__nv_bfloat16*>(tensor.data));
+}
+
+// The same for a tensor of the call's dtype, or perhaps of float32 if kWide. Only the FMA kernels serve
+// more than one dtype.
+template <class T, bool kWide = false, class Use>
 FASTMC_DEVICE void with_data(const Operand& tensor, Use use) {
-  if (T::Math::kTensorCores || tensor.dtype == DType::kFloat32) {
-    use(static_cast<const typename T::Element*>(tensor.data));
-  } else if (tensor.dtype == DType::kFloat16) {
-    use(static_cast<const __half*>(tensor.data));
+  if constexpr (T::Math::kTensorCores) {
+    if (kWide && tensor.dtype == DType::kFloat32) return use(static_cast<float*>(tensor.data));
+    use(static_cast<typename T::Element*>(tensor.data));
   } else {
-    use(static_cast<const __nv_bfloat16*>(tensor.data));
+    with_any_data(tensor, use);
   }
 }
 
-FASTMC_DEVICE void write(const Operand& tensor, int64_t offset, float value) {
-  if (tensor.dtype == DType::kFloat32) {
-    static_cast<float*>(tensor.data)[offset] = value;
-  } else if (tensor.dtype == DType::kFloat16) {
-    static_cast<__half*>(tensor.data)[offset] = __float2half_rn(value);
-  } else {
-    static_cast<__nv_bfloat16*>(tensor.data)[offset] = __float2bfloat16_rn(value);
-  }
+template <class Stored>
+FASTMC_DEVICE void round_into(Stored& to, float value) {
+  to = Stored(value);
 }
 
 // The lowest `count` bits, for any count.
@@ -153,11 +156,14 @@ FASTMC_DEVICE void store_rows(const typename T::Sums& sums, typename T::Row* til
       *reinterpret_cast<uint4*>(to + row * tensor.stride[2]) = *reinterpret_cast<const uint4*>(&tile[row][column]);
     }
   } else {
-#pragma unroll 1
-    for (int index = int(threadIdx.x); index < rows * T::kWidth; index += T::kThreads) {
-      const int row = index / T::kWidth, column = index % T::kWidth;
-      if (column < tensor.columns) write(tensor, start + row * tensor.stride[2] + column, float(tile[row][column]));
-    }
+    with_data<T>(tensor, [&](auto* data) {
+#pragma unroll 2
+      for (unsigned index = threadIdx.x; int(index) < rows * T::kWidth; index += T::kThreads) {
+        const int row = int(index / T::kWidth), column = int(index % T::kWidth);
+        if (column >= tensor.columns) continue;
+        round_into(data[start + row * tensor.stride[2] + column], value_of(tile[row][column]));
+      }
+    });
   }
 }
 

@@ -34,7 +34,8 @@ struct Partial {
   FASTMC_DEVICE void finish(const Problem& problem, int batch, int head, int query, int column) const {
     const RowStatistics statistics = statistics_of(row_max, row_sum);
     const float factor = statistics.inverse_sum * problem.dropout_gain;
-    write(problem.output, offset_of(problem.output, batch, head, query, column), factor == 0 ? 0.f : value * factor);
+    const int64_t offset = offset_of(problem.output, batch, head, query, column);
+    with_any_data(problem.output, [&](auto* data) { round_into(data[offset], factor == 0 ? 0.f : value * factor); });
     if (problem.statistics && column == 0) problem.statistics[row_index(problem, batch, head, query)] = statistics;
   }
 };

@@ -1,6 +1,8 @@
 // The one argument of every kernel. attention.cpp fills it in.
 #pragma once
 
+#include <cstdint>
+
 #include "common/calls.h"
 
 namespace fastmc::gpu {

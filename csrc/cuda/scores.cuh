@@ -70,10 +70,8 @@ FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& 
   __syncwarp();
   if (kIsMask && tensor.dtype == DType::kBool) {
     copy(static_cast<const uint8_t*>(tensor.data));
-  } else if (kIsMask && T::Math::kTensorCores && tensor.dtype == DType::kFloat32) {
-    copy(static_cast<const float*>(tensor.data));
   } else {
-    with_data<T>(tensor, copy);
+    with_data<T, kIsMask>(tensor, copy);
   }
   __syncwarp();
   return __any_sync(kAllLanes, any);
@@ -100,12 +98,14 @@ class WindowWriter {
   template <class Value>
   FASTMC_DEVICE void fill(int end, Value value) {
     const int rows = min(T::kWarpRows, problem_.queries - place_.first);
+    with_data<T, true>(tensor_, [&](auto* data) {
 #pragma unroll 1
-    for (int row = 0; row < rows; ++row) {
-      const int64_t start = place_.start(tensor_, row);
-#pragma unroll 1
-      for (int key = written_ + lane(); key < end; key += kWarpSize) write(tensor_, start + key, value(row, key));
-    }
+      for (int key = written_ + lane(); key < end; key += kWarpSize) {
+        auto* to = data + place_.start(tensor_, 0) + key;
+#pragma unroll 4
+        for (int row = 0; row < rows; ++row, to += tensor_.stride[2]) round_into(*to, value(row, key));
+      }
+    });
     written_ = end;
   }
 

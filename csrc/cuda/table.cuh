@@ -1,6 +1,7 @@
 // Instantiates every kernel for one kind of arithmetic. Masks, dropout and layouts are run-time options.
 #pragma once
 
+#include <cstddef>
 #include <utility>
 
 #include "cuda/backward.cuh"
@@ -16,6 +17,7 @@ using BlockFor = std::conditional_t<
     std::conditional_t<kRole == kForward || kRole == kTallForward, Forward<T>,
                        std::conditional_t<kRole == kQueryGrad || kRole == kTallQueryGrad, QueryGrad<T>, KeyGrad<T>>>>;
 
+// Without the bound of one block, ptxas spills a few registers to fit more of them.
 template <class Math, Role kRole, int kWidth>
 __global__ void __launch_bounds__(Tiling<Math, kRole, kWidth>::kThreads, 1)
     attention(const Problem __grid_constant__ problem) {
@@ -37,6 +39,7 @@ Kernel kernel_for() {
     using Shared = typename BlockFor<kRole, T>::Shared;
     static_assert(sizeof(Shared) <= (Math::kTensorCores ? 99 : 64) * 1024);
     static_assert(offsetof(Shared, scratch) + sizeof(Shared::scratch) == sizeof(Shared), "scratch must come last");
+    // Tensor cores need no scratch for the products themselves.
     const int spare = Math::kTensorCores ? int(sizeof(Shared::scratch)) : 0;
     const int least = int(sizeof(Shared)) - spare;
     return {reinterpret_cast<const void*>(attention<Math, kRole, kWidth>), T::kThreads, T::kRows, least,
