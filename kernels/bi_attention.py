@@ -26,6 +26,7 @@ from fastmc._kernels.tiles import (
     split_index,
     store,
     store_entries,
+    zeros,
 )
 from fastmc._kernels.trilinear_similarity import Scoring, hold, score_tile, store_pairs
 
@@ -104,7 +105,7 @@ def _write_q2c(
 ) -> None:
     q2c = tl.where(rows.kept[:, None], q2c, 0.0)
     if PLAN.concat:
-        store(q2c_view, rows, columns, PLAN.width, context * q2c, 3)
+        store(q2c_view, rows, columns, PLAN.width, context * q2c, 3, 4)
     else:
         store(q2c_view, rows, columns, PLAN.width, q2c)
 
@@ -139,9 +140,9 @@ def _attend_columns(
 
     c2q = tl.where(rows.kept[:, None], c2q, 0.0).to(context.dtype)
     if PLAN.concat:
-        store(outputs.c2q, rows, columns, WIDTH, context, 0)
-        store(outputs.c2q, rows, columns, WIDTH, c2q, 1)
-        store(outputs.c2q, rows, columns, WIDTH, context * c2q, 2)
+        store(outputs.c2q, rows, columns, WIDTH, context, 0, 4)
+        store(outputs.c2q, rows, columns, WIDTH, c2q, 1, 4)
+        store(outputs.c2q, rows, columns, WIDTH, context * c2q, 2, 4)
     else:
         store(outputs.c2q, rows, columns, WIDTH, c2q)
     if PLAN.coattention:
@@ -168,7 +169,7 @@ def attend(
 
     held = hold(operands.scoring.context, rows, PLAN)
     scores = score_tile(operands.scoring, rows, queries, held, PLAN)
-    total = tl.zeros((PLAN.rows,), tl.float32)
+    total = zeros(PLAN.rows)
     peak, total, best = _scan_row(scores, queries, total + LOWEST, total, total.to(tl.int32))
     if not PLAN.one_tile:
         for start in range(PLAN.queries, query_len, PLAN.queries):
@@ -192,7 +193,7 @@ def attend(
 
     attention = Attention(rows, queries, by_row, weights, pooled, focus)
     if PLAN.held:
-        for index in tl.static_range(PLAN.held):
+        for index in tl.static_range(tl.constexpr(PLAN.held)):
             _attend_columns(operands, outputs, saved, partial, attention, index * PLAN.columns, held[index], PLAN)
     else:
         for first in range(0, PLAN.width, PLAN.columns):
@@ -218,9 +219,9 @@ def pool_context(
 ) -> None:
     """Coattention's pools over one span of the context, by online softmax."""
     queries, part, columns = pooling_place(operands, context_len, query_len, span, PLAN)
-    total = tl.zeros((PLAN.queries,), tl.float32)
+    total = zeros(PLAN.queries)
     peak = total + LOWEST
-    sums = tl.zeros((PLAN.queries, PLAN.columns), tl.float32)
+    sums = zeros(PLAN.queries, PLAN.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
         rows = select(operands.context_mask, queries.sample, start, context_len, PLAN.rows)
         held = hold(operands.scoring.context, rows, PLAN)
@@ -260,7 +261,7 @@ def merge_pools(
     pool, part = split_index(rest, tl.cdiv(context_len, span))
     columns = chunk * PLAN.columns + tl.arange(0, PLAN.columns)
 
-    peak, total, sums = tl.full((), LOWEST, tl.float32), 0.0, tl.zeros((PLAN.columns,), tl.float32)
+    peak, total, sums = tl.full((), LOWEST, tl.float32), 0.0, zeros(PLAN.columns)
     for start in range(0, parts, PARTS):
         some = select(None, pool, start, parts, PARTS)
         peak, decay, weights = advance(peak, load_entries(partial.peaks, some), some.kept, 0)

@@ -27,6 +27,7 @@ from fastmc._kernels.tiles import (
     split_index,
     store,
     store_entries,
+    zeros,
 )
 from fastmc._kernels.trilinear_similarity import (
     KeyGrads,
@@ -57,8 +58,8 @@ class Grads(NamedTuple):
 @triton.jit
 def _c2q_grad(upstream: Outputs, rows: Rows, columns: tl.tensor, context: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.concat:
-        through_product = load(upstream.c2q, rows, columns, PLAN.width, 2).to(tl.float32) * context
-        grad = (load(upstream.c2q, rows, columns, PLAN.width, 1) + through_product).to(context.dtype)
+        through_product = load(upstream.c2q, rows, columns, PLAN.width, 2, 4).to(tl.float32) * context
+        grad = (load(upstream.c2q, rows, columns, PLAN.width, 1, 4) + through_product).to(context.dtype)
     else:
         grad = load(upstream.c2q, rows, columns, PLAN.width)
     return grad
@@ -67,7 +68,7 @@ def _c2q_grad(upstream: Outputs, rows: Rows, columns: tl.tensor, context: tl.ten
 @triton.jit
 def _q2c_grad(upstream: Outputs, rows: Rows, columns: tl.tensor, context: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.concat:
-        grad = load(upstream.q2c, rows, columns, PLAN.width, 3).to(tl.float32) * context
+        grad = load(upstream.q2c, rows, columns, PLAN.width, 3, 4).to(tl.float32) * context
     else:
         grad = load(upstream.q2c, rows, columns, PLAN.width).to(tl.float32)
     return grad
@@ -97,9 +98,9 @@ def _weight_grads(
     The second is [rows, queries] for "coattention", and [rows, 1] for "max".
     """
     WIDTH: tl.constexpr = PLAN.width
-    weight_grad = tl.zeros((PLAN.rows, PLAN.queries), tl.float32)
-    focus_grad = tl.zeros((PLAN.rows, PLAN.queries if PLAN.coattention else PLAN.depth), tl.float32)
-    mean_terms = tl.zeros((PLAN.queries, PLAN.depth), tl.float32)
+    weight_grad = zeros(PLAN.rows, PLAN.queries)
+    focus_grad = zeros(PLAN.rows, PLAN.queries if PLAN.coattention else PLAN.depth)
+    mean_terms = zeros(PLAN.queries, PLAN.depth)
     for first in range(0, WIDTH, PLAN.depth):
         columns = first + tl.arange(0, PLAN.depth)
         context = load_context(operands, rows, columns, WIDTH)
@@ -148,7 +149,7 @@ def max_pool_backward(
     slot, chunk = split_index(tl.program_id(0), tl.cdiv(PLAN.width, PLAN.columns))
     sample, part = split_index(slot, tl.cdiv(context_len, span))
     columns = chunk * PLAN.columns + tl.arange(0, PLAN.columns)
-    sums = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+    sums = zeros(PLAN.rows, PLAN.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
         rows = select(operands.computed_mask, sample, start, context_len, PLAN.rows)
         sums += _q2c_grad(upstream, rows, columns, load_context(operands, rows, columns, PLAN.width), PLAN)
@@ -168,7 +169,7 @@ def coattention_pool_backward(
 ) -> None:
     """Fill `partial` [B * spans, J, D], with the work divided as in `pool_context`."""
     queries, part, columns = pooling_place(operands, context_len, query_len, span, PLAN)
-    sums = tl.zeros((PLAN.queries, PLAN.columns), tl.float32)
+    sums = zeros(PLAN.queries, PLAN.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
         rows = select(operands.computed_mask, queries.sample, start, context_len, PLAN.rows)
         held = hold(operands.scoring.context, rows, PLAN)
@@ -187,7 +188,7 @@ def mean_weight_grads(
     """Fill `upstream.row_means`. One program for each tile of context rows."""
     sample, tile = split_index(tl.program_id(0), tl.cdiv(context_len, PLAN.rows))
     rows = select(operands.computed_mask, sample, tile * PLAN.rows, context_len, PLAN.rows)
-    mean = tl.zeros((PLAN.rows,), tl.float32)
+    mean = zeros(PLAN.rows)
     for start in range(0, query_len, PLAN.queries):
         queries = select(operands.query_mask, sample, start, query_len, PLAN.queries)
         _, weights = _recompute(operands, saved, rows, queries, (), PLAN)
@@ -211,17 +212,17 @@ def _attended_context_grad(
 ) -> tl.tensor:
     """The tile's share of the context's gradient that does not pass through the scores."""
     WIDTH: tl.constexpr = PLAN.width
-    once = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)  # the terms that are no sum over the query
+    once = zeros(PLAN.rows, PLAN.columns)  # the terms that are no sum over the query
     if PLAN.coattention:
         context_grad = product(focus, load(upstream.pooled, queries, columns, WIDTH).to(focus.dtype), None, PLAN)
     else:
         context_grad = once
         once = focus * _load_pool(upstream.pooled, rows, columns, WIDTH)
     if PLAN.concat:
-        once += load(upstream.outputs.c2q, rows, columns, WIDTH, 0)
+        once += load(upstream.outputs.c2q, rows, columns, WIDTH, 0, 4)
         c2q = product(weights, load(operands.query, queries, columns, WIDTH), None, PLAN)
-        context_grad += c2q * load(upstream.outputs.c2q, rows, columns, WIDTH, 2)
-        on_product = load(upstream.outputs.q2c, rows, columns, WIDTH, 3)
+        context_grad += c2q * load(upstream.outputs.c2q, rows, columns, WIDTH, 2, 4)
+        on_product = load(upstream.outputs.q2c, rows, columns, WIDTH, 3, 4)
         if PLAN.coattention:
             context_grad += product(weights, load(saved.pooled, queries, columns, WIDTH), None, PLAN) * on_product
         else:

@@ -27,6 +27,7 @@ from fastmc._kernels.tiles import (
     store,
     store_entries,
     tanh,
+    zeros,
 )
 
 
@@ -62,7 +63,7 @@ class Layers(NamedTuple):
 class Saved(NamedTuple):
     """Written for the kept facts alone."""
 
-    hidden: View  # [B,T,G]
+    hidden: View | None  # [B,T,G]
     question_match: Any  # float32 [B,T]
     memory_match: Any
 
@@ -97,7 +98,7 @@ def _weight_tile(
 
 @triton.jit
 def _matches(story: Story, rows: Rows, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    with_question = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+    with_question = zeros(PLAN.rows, PLAN.columns)
     with_memory = with_question
     for first in range(0, PLAN.size, PLAN.columns):
         columns = first + tl.arange(0, PLAN.columns)
@@ -121,20 +122,20 @@ def score_facts(
     """One program for each tile of facts."""
     sample, tile = split_index(tl.program_id(0), tl.cdiv(length, PLAN.rows))
     rows = select(mask, sample, tile * PLAN.rows, length, PLAN.rows)
-    result = tl.zeros((PLAN.rows,), tl.float32)
+    result = zeros(PLAN.rows)
     if any_kept(rows):
         if PLAN.features == 5:
             question_match, memory_match = _matches(story, rows, PLAN)
-            if saved is not None:
+            if saved.hidden is not None:
                 store_entries(saved.question_match, rows, question_match)
                 store_entries(saved.memory_match, rows, memory_match)
         for first_unit in range(0, PLAN.units, PLAN.unit_tile):
             units = first_unit + tl.arange(0, PLAN.unit_tile)
-            total = tl.zeros((PLAN.rows, PLAN.unit_tile), tl.float32)
+            total = zeros(PLAN.rows, PLAN.unit_tile)
             for first in range(0, PLAN.size, PLAN.columns):
                 columns = first + tl.arange(0, PLAN.columns)
                 features = _features(story, rows, columns, PLAN)
-                for index in tl.static_range(PLAN.features):
+                for index in tl.static_range(tl.constexpr(PLAN.features)):
                     starts = layers.weight + (index * PLAN.size + columns) * PLAN.units
                     total = product(
                         features[index], load_at(starts, columns < PLAN.size, units, PLAN.units), total, PLAN
@@ -144,7 +145,7 @@ def score_facts(
                 total += question_match[:, None] * load_vector(layers.weight_match, units, PLAN.units)
                 total += memory_match[:, None] * load_vector(layers.weight_match + PLAN.units, units, PLAN.units)
             hidden = tanh(total)
-            if saved is not None:
+            if saved.hidden is not None:
                 store(saved.hidden, rows, units, PLAN.units, hidden)
             result += tl.sum(hidden * load_vector(layers.weight_out, units, PLAN.units), 1)
     store_entries(scores, rows, tl.where(rows.kept, result + tl.load(layers.bias_out), padding_score))
@@ -168,7 +169,7 @@ def output_layer_backward(
     """
     sample, tile = split_index(tl.program_id(0), tl.cdiv(PLAN.units, PLAN.unit_tile))
     units = tile * PLAN.unit_tile + tl.arange(0, PLAN.unit_tile)
-    on_offset = tl.zeros((PLAN.rows, PLAN.unit_tile), tl.float32)
+    on_offset = zeros(PLAN.rows, PLAN.unit_tile)
     on_weight, on_bias, on_question_match, on_memory_match = on_offset, on_offset, on_offset, on_offset
     for start in range(0, length, PLAN.rows):
         rows = select(mask, sample, start, length, PLAN.rows)
@@ -204,14 +205,14 @@ def story_backward(
     sample, tile = split_index(tl.program_id(0), tl.cdiv(SIZE, PLAN.columns))
     columns = tile * PLAN.columns + tl.arange(0, PLAN.columns)
     question, memory = _vector(story.question, sample, columns, SIZE), _vector(story.memory, sample, columns, SIZE)
-    zeros = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
-    on_question, on_memory, on_question_key, on_memory_key = zeros, zeros, zeros, zeros
+    nothing = zeros(PLAN.rows, PLAN.columns)
+    on_question, on_memory, on_question_key, on_memory_key = nothing, nothing, nothing, nothing
     for start in range(0, length, PLAN.rows):
         rows = select(mask, sample, start, length, PLAN.rows)
-        facts_grad = zeros
+        facts_grad = nothing
         if any_kept(rows):
-            times_question, times_memory, from_question, from_memory = zeros, zeros, zeros, zeros
-            question_terms = tl.zeros((PLAN.rows, PLAN.unit_tile), tl.float32)
+            times_question, times_memory, from_question, from_memory = nothing, nothing, nothing, nothing
+            question_terms = zeros(PLAN.rows, PLAN.unit_tile)
             memory_terms = question_terms
             for first in range(0, PLAN.units, PLAN.unit_tile):
                 units = first + tl.arange(0, PLAN.unit_tile)
@@ -259,8 +260,8 @@ def weight_backward(
     part, unit_tile = split_index(rest, tl.cdiv(PLAN.units, PLAN.unit_tile))
     columns = tile * PLAN.columns + tl.arange(0, PLAN.columns)
     units = select(None, part, unit_tile * PLAN.unit_tile, PLAN.units, PLAN.unit_tile)
-    zeros = tl.zeros((PLAN.unit_tile, PLAN.columns), tl.float32)
-    sums = (zeros, zeros, zeros, zeros, zeros)
+    nothing = zeros(PLAN.unit_tile, PLAN.columns)
+    sums = (nothing, nothing, nothing, nothing, nothing)
     tiles = tl.cdiv(length, PLAN.rows)
     for visit in range(0, tl.minimum(group, batch - part * group) * tiles):
         rows = select(mask, part * group + visit // tiles, visit % tiles * PLAN.rows, length, PLAN.rows)
@@ -272,7 +273,7 @@ def weight_backward(
                 product(grad, features[1].to(grad.dtype), sums[1], PLAN),
                 product(grad, features[2].to(grad.dtype), sums[2], PLAN),
                 product(grad, features[3].to(grad.dtype), sums[3], PLAN),
-                product(grad, features[4], sums[4], PLAN) if PLAN.features == 5 else zeros,
+                product(grad, features[4], sums[4], PLAN) if PLAN.features == 5 else nothing,
             )
-    for index in tl.static_range(PLAN.features):
-        store(partial, units, columns, PLAN.size, sums[index], index)
+    for index in tl.static_range(tl.constexpr(PLAN.features)):
+        store(partial, units, columns, PLAN.size, sums[index], index, PLAN.features)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from fastmc._kernels.tiles import View, is_kept, load_at, load_vector, row_start, store_at, tanh
+from fastmc._kernels.tiles import View, is_kept, load_at, load_vector, row_start, store_at, tanh, zeros
 
 FLAGS = tl.constexpr(128)  # positions of a mask in a tile
 
@@ -112,13 +112,19 @@ def load_gate(steps: Steps, samples: Samples, step: tl.tensor) -> Gating:
 
 @triton.jit
 def load_step(
-    view: View, samples: Samples, step: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr, block: tl.tensor = 0
+    view: View,
+    samples: Samples,
+    step: tl.tensor,
+    columns: tl.tensor,
+    PLAN: tl.constexpr,
+    block: tl.tensor = 0,
+    BLOCKS: tl.constexpr = 1,
 ) -> tl.tensor:
     """Float32 [rows, columns]; zeros if `view` is None."""
     if view is None:
-        tile = tl.zeros((PLAN.rows, columns.shape[0]), tl.float32)
+        tile = zeros(PLAN.rows, columns.shape[0])
     else:
-        starts = row_start(view, samples.indices, step, PLAN.size) + block * PLAN.size
+        starts = row_start(view, samples.indices, step, PLAN.size, BLOCKS) + block * PLAN.size
         tile = load_at(starts, samples.exist, columns, PLAN.size).to(tl.float32)
     return tile
 
@@ -132,18 +138,21 @@ def store_step(
     PLAN: tl.constexpr,
     tile: tl.tensor,
     block: tl.tensor = 0,
+    BLOCKS: tl.constexpr = 1,
 ) -> None:
     """Does nothing if `view` is None."""
     if view is not None:
-        starts = row_start(view, samples.indices, step, PLAN.size) + block * PLAN.size
+        starts = row_start(view, samples.indices, step, PLAN.size, BLOCKS) + block * PLAN.size
         store_at(starts, samples.exist, columns, PLAN.size, tile)
 
 
 @triton.jit
-def _load_blocks(view: View, samples: Samples, step: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr) -> Blocks:
-    reset = load_step(view, samples, step, columns, PLAN)
-    update = load_step(view, samples, step, columns, PLAN, 1) if PLAN.blocks == 3 else reset
-    return Blocks(reset, update, load_step(view, samples, step, columns, PLAN, PLAN.blocks - 1))
+def _load_blocks(
+    view: View, samples: Samples, step: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr, BLOCKS: tl.constexpr
+) -> Blocks:
+    reset = load_step(view, samples, step, columns, PLAN, 0, BLOCKS)
+    update = load_step(view, samples, step, columns, PLAN, 1, BLOCKS) if PLAN.blocks == 3 else reset
+    return Blocks(reset, update, load_step(view, samples, step, columns, PLAN, PLAN.blocks - 1, BLOCKS))
 
 
 @triton.jit
@@ -154,13 +163,14 @@ def _store_blocks(
     columns: tl.tensor,
     PLAN: tl.constexpr,
     tiles: Blocks,
-    last: tl.tensor,
+    inner: tl.tensor,
+    BLOCKS: tl.constexpr,
 ) -> None:
-    store_step(view, samples, step, columns, PLAN, tiles.reset)
+    store_step(view, samples, step, columns, PLAN, tiles.reset, 0, BLOCKS)
     if PLAN.blocks == 3:
-        store_step(view, samples, step, columns, PLAN, tiles.update, 1)
-    store_step(view, samples, step, columns, PLAN, tiles.new, PLAN.blocks - 1)
-    store_step(view, samples, step, columns, PLAN, last, PLAN.blocks)
+        store_step(view, samples, step, columns, PLAN, tiles.update, 1, BLOCKS)
+    store_step(view, samples, step, columns, PLAN, tiles.new, PLAN.blocks - 1, BLOCKS)
+    store_step(view, samples, step, columns, PLAN, inner, PLAN.blocks, BLOCKS)
 
 
 @triton.jit
@@ -197,15 +207,15 @@ def step_forward(
     """The next state. Padded steps are computed too, and dropped, so that no load waits for the mask."""
     gate, kept = gating
     bias, inner_bias = biases
-    from_input = _load_blocks(io.projected, samples, step, columns, PLAN)
+    from_input = _load_blocks(io.projected, samples, step, columns, PLAN, PLAN.blocks)
     reset = tl.sigmoid(from_input.reset + bias.reset + from_state.reset)
     update = tl.sigmoid(from_input.update + bias.update + from_state.update)
     inner = from_state.new + inner_bias
     new = tanh(from_input.new + bias.new + reset * inner)
     moved = state + gate.to(tl.float32) * _share(update, PLAN) * (new - state)
 
-    _store_blocks(steps.record, samples, step, columns, PLAN, Blocks(reset, update, new), inner)
-    store_step(steps.record, samples, step, columns, PLAN, tl.where(kept, state, 0.0), PLAN.blocks + 1)
+    _store_blocks(steps.record, samples, step, columns, PLAN, Blocks(reset, update, new), inner, PLAN.blocks + 2)
+    store_step(steps.record, samples, step, columns, PLAN, tl.where(kept, state, 0.0), PLAN.blocks + 1, PLAN.blocks + 2)
     store_step(io.states, samples, step, columns, PLAN, tl.where(kept, moved, 0.0))
     return tl.where(kept, moved, state)
 
@@ -224,9 +234,9 @@ def step_backward(
     """The gradients of the earlier state, not counting the path through u; of u; and of the gate, by column."""
     gate, kept = gating
     gate = gate.to(tl.float32)
-    reset, update, new = _load_blocks(steps.record, samples, step, columns, PLAN)
-    inner = load_step(steps.record, samples, step, columns, PLAN, PLAN.blocks)
-    distance = new - load_step(steps.record, samples, step, columns, PLAN, PLAN.blocks + 1)
+    reset, update, new = _load_blocks(steps.record, samples, step, columns, PLAN, PLAN.blocks + 2)
+    inner = load_step(steps.record, samples, step, columns, PLAN, PLAN.blocks, PLAN.blocks + 2)
+    distance = new - load_step(steps.record, samples, step, columns, PLAN, PLAN.blocks + 1, PLAN.blocks + 2)
     moved_grad = state_grad
     if grads.states is not None:
         moved_grad += load_step(grads.states, samples, step, columns, PLAN)
@@ -239,7 +249,7 @@ def step_backward(
     reset_grad = tl.where(kept, new_grad * inner * reset * (1 - reset), 0.0)
     inner_grad = tl.where(kept, new_grad * reset, 0.0)
     input_grads = Blocks(reset_grad, update_grad, tl.where(kept, new_grad, 0.0))
-    _store_blocks(grads.projected, samples, step, columns, PLAN, input_grads, inner_grad)
+    _store_blocks(grads.projected, samples, step, columns, PLAN, input_grads, inner_grad, PLAN.blocks + 1)
     return (
         tl.where(kept, moved_grad - taken, state_grad),
         Blocks(reset_grad, update_grad, inner_grad),
@@ -257,17 +267,26 @@ def clear_forward(
     steps: Steps, io: Forward, samples: Samples, end: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr
 ) -> None:
     """Write the zeros of the steps that did not run."""
-    zeros = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+    nothing = zeros(PLAN.rows, PLAN.columns)
     for step in range(end, samples.length):
-        store_step(steps.record, samples, step, columns, PLAN, zeros, PLAN.blocks + 1)
-        store_step(io.states, samples, step, columns, PLAN, zeros)
+        store_step(steps.record, samples, step, columns, PLAN, nothing, PLAN.blocks + 1, PLAN.blocks + 2)
+        store_step(io.states, samples, step, columns, PLAN, nothing)
 
 
 @triton.jit
 def clear_backward(grads: Backward, samples: Samples, end: tl.tensor, PLAN: tl.constexpr) -> None:
-    zeros = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+    nothing = zeros(PLAN.rows, PLAN.columns)
     for step in range(end, samples.length):
         tl.store(grads.gate + samples.indices * samples.length + step, 0.0, samples.exist)
         for first in range(0, PLAN.size, PLAN.columns):
             columns = first + tl.arange(0, PLAN.columns)
-            _store_blocks(grads.projected, samples, step, columns, PLAN, Blocks(zeros, zeros, zeros), zeros)
+            _store_blocks(
+                grads.projected,
+                samples,
+                step,
+                columns,
+                PLAN,
+                Blocks(nothing, nothing, nothing),
+                nothing,
+                PLAN.blocks + 1,
+            )

@@ -36,9 +36,12 @@ def _load_matrix(weight: tl.tensor, dtype: tl.constexpr, TRANSPOSE: tl.constexpr
     indices = tl.arange(0, PLAN.columns)
     if PLAN.rows == 1:
         # [strips, H, depth]: the long sum over strips stays within a thread, and the rest within a few lanes.
-        strips = tl.arange(0, PLAN.columns // PLAN.depth)[:, None, None]
-        outputs, inputs = indices[None, :, None], strips * PLAN.depth + tl.arange(0, PLAN.depth)[None, None, :]
+        # It is loaded as a matrix, whose layout is the same in every version of Triton.
+        STRIPS: tl.constexpr = PLAN.columns // PLAN.depth
+        lines = tl.arange(0, STRIPS * PLAN.columns)[:, None]
+        outputs, inputs = lines % PLAN.columns, lines // PLAN.columns * PLAN.depth + tl.arange(0, PLAN.depth)[None, :]
         matrix = tl.load(weight + outputs * PLAN.size + inputs, (outputs < PLAN.size) & (inputs < PLAN.size), other=0.0)
+        matrix = tl.reshape(matrix, (STRIPS, indices.shape[0], inputs.shape[1]))
     else:
         matrix = load_at(weight + indices * PLAN.size, indices < PLAN.size, indices, PLAN.size).to(dtype)
         if TRANSPOSE:
@@ -57,7 +60,7 @@ def _load_weights(weight: tl.tensor, dtype: tl.constexpr, TRANSPOSE: tl.constexp
 @triton.jit
 def _times(vectors: tl.tensor, matrix: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.rows == 1:
-        terms = matrix * tl.reshape(vectors, (PLAN.columns // PLAN.depth, 1, PLAN.depth))
+        terms = matrix * tl.reshape(vectors, (matrix.shape[0], 1, matrix.shape[2]))
         result = tl.sum(tl.sum(terms, 0), 1)[None, :]
     else:
         result = product(vectors, matrix, None, PLAN)

@@ -25,7 +25,7 @@ from fastmc._kernels.gated_gru_cell import (
     store_gate_grad,
     store_step,
 )
-from fastmc._kernels.tiles import View, load_at, product
+from fastmc._kernels.tiles import View, load_at, product, zeros
 
 
 @triton.jit
@@ -64,7 +64,7 @@ def streamed_forward(
         gating, half = load_gate(steps, samples, step), step % 2
         for first in tl.range(0, PLAN.size, PLAN.columns, num_stages=1):
             columns = first + tl.arange(0, PLAN.columns)
-            reset = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+            reset = zeros(PLAN.rows, PLAN.columns)
             update, new = reset, reset
             for start in range(0, PLAN.size, PLAN.depth):
                 inputs = start + tl.arange(0, PLAN.depth)
@@ -93,7 +93,7 @@ def streamed_backward(
     for done in tl.range(0, end, num_stages=1):
         step = end - 1 - done
         gating = load_gate(steps, samples, step)
-        gate_grad = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+        gate_grad = zeros(PLAN.rows, PLAN.columns)
         for first in range(0, PLAN.size, PLAN.columns):
             columns = first + tl.arange(0, PLAN.columns)
             state_grad = load_step(scratch, samples, 0, columns, PLAN)
@@ -105,12 +105,20 @@ def streamed_backward(
 
         for first in tl.range(0, PLAN.size, PLAN.columns, num_stages=1):
             columns = first + tl.arange(0, PLAN.columns)
-            total = tl.zeros((PLAN.rows, PLAN.columns), tl.float32)
+            total = zeros(PLAN.rows, PLAN.columns)
             for start in range(0, PLAN.size, PLAN.depth):
                 inputs = start + tl.arange(0, PLAN.depth)
-                for block in tl.static_range(PLAN.blocks):
+                for block in tl.static_range(tl.constexpr(PLAN.blocks)):
                     # The gradient of u_n is stored one block after that of x_n.
-                    some = load_step(grads.projected, samples, step, inputs, PLAN, block + (block + 1) // PLAN.blocks)
+                    some = load_step(
+                        grads.projected,
+                        samples,
+                        step,
+                        inputs,
+                        PLAN,
+                        block + (block + 1) // PLAN.blocks,
+                        PLAN.blocks + 1,
+                    )
                     total = _add_product(some, weight, block, inputs, columns, total, PLAN)
             store_step(scratch, samples, 0, columns, PLAN, total + load_step(scratch, samples, 1, columns, PLAN))
         tl.debug_barrier()

@@ -13,12 +13,12 @@ STRIDE_SCALE = tl.constexpr(16)
 class View(NamedTuple):
     """A tensor [samples, rows, blocks * width], in which each sample is contiguous.
 
-    Its address is a multiple of 16 bytes, and the samples' stride is a multiple of gcd(width, 8).
+    Its address is a multiple of 16 bytes, and the samples' stride is a multiple of gcd(width, 8). The rows'
+    stride is known at compile time, so one pointer serves all the rows that a thread touches.
     """
 
     data: Any
     sample_stride: Any  # times STRIDE_SCALE
-    row_stride: Any  # a constexpr, so that one pointer serves all the rows that a thread touches
 
 
 class Rows(NamedTuple):
@@ -29,6 +29,12 @@ class Rows(NamedTuple):
     positions: Any  # [R], counting from `start`
     kept: Any  # [R]
     length: Any
+
+
+@triton.jit
+def zeros(ROWS: tl.constexpr, COLUMNS: tl.constexpr = None) -> tl.tensor:
+    """Float32. Triton 3.6 takes a plan's fields as arguments, but not in a tuple."""
+    return tl.zeros((ROWS,) if COLUMNS is None else (ROWS, COLUMNS), tl.float32)
 
 
 @triton.jit
@@ -68,17 +74,19 @@ def any_kept(rows: Rows) -> tl.tensor:
 
 
 @triton.jit
-def row_start(view: View, sample: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def row_start(
+    view: View, sample: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr = 1
+) -> tl.tensor:
     # Dividing and multiplying shows the compiler the alignment, which gives vector loads.
     ALIGN: tl.constexpr = (WIDTH | 8) & -(WIDTH | 8)
     sample_stride = (view.sample_stride // (STRIDE_SCALE * ALIGN)).to(tl.int64)
-    return view.data + (sample * sample_stride * ALIGN + tl.cast(position, tl.int64) * view.row_stride)
+    return view.data + (sample * sample_stride * ALIGN + tl.cast(position, tl.int64) * (BLOCKS * WIDTH))
 
 
 @triton.jit
-def _row_starts(view: View, rows: Rows, WIDTH: tl.constexpr, block: tl.tensor) -> tl.tensor:
-    first = row_start(view, rows.sample, rows.start, WIDTH) + block * WIDTH
-    return first + tl.arange(0, rows.positions.shape[0]) * view.row_stride
+def _row_starts(view: View, rows: Rows, WIDTH: tl.constexpr, block: tl.tensor, BLOCKS: tl.constexpr) -> tl.tensor:
+    first = row_start(view, rows.sample, rows.start, WIDTH, BLOCKS) + block * WIDTH
+    return first + tl.arange(0, rows.positions.shape[0]) * (BLOCKS * WIDTH)
 
 
 @triton.jit
@@ -98,15 +106,23 @@ def store_at(starts: tl.tensor, wanted: tl.tensor, columns: tl.tensor, WIDTH: tl
 
 
 @triton.jit
-def load(view: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, block: tl.tensor = 0) -> tl.tensor:
-    return load_at(_row_starts(view, rows, WIDTH, block), rows.kept, columns, WIDTH)
+def load(
+    view: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, block: tl.tensor = 0, BLOCKS: tl.constexpr = 1
+) -> tl.tensor:
+    return load_at(_row_starts(view, rows, WIDTH, block, BLOCKS), rows.kept, columns, WIDTH)
 
 
 @triton.jit
 def store(
-    view: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor, block: tl.tensor = 0
+    view: View,
+    rows: Rows,
+    columns: tl.tensor,
+    WIDTH: tl.constexpr,
+    tile: tl.tensor,
+    block: tl.tensor = 0,
+    BLOCKS: tl.constexpr = 1,
 ) -> None:
-    starts = _row_starts(view, rows, WIDTH, block)
+    starts = _row_starts(view, rows, WIDTH, block, BLOCKS)
     store_at(starts, rows.positions < rows.length, columns, WIDTH, tile)
 
 
@@ -115,7 +131,7 @@ def accumulate(
     view: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor, started: tl.tensor
 ) -> None:
     """Store `tile`, or once `started` add it. The rows must be this program's alone, with a barrier between visits."""
-    starts, exists = _row_starts(view, rows, WIDTH, 0), rows.positions < rows.length
+    starts, exists = _row_starts(view, rows, WIDTH, 0, 1), rows.positions < rows.length
     if started:
         tile += load_at(starts, exists, columns, WIDTH)
     store_at(starts, exists, columns, WIDTH, tile)

@@ -25,6 +25,7 @@ from fastmc._kernels.tiles import (
     split_index,
     store,
     store_entries,
+    zeros,
 )
 
 KEY_GROUP = tl.constexpr(32)  # keys are padded to a multiple of this, so that their rows are aligned
@@ -82,15 +83,14 @@ def make_keys(
     WIDTH: tl.constexpr = PLAN.width
     sample, group = split_index(tl.program_id(0), query_len // KEY_GROUP + 1)
     queries = select(mask, sample, group * KEY_GROUP, query_len, KEY_GROUP)
-    products = tl.zeros((KEY_GROUP, PLAN.columns), tl.float32)
+    products = zeros(KEY_GROUP, PLAN.columns)
     for first in range(0, WIDTH, PLAN.columns):
         columns = first + tl.arange(0, PLAN.columns)
         query = load(source.query, queries, columns, WIDTH)
         products += query * load_vector(source.weight + WIDTH, columns, WIDTH)
-        key = query * load_vector(source.weight + 2 * WIDTH, columns, WIDTH) + load_vector(
-            source.weight, columns, WIDTH
-        )
-        for block in tl.static_range(PLAN.key_blocks):
+        key = query * load_vector(source.weight + 2 * WIDTH, columns, WIDTH)
+        key += load_vector(source.weight, columns, WIDTH)
+        for block in tl.static_range(tl.constexpr(PLAN.key_blocks)):
             rounded = key.to(query.dtype)
             addresses = _key_rows(keys, queries, columns, block, PLAN)[None, :] + queries.positions[:, None]
             tl.store(addresses, rounded, (columns < WIDTH)[None, :])
@@ -102,7 +102,7 @@ def make_keys(
 def hold(context: View, rows: Rows, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]:
     """Tiles of the rows, to be read once and kept in registers."""
     held = ()
-    for index in tl.static_range(PLAN.held):
+    for index in tl.static_range(tl.constexpr(PLAN.held)):
         held += (load(context, rows, index * PLAN.depth + tl.arange(0, PLAN.depth), PLAN.width),)
     return held
 
@@ -111,7 +111,7 @@ def hold(context: View, rows: Rows, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]
 def _load_keys(keys: tl.tensor, queries: Rows, first: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]:
     """[depth, queries] of each block."""
     columns, tiles = first + tl.arange(0, PLAN.depth), ()
-    for block in tl.static_range(PLAN.key_blocks):
+    for block in tl.static_range(tl.constexpr(PLAN.key_blocks)):
         addresses = _key_rows(keys, queries, columns, block, PLAN)[:, None] + queries.positions[None, :]
         tiles += (tl.load(addresses, (columns < PLAN.width)[:, None], other=0.0),)
     return tiles
@@ -120,18 +120,20 @@ def _load_keys(keys: tl.tensor, queries: Rows, first: tl.tensor, PLAN: tl.conste
 @triton.jit
 def score_tile(scoring: Scoring, rows: Rows, queries: Rows, held: tl.tuple, PLAN: tl.constexpr) -> tl.tensor:
     """Float32 [rows, queries]. `held` comes from `hold`."""
-    scores = tl.zeros((PLAN.rows, PLAN.queries), tl.float32)
+    scores = zeros(PLAN.rows, PLAN.queries)
     if PLAN.held:
         keys = ()
-        for index in tl.static_range(PLAN.held):  # all loads set out before the first product waits for one
+        for index in tl.static_range(
+            tl.constexpr(PLAN.held)
+        ):  # all loads set out before the first product waits for one
             keys += _load_keys(scoring.keys, queries, index * PLAN.depth, PLAN)
-        for index in tl.static_range(PLAN.held * PLAN.key_blocks):
+        for index in tl.static_range(tl.constexpr(PLAN.held * PLAN.key_blocks)):
             scores = product(held[index // PLAN.key_blocks], keys[index], scores, PLAN)
     else:
         for first in range(0, PLAN.width, PLAN.depth):
             context = load(scoring.context, rows, first + tl.arange(0, PLAN.depth), PLAN.width)
             keys = _load_keys(scoring.keys, queries, first, PLAN)
-            for block in tl.static_range(PLAN.key_blocks):
+            for block in tl.static_range(tl.constexpr(PLAN.key_blocks)):
                 scores = product(context, keys[block], scores, PLAN)
     return scores + load_entries(scoring.terms, queries)[None, :]
 
@@ -260,7 +262,7 @@ def keys_backward(
     sample, tile = split_index(slot, tl.cdiv(query_len, PLAN.queries))
     queries = select(mask, sample, tile * PLAN.queries, query_len, PLAN.queries)
     columns = chunk * PLAN.columns + tl.arange(0, PLAN.columns)
-    key_grad, term_grad = tl.zeros((PLAN.queries, PLAN.columns), tl.float32), tl.zeros((PLAN.queries,), tl.float32)
+    key_grad, term_grad = zeros(PLAN.queries, PLAN.columns), zeros(PLAN.queries)
     grad = key_grad
     for part in tl.range(0, spans, num_stages=3):
         theirs = of_sample(queries, queries.sample * spans + part)

@@ -13,4 +13,4 @@ def targets():
     from tests.targets import triton_interpreter
 
     triton_interpreter.harden()
-    return [Target("triton", "triton", simulated=True)]
+    return [Target("triton", "triton")]

@@ -76,13 +76,13 @@ def allocate_saved(call: GateScores) -> list[Tensor]:
 
 
 def _saved(tensors: Sequence[Tensor]) -> Saved:
-    return Saved(view(tensors[0]), *(tensors[1:] or (None, None)))
+    return Saved(view(tensors[0]) if tensors else None, *(tensors[1:] or (None, None)))
 
 
 def forward(call: GateScores, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
     [scores], (configs, story, layers) = outputs, _prepare(call, transpose=True)
     batch, length = scores.shape
-    args = story, layers, dense(call.mask), _saved(saved) if saved else None, scores, PADDING_SCORE, length
+    args = story, layers, dense(call.mask), _saved(saved), scores, PADDING_SCORE, length
     launch(score_facts, batch * cdiv(length, configs.forward.plan.rows), scores.device, configs.forward, *args)
 
 

@@ -35,17 +35,17 @@ _LARGEST_RESIDENT = 128
 def _config(size: int, kind: str, mode: str, shared_memory: int) -> tuple[Config, bool]:
     """The configuration, and whether the weights are resident."""
     cell = functools.partial(Plan, size, precision(kind), mode, 2 if mode == "agru" else 3)
+    roomy = shared_memory >= 160 * 1024
+    columns = tile_for(size, _LARGEST_RESIDENT)
     if size <= _LARGEST_RESIDENT:
-        columns = tile_for(size, _LARGEST_RESIDENT)
-        warps = max(1, columns // 16)
-        if kind == "ieee" or (kind == "tf32" and columns > 64):
-            return Config(cell(1, columns, 16 if size <= 96 else 32), warps, 2, ALL_REGISTERS), True
-        return Config(cell(16, columns, columns), warps, 2, ALL_REGISTERS), True
+        # For tensor cores the weights stay in shared memory, beside the tiles of the coming steps.
+        if kind != "ieee" and columns <= {"half": 64, "tf32": 32}[kind] * (2 if roomy else 1):
+            return Config(cell(16, columns, columns), columns // 16, 2, ALL_REGISTERS), True
+        if kind != "half":
+            return Config(cell(1, columns, 16 if size <= 96 else 32), columns // 16, 2, ALL_REGISTERS), True
     if kind == "ieee":
-        return Config(cell(4, 128, 16), 4, 3), False
-    return Config(
-        cell(16, 128, 64 if kind == "half" and shared_memory > 128 * 1024 else 16), 8, 3, ALL_REGISTERS
-    ), False
+        return Config(cell(4, columns, 16), 4, 3, ALL_REGISTERS), False
+    return Config(cell(16, columns, 64 if kind == "half" and roomy else 16), 8, 3, ALL_REGISTERS), False
 
 
 def _run(call: GatedGRU, steps: Steps, tensors: Forward | Backward) -> None:

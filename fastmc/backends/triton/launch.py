@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
 from fastmc._kernels.tiles import STRIDE_SCALE, View
@@ -15,7 +14,6 @@ ALL_REGISTERS = 255
 _STRIDE_SCALE: int = STRIDE_SCALE.value
 _H100_SHARED_MEMORY = 227 * 1024
 _UNCHANGED = nullcontext()
-_constant = functools.cache(tl.constexpr)
 
 
 class Config(NamedTuple):
@@ -58,7 +56,7 @@ def tile_for(width: int, limit: int) -> int:
 
 def view(x: Tensor) -> View:
     """`x` [B,T,*] or [B,*], which must be laid out as a `View` is. A fresh tensor is."""
-    return View(x, x.stride(0) * _STRIDE_SCALE, _constant(x.shape[-1]))
+    return View(x, x.stride(0) * _STRIDE_SCALE)
 
 
 def _fits_a_view(x: Tensor, width: int) -> bool:

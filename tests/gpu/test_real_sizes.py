@@ -1,0 +1,46 @@
+"""Sizes that are too slow to simulate, and that reach each tiling, against float64."""
+
+import pytest
+import torch
+
+from fastmc import masked_attention
+from tests.ops.checking import agrees, holes
+from tests.ops.examples import example
+from tests.ops.test_masked_attention import operands
+
+each_arithmetic = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+attention = pytest.mark.parametrize("op", ["masked_attention"])
+
+
+@each_arithmetic
+@pytest.mark.parametrize(
+    ("op", "sizes", "options"),
+    [
+        ("trilinear_similarity", (60, 400, 30, 200), {}),
+        *(("bi_attention", (16, 400, short, 200), {"mode": "max"}) for short in (30, 50, 150)),
+        *(("bi_attention", (300, 200, short, 128), {"mode": "coattention"}) for short in (30, 50, 150)),
+        *(("gated_gru", (40, 70, 0, size), {"return_states": True}) for size in (36, 80, 128, 200, 1024)),
+        ("gate_scores", (128, 70, 0, 80), {}),
+    ],
+    ids=str,
+)
+def test_flow_ops(card, op, sizes, options, dtype):
+    function, args, masks = example(op, *sizes)
+    agrees(card, function, *args, **masks, **options, dtype=dtype)
+
+
+@attention
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
+@pytest.mark.parametrize("width", [64, 128])
+def test_long_causal_attention_that_fills_the_card(card, op, width, dtype):
+    args = *operands(8, 8, 640, 640, width), None, 0.1, True
+    agrees(card, masked_attention, *args, key_mask=holes(8, 640), dtype=dtype)
+
+
+@attention
+@each_arithmetic
+@pytest.mark.parametrize("width", [32, 64, 128, 256])
+@pytest.mark.parametrize("rows", [2, 67], ids=["decoding", "training"])
+def test_attention_at_each_head_size(card, op, rows, width, dtype):
+    options = {"key_mask": holes(3, 530), "is_causal": True, "align": "bottom_right"}
+    agrees(card, masked_attention, *operands(3, 2, rows, 530, width), **options, dtype=dtype)

@@ -1,0 +1,107 @@
+"""What the compiler makes of each kernel, through the real launch path.
+
+FASTMC_ALL_KERNELS=1 takes every call on every architecture in every precision, and not a sample of the unusual ones.
+"""
+
+import os
+import re
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.triton_backend.calls import COATTENTION, DTYPES, MAX, Call, other_calls, usual_calls
+
+ARCHITECTURES = (80, 86, 90)
+WITHOUT_PRODUCTS = {"make_keys", "keys_backward", "merge_pools", "max_pool_backward", "output_layer_backward"}
+
+
+def cases():
+    if os.environ.get("FASTMC_ALL_KERNELS"):
+        calls = [call for precision in DTYPES for call in (*usual_calls(precision), *other_calls(precision))]
+        return [(call, arch) for call in calls for arch in ARCHITECTURES]
+    usual = [(call, arch) for call in usual_calls("bfloat16") for arch in ARCHITECTURES]
+    usual += [(call, ARCHITECTURES[index % 3]) for index, call in enumerate(usual_calls("float32"))]
+    return [
+        *usual,
+        (Call("bi_attention", 128, "tf32", MAX), 90),
+        (Call("gated_gru", 36, "tf32"), 86),
+        (Call("gated_gru", 80, "float16", (("mode", "agru"), ("return_states", True))), 80),
+    ]
+
+
+def tile_loads(launch):
+    """For each load of a tile with several rows and columns: the adjacent bytes that a thread takes from it."""
+    ir = launch.compiled.asm["ttgir"]
+    layouts = dict(re.findall(r"^(#blocked\d*) = .*?sizePerThread = \[([\d, ]+)\]", ir, re.MULTILINE))
+    pattern = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<([\dx]+)x!tt\.ptr<b?f(\d+)>, (#\w+)>"
+    for shape, bits, layout in re.findall(pattern, ir):
+        if sum(int(size) > 1 for size in shape.split("x")) > 1:
+            yield max(map(int, layouts.get(layout, "1").split(","))) * int(bits) // 8
+
+
+def check_vector_loads(launch, call):
+    if call.width % 4:
+        return
+    assert re.search(r"ld\.global\S*\.v[24]\.|cp\.async\.c[ag]\S* .*, 0x(8|10)\b", launch.ptx), launch.name
+    # Rows of [B,T,J] have no alignment, so that tensor alone is read by element.
+    reads_pairs = launch.name == "similarity_backward" or ("need_weights", True) in call.options
+    narrow = [size for size in tile_loads(launch) if size < 4 or (size == 4 and call.precision in ("float32", "tf32"))]
+    assert len(narrow) <= reads_pairs, f"{launch.name} loads tiles by element"
+
+
+@pytest.mark.parametrize(("call", "arch"), cases(), ids=str)
+def test_kernels_fit_the_card_and_use_it_well(card, call, arch):
+    # The stand-in driver reports the card's shared memory, so Triton itself refuses a kernel that needs more.
+    with card(arch, tf32=call.precision == "tf32") as launches:
+        call.train()
+    assert len(launches) >= 2
+    assert {launch.name: launch.resources.stack for launch in launches if launch.resources.stack} == {}
+    for launch in launches:
+        check_vector_loads(launch, call)
+        # Reusing a kernel for the next length is only right if it assumes nothing about this one.
+        assert not re.search(r"%(\w+_len|length|batch|spans?): i32 {tt.divisibility", launch.compiled.asm["ttir"])
+        assert not re.search(r"\b(atom|red)\.", launch.ptx), launch.name
+        products = set(re.findall(r"\bw?g?mma\.\S*?\.(bf16|f16|tf32)\b", launch.ptx))
+        if launch.name in WITHOUT_PRODUCTS or launch.plan.rows == 1 or call.precision == "float32":
+            assert not products, launch.name
+        else:
+            assert products == {{"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}[call.precision]}, launch.name
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        Call("trilinear_similarity", 128, "bfloat16"),
+        Call("bi_attention", 128, "bfloat16", MAX),
+        Call("bi_attention", 128, "bfloat16", COATTENTION),
+        Call("gated_gru", 36, "bfloat16"),
+        Call("gated_gru", 512, "bfloat16"),
+        Call("gate_scores", 36, "bfloat16"),
+    ],
+    ids=str,
+)
+def test_lengths_to_300_compile_each_kernel_at_most_four_times(card, call):
+    sizes = [(1 + length % 3, length, length * 7 % 300 + 1) for length in range(1, 301)]
+    with card(90) as launches:
+        for batch, long, short in [(1, 1, 1), (16, 16, 16), *sizes]:
+            call._replace(long=long, short=short).train(batch)
+    compilations = Counter(name for name, _ in {(launch.name, launch.compiled.hash) for launch in launches})
+    assert len(launches) >= 600
+    assert max(compilations.values()) <= (4 if call.op in ("trilinear_similarity", "bi_attention") else 1), compilations
+
+
+@pytest.mark.parametrize("op", ["gated_gru", "gate_scores"])
+def test_launches_do_not_grow_with_the_number_of_facts(card, op):
+    for length in (2, 200):
+        with card(90) as launches:
+            Call(op, 80, "bfloat16", long=length).train()
+        assert len(launches) == {"gated_gru": 2, "gate_scores": 4}[op]
+
+
+def test_inference_kernels_compile(card):
+    calls = [Call("bi_attention", 128, "bfloat16", mode) for mode in (MAX, COATTENTION)]
+    with card(90) as launches, torch.no_grad():
+        for call in (*calls, Call("gated_gru", 36, "float32"), Call("gate_scores", 36, "bfloat16")):
+            call.forward()
+    assert [launch.resources.stack for launch in launches] == [0] * 9
