@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpretedFunction, InterpreterBuilder, TensorHandle
 
+from fastmc.backends.triton import launch
 from tests.targets.triton_memory import KernelFault, Memory
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
@@ -61,6 +62,7 @@ def repair_arithmetic():
         return original(self, widened(left), widened(right), *rest)
 
     InterpreterBuilder.get_bf16 = lambda self, value: to_bfloat16([value])
+    launch.BFLOAT16_WORKS = True
 
     @wraps(interpreter, "_patch_lang_tensor")
     def _(original, tensor, scope):

@@ -72,6 +72,7 @@ def _configs(
     backward = tiles(64, 32, 32, 4 if hopper and queries == 32 else 8)
     if width > 256 or queries > 32 or scored_apart:
         return _Configs(tiles(64, 64, 64, 4), pool, stream, backward)
+    # Each kernel reads the context once, and keeps it in registers.
     return _Configs(tiles(64, 64, 64, 4, hold=True), tiles(32, 256, 256, 8, hold=True), stream, backward)
 
 
@@ -128,49 +129,41 @@ def _pooling_grid(call: BiAttention, plan: Plan) -> tuple[int, int, int]:
     return span, cdiv(length, span), others * cdiv(length, span)
 
 
+def _forward_max(call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, kept: Saved) -> None:
+    (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
+    tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
+    partial = _partial_pools(call.context, batch * tiles)
+    launch(attend, batch * tiles, device, configs.attend, operands, results, kept, partial, context_len, query_len)
+    span = span_for(context_len, _POOLING_SPAN, max(batch * chunks, 8))  # few, as each reads all partial pools
+    args = operands, results.q2c, kept, partial, context_len, 1, tiles, span
+    launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
+
+
+def _forward_coattention(
+    call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, kept: Saved
+) -> None:
+    (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
+    if kept.pooled is None:
+        kept = kept._replace(pooled=view(call.query.new_empty(call.query.shape)))
+    span, spans, programs = _pooling_grid(call, configs.pool.plan)
+    partial = _partial_pools(call.context, batch * query_len * spans)
+    launch(pool_context, programs, device, configs.pool, operands, partial, context_len, query_len, span)
+    programs = batch * query_len * cdiv(width, configs.stream.plan.columns)
+    launch(merge_pools, programs, device, configs.stream, None, None, kept, partial, 1, query_len, spans, 1)
+    programs = batch * cdiv(context_len, configs.attend.plan.rows)
+    launch(attend, programs, device, configs.attend, operands, results, kept, None, context_len, query_len)
+
+
 def forward(call: BiAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    context, device = call.context, call.context.device
-    (batch, context_len, width), query_len = context.shape, call.query.shape[1]
-    if batch * context_len == 0:
+    if call.context.numel() == 0:
         return
     configs, keys = _configs_for(call), saved[:2] or _allocate_keys(call)
     operands, source = _operands(call, keys)
     scoring.fill_keys(source, operands.query_mask, *keys)
-    results = Outputs(
-        view(outputs[0]), view(outputs[0 if call.concat else 1]), outputs[-1] if call.need_weights else None
-    )
-    kept = _saved(saved) if saved else Saved(None, None, None, None)
-    tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
-    lengths = context_len, query_len
-
-    if call.mode == "max":
-        partial = _partial_pools(context, batch * tiles)
-        launch(attend, batch * tiles, device, configs.attend, operands, results, kept, partial, *lengths)
-        span = span_for(context_len, _POOLING_SPAN, max(batch * chunks, 8))  # every span reads all partial pools
-        args = operands, results.q2c, kept, partial, context_len, 1, tiles, span
-        launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
-        return
-
-    if not saved:
-        kept = kept._replace(pooled=view(context.new_empty(call.query.shape)))
-    span, spans, programs = _pooling_grid(call, configs.pool.plan)
-    partial = _partial_pools(context, batch * query_len * spans)
-    launch(pool_context, programs, device, configs.pool, operands, partial, *lengths, span)
-    launch(
-        merge_pools,
-        batch * query_len * chunks,
-        device,
-        configs.stream,
-        None,
-        None,
-        kept,
-        partial,
-        1,
-        query_len,
-        spans,
-        1,
-    )
-    launch(attend, batch * tiles, device, configs.attend, operands, results, kept, None, *lengths)
+    c2q, q2c = view(outputs[0]), view(outputs[0 if call.concat else 1])
+    results = Outputs(c2q, q2c, outputs[-1] if call.need_weights else None)
+    run = _forward_max if call.mode == "max" else _forward_coattention
+    run(call, configs, operands, results, _saved(saved) if saved else Saved(None, None, None, None))
 
 
 def _output_grads(call: BiAttention, output_grads: Sequence[Tensor | None]) -> Outputs:

@@ -6,11 +6,13 @@ from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
 from fastmc._kernels.tiles import STRIDE_SCALE, View
 
 ALL_REGISTERS = 255
+BFLOAT16_WORKS = not triton.knobs.runtime.interpret
 _STRIDE_SCALE: int = STRIDE_SCALE.value
 _H100_SHARED_MEMORY = 227 * 1024
 _UNCHANGED = nullcontext()
@@ -30,11 +32,13 @@ def shared_memory(device: torch.device) -> int:
     """Bytes that one program may use. The interpreter takes an H100's tiles."""
     if device.type != "cuda":
         return _H100_SHARED_MEMORY
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
 def arithmetic(dtype: torch.dtype) -> str:
     """How products are taken: "half", "tf32" or "ieee"."""
+    if dtype == torch.bfloat16 and not BFLOAT16_WORKS:
+        raise ValueError("Triton's interpreter gives wrong numbers in bfloat16: use float32 or float16 there")
     if dtype != torch.float32:
         return "half"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
