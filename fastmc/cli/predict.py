@@ -89,4 +89,5 @@ def _note_unread(texts: list[str], limit: int, unit: str, vocabulary: Vocabulary
 
 
 def _show(args: argparse.Namespace, text: str, details: dict[str, Any]) -> None:
-    print(json.dumps(details) if args.json else printable(text))
+    line, encoding = json.dumps(details) if args.json else printable(text), sys.stdout.encoding or "utf-8"
+    print(line.encode(encoding, "backslashreplace").decode(encoding))

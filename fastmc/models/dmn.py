@@ -117,7 +117,7 @@ class DMN(torch.nn.Module):
         for bias, shift in ((story["bias_ih_l0"], -2), (story["bias_ih_l0_reverse"], -2), (question["bias_ih_l0"], 2)):
             bias[keep] += shift
         memory.gate_hidden.weight.mul_(0.3).diagonal().add_(1)
-        memory.gate_out.weight.fill_(3.5 / size**0.5)
+        memory.gate_out.weight.fill_(0.5 * size**-0.5)
 
     def _read_words(self, story: Tensor) -> tuple[Tensor, Tensor]:
         """One GRU over all the words. A fact is its state at a sentence's end, or at each word of a lone sentence."""

@@ -73,7 +73,7 @@ def save(
         "format": FORMAT,
         "fastmc": __version__,
         "model": recipe.name,
-        "files": files,
+        "files": dict(sorted(files.items())),
         "settings": dataclasses.asdict(recipe.settings),
         "sizes": recipe.sizes,
         "progress": vars(progress),
@@ -81,6 +81,11 @@ def save(
     }
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())
     write_atomically(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+    prune(folder, files)
+
+
+def prune(folder: Path, files: Mapping[str, str]) -> None:
+    """Delete the tensor files of earlier, or unfinished, checkpoints."""
     for path in _tensor_files(folder):
         if path.name not in files.values():
             path.unlink()

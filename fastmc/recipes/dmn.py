@@ -23,6 +23,7 @@ class DMNSettings(Settings):
     variant: str = setting("the original network or its successor", choices=("dmn", "dmn+"))
     supervised: bool = setting("train the gates on the supporting facts, with an end-of-passes fact")
     passes: int = setting("the most passes over the facts", low=1, high=100)
+    gate_gain: float = setting("how sharp dmn+'s gates start: more learns sooner, but amplifies rounding", high=100)
     max_facts: int = setting("read only a story's last sentences", low=1)
     stop_at: float = setting("stop once validation accuracy reaches this; above 100 never does")
 
@@ -42,6 +43,7 @@ PUBLISHED = DMNSettings(
     variant="dmn+",
     supervised=False,
     passes=3,
+    gate_gain=0.5,
     max_facts=70,
     stop_at=100.0,
 )
@@ -55,6 +57,7 @@ SMALL = dataclasses.replace(
     averaging=0.98,
     dropout=0.05,
     epochs=100,
+    gate_gain=3.5,
     stop_at=98.5,
 )
 
@@ -102,7 +105,10 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
             "words": [PADDING, UNKNOWN, *most_common(word for sentence in sentences for word in words(sentence))],
             "answers": [PADDING, UNKNOWN, *most_common(fold(word) for story in examples for word in story.answer)],
         }
-        return cls(settings, vocabularies, {"answer_length": max(len(story.answer) for story in examples)})
+        recipe = cls(settings, vocabularies, {"answer_length": max(len(story.answer) for story in examples)})
+        if settings.variant == "dmn+":
+            torch.nn.init.constant_(recipe.model.memory.gate_out.weight, settings.gate_gain / settings.hidden_size**0.5)
+        return recipe
 
     def encode(self, example: Story) -> Encoded:
         dropped = max(0, len(example.facts) - self.settings.max_facts)

@@ -10,6 +10,7 @@ from fastmc.recipes.readers.squad import Question
 PEOPLE = ("Mary", "John", "Sandra", "Daniel")
 PLACES = ("kitchen", "garden", "office", "hallway", "bedroom", "cellar")
 MOVES = ("went", "moved", "walked", "ran")
+SMALL_TALK = ("Hello.", "How are you?", "It is cold today.", "Thank you.")
 
 
 def stories(count: int = 4000, seed: int = 0) -> list[Story]:
@@ -23,12 +24,15 @@ def stories(count: int = 4000, seed: int = 0) -> list[Story]:
     return result
 
 
-def dialogues(count: int = 12_000, seed: int = 0) -> list[Exchange]:
-    """The same stories as turns, answered in a sentence."""
-    return [
-        Exchange((*story.facts, story.question), f"In the {story.answer[0]}.", story.supports, story.group)
-        for story in stories(count, seed)
-    ]
+def dialogues(count: int = 3000, seed: int = 0) -> list[Exchange]:
+    """One turn among small talk names a room, and the last asks for it."""
+    rng, result = random.Random(seed), []
+    for group in range(count):
+        person, place, turns = rng.choice(PEOPLE), rng.choice(PLACES), rng.sample(SMALL_TALK, rng.randint(0, 2))
+        relevant = rng.randint(0, len(turns))
+        turns.insert(relevant, f"{person} {rng.choice(MOVES)} to the {place}.")
+        result.append(Exchange((*turns, f"Where is {person}?"), f"In the {place}.", (relevant,), group))
+    return result
 
 
 def questions(count: int = 2000, seed: int = 0, *, cloze: bool = False) -> list[Question]:

@@ -109,6 +109,8 @@ class Run:
             state = learner.state()
             for name, value in saved.tensors("state", state).items():
                 state[name].copy_(value)
+            if self.first:
+                checkpoint.prune(folder, self.files)
         else:
             self._save(weights=self.recipe.model.state_dict())
         self._saved_at = time.monotonic()

@@ -29,6 +29,8 @@ class Exchange(NamedTuple):
 def read_dialogues(path: Path) -> list[Exchange]:
     rest = read_lines(path, MAX_BYTES)
     number, first = next(rest, (1, ""))
+    if re.fullmatch(r"sep=.\s*", first):  # a spreadsheet's hint
+        number, first = next(rest, (1, ""))
     lines = itertools.chain([(number, first)], rest)
     if END_OF_UTTERANCE in first:
         exchanges = list(_daily_dialog(path, lines))
@@ -96,7 +98,7 @@ def _ubuntu(path: Path, lines: Lines, delimiter: str) -> Iterator[Exchange]:
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise malformed(path, number, f"has {len(row)} fields, but the header has {len(names)}")
         cells = dict(zip(names, row, strict=False))
-        if not (label := re.fullmatch(r"([01])(?:[.,]0*)?", cells.get("label", "1").strip())):
+        if not (label := re.fullmatch(r"([01])(?:[.,]0*)?(?:[eE][+-]?0+)?", cells.get("label", "1").strip())):
             raise malformed(path, number, f"the label is {excerpt(cells['label'])}, but must be 0 or 1")
         context, response = (_turns(path, number, cells[name], END_OF_TURN) for name in ("context", response_column))
         if label[1] == "0":

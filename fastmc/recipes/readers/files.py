@@ -45,7 +45,8 @@ def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
 
 def _checked(path: Path, first_line: int, text: str) -> str:
     if found := _NOT_TEXT.search(text):
-        raise malformed(path, first_line + text.count("\n", 0, found.start()), "not UTF-8 text: save it as UTF-8")
+        cause = "has a NUL character" if found[0] == "\0" else "not UTF-8 text"
+        raise malformed(path, first_line + text.count("\n", 0, found.start()), f"{cause}: save it as plain UTF-8")
     return text
 
 

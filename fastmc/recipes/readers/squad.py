@@ -31,8 +31,9 @@ def read_squad(path: Path) -> list[Question]:
                 unanswerable += 1
                 continue
             texts = tuple(_text(answer["text"], MAX_PASSAGE_CHARACTERS) for answer in answers)
-            start = _start(passage, answers[0])
-            moved += start != answers[0]["answer_start"].value
+            stated = _whole_number(answers[0]["answer_start"])
+            start = _start(passage, answers[0]["text"], stated)
+            moved += start != stated
             question = _text(entry["question"], MAX_QUESTION_CHARACTERS)
             questions.append(Question(passage, question, texts, start, str(entry.value.get("id", "")), group))
     if unanswerable:
@@ -53,11 +54,17 @@ def _text(node: Node, limit: int) -> str:
     return text
 
 
-def _start(passage: str, answer: Node) -> int:
-    text, start = answer["text"].expect(str), answer["answer_start"].expect(int)
+def _whole_number(node: Node) -> int:
+    """Tables that were exported as JSON write 5 as 5.0 or "5"."""
+    found = re.fullmatch(r"(\d{1,9})(?:\.0+)?", str(node.value))
+    return int(found[1]) if found else node.expect(int)
+
+
+def _start(passage: str, answer: Node, start: int) -> int:
+    text = answer.expect(str)
     if 0 <= start < len(passage) and passage.startswith(text, start):
         return start
     places = [found.start() for found in re.finditer(re.escape(text), passage)]
     if not places:
-        raise answer["text"].error(f"is {excerpt(text)}, which is not in the context")
+        raise answer.error(f"is {excerpt(text)}, which is not in the context")
     return min(places, key=lambda place: abs(place - start))

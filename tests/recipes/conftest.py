@@ -1,0 +1,35 @@
+import json
+
+import pytest
+
+from fastmc.cli import main
+from fastmc.recipes import generated
+from tests.recipes import samples
+
+
+@pytest.fixture
+def fastmc(capsys):
+    """Run a command in this process, and give its output. With `fails`, give its error."""
+
+    def run(*arguments, fails=False):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, run.said = capsys.readouterr()
+        assert status == int(fails), run.said
+        return run.said if fails else json.loads(out) if "--json" in arguments else out
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def files(tmp_path_factory):
+    """A small generated file for each model."""
+    folder = tmp_path_factory.mktemp("files")
+    texts = {
+        "dmn": samples.babi(generated.stories(100)),
+        "bidaf": samples.squad(generated.questions(60)),
+        "recosa": samples.daily_dialog(generated.dialogues(50)),
+    }
+    for name, text in texts.items():
+        (folder / name).write_text(text)
+    return {name: folder / name for name in texts}

@@ -1,0 +1,164 @@
+import io
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import matplotlib
+import pytest
+import torch
+
+from fastmc.cli import main
+from fastmc.recipes import generated
+from fastmc.recipes.checkpoint import Checkpoint
+from fastmc.recipes.readers.babi import Story
+from fastmc.recipes.readers.squad import Question
+from tests.recipes import samples
+from tests.recipes.samples import TINY
+
+MODELS = ("bidaf", "dmn", "recosa")
+STORY = "Mary went to the garden.", "John ran to the office.", "Mary moved to the cellar."
+
+
+@pytest.fixture(scope="module")
+def runs(files, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs")
+    for name in MODELS:
+        assert (
+            main([*map(str, ("train", name, "--data", files[name], "--out", folder / name, *TINY, "--epochs", 1))]) == 0
+        )
+    return folder
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(text, name="data"):
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        return tmp_path / name
+
+    return written
+
+
+def test_with_no_data_the_dmn_learns_generated_stories_and_says_so(fastmc, write, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    fastmc("train", "dmn")
+    assert "generated" in fastmc.said
+    assert "57/57" in fastmc.said  # the progress bar
+    unseen = write(samples.babi(generated.stories(200, seed=1)))
+    assert fastmc("evaluate", "runs/dmn", "--data", unseen, "--json")["accuracy"] >= 95
+    assert fastmc("predict", "runs/dmn", " ".join(STORY), "Where is Mary?") == "cellar\n"
+
+
+def test_the_supervised_dmn_learns_answers_of_several_words_and_when_to_stop(fastmc, write, tmp_path):
+    stories = [
+        story._replace(answer=story.answer * (1 + ("John" in story.question))) for story in generated.stories(1500)
+    ]
+    options = "--preset", "small", "--variant", "dmn", "--supervised", "--batch-size", 32
+    fastmc("train", "dmn", "--data", write(samples.babi(stories)), "--out", tmp_path / "run", *options)
+    assert fastmc("predict", tmp_path / "run", *STORY, "Where is Mary?") == "cellar\n"
+    result = fastmc("predict", tmp_path / "run", *STORY, "Where is John?", "--json")
+    assert result["answer"] == "office,office"
+    assert [result["facts"][gates.index(max(gates))] for gates in result["gates"]] == [STORY[1], "(end of passes)"]
+
+
+def test_bidaf_learns_spans_and_cuts_them_from_the_text(fastmc, tmp_path):
+    fastmc("train", "bidaf", "--out", tmp_path, "--epochs", 3, "--unknown-vectors", 1, "--no-chars")
+    passage = "John ran to the office. Daniel moved to the garden. Sandra went to the cellar. Mary was tired."
+    assert fastmc("predict", tmp_path, passage, "Who is in the garden?") == "Daniel\n"
+
+
+def test_the_cloze_head_learns_generated_question_files(fastmc, write, tmp_path):
+    fastmc("train", "bidaf", "--head", "cloze", "--out", tmp_path / "run")
+    for question in generated.questions(100, seed=1, cloze=True):
+        write(samples.cloze(question), f"{question.id}.question")
+    assert fastmc("evaluate", tmp_path / "run", "--data", tmp_path, "--json")["accuracy"] >= 90
+
+
+def test_recosa_learns_to_respond_and_scores_relevance(fastmc, write, tmp_path):
+    fastmc("train", "recosa", "--out", tmp_path / "run")
+    assert fastmc("predict", tmp_path / "run", STORY[1], "Hello.", "Where is John?", "--beams", 2) == "in the office.\n"
+    stories = [Story(STORY, "Where is John?", ("office",), (1,)), Story(STORY, "Where is Mary?", ("cellar",), (2,))]
+    scores = fastmc("evaluate", tmp_path / "run", "--data", write(samples.babi(stories)), "--json")
+    assert (scores["recent_precision_at_1"], scores["recall_at_3"], scores["f1_at_3"]) == (50, 100, 50)
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("bidaf", {"exact_match", "f1"}),
+        ("dmn", {"accuracy", "loss"}),
+        ("recosa", {"perplexity", "bleu", "distinct_1", "distinct_2"}),
+    ],
+)
+def test_evaluate_gives_the_documented_keys(fastmc, files, runs, name, keys):
+    assert set(fastmc("evaluate", runs / name, "--data", files[name], "--json")) == {*keys, "examples"}
+    assert set(fastmc("evaluate", runs / name, "--data", files[name]).split()[::2]) == {*keys, "examples"}
+
+
+def test_an_answer_that_training_never_saw_is_wrong(fastmc, runs, write):
+    data = write(samples.babi([Story(STORY, "Where is Mary?", ("on", "the", "moon"))]))
+    assert fastmc("evaluate", runs / "dmn", "--data", data, "--json")["accuracy"] == 0
+
+
+def test_glove_vectors_are_loaded_and_stay_frozen(fastmc, files, write, tmp_path):
+    glove = write("garden 1 2 3\nMary 4 5 6\n")
+    fastmc(
+        "train", "bidaf", "--data", files["bidaf"], "--glove", glove, "--out", tmp_path / "run", *TINY, "--epochs", 1
+    )
+    fastmc("train", "bidaf", "--data", files["bidaf"], "--out", tmp_path / "run", "--epochs", 2, "--resume")
+    recipe = Checkpoint(tmp_path / "run").recipe(torch.device("cpu"))
+    assert recipe.model.word_embedding.weight[recipe.words.ids(["mary", "garden"])].tolist() == [[4, 5, 6], [1, 2, 3]]
+
+
+def test_answers_map_to_the_tokens_that_cover_them(runs):
+    recipe = Checkpoint(runs / "bidaf").recipe(torch.device("cpu"))
+    for passage, answer, expected in [
+        ("小明 去了花园。", "花园", [4, 5]),
+        ("It's in  the 1990s, ok", " the 1990", [4, 5]),
+    ]:
+        assert recipe.encode(Question(passage, "?", (answer,), passage.index(answer))).arrays[4].tolist() == expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_plots_keep_text_as_text(fastmc, runs, tmp_path, name):
+    odd = r"Is [bold]$\x$ <b> 花?"
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        fastmc("predict", runs / name, *STORY, odd, "--plot", tmp_path / "plot.svg")
+    assert odd in "".join(ElementTree.parse(tmp_path / "plot.svg").getroot().itertext())
+
+
+def test_texts_can_come_from_standard_input(fastmc, runs, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffHello\r\n\r\nWhere is Mary?\r\n"))
+    assert fastmc("predict", runs / "recosa", "-", "--json")["turns"] == ["Hello", "Where is Mary?"]
+    assert "does not know: hello" in fastmc.said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("predict dmn Where?", "give a story and then a question"),
+        ("predict bidaf Where?", "give a passage and then a question"),
+        ("predict dmn A. Who? --beams 2", "--beams is for recosa"),
+        ("predict recosa Hi --beams 0", "--beams is 0"),
+        ("predict recosa Hi --plot plot.txt", "must end in one of .png"),
+        ("predict nothing Hi", "has no checkpoint.json"),
+        ("predict recosa Hi --device abacus", "--device abacus cannot be used"),
+        ("evaluate dmn --data missing.txt", "missing.txt"),
+        ("train dmn --out new --epochs 0", "--epochs is 0, but must be at least 1"),
+        ("train dmn --out new --learning-rate nan", "--learning-rate is nan"),
+        ("train dmn --out dmn/checkpoint.json", "--out needs a folder"),
+    ],
+)
+def test_bad_arguments_get_one_line(fastmc, runs, monkeypatch, arguments, message):
+    monkeypatch.chdir(runs)
+    (line,) = fastmc(*arguments.split(), fails=True).splitlines()
+    assert message in line
+
+
+def test_importing_the_library_loads_nothing_of_the_recipes():
+    code = "import sys, fastmc; fastmc.models.DMN; print(*sys.modules)"
+    loaded = set(
+        subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    )
+    assert not loaded & {"fastmc.recipes", "rich", "safetensors", "matplotlib", "sacrebleu"}

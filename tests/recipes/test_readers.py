@@ -1,0 +1,165 @@
+import gzip
+import json
+import os
+import threading
+
+import pytest
+
+from fastmc.recipes.readers import babi, files, json_file
+from fastmc.recipes.readers.babi import Story, read_babi
+from fastmc.recipes.readers.cloze import read_cloze
+from fastmc.recipes.readers.dialogues import Exchange, read_dialogues
+from fastmc.recipes.readers.glove import read_glove
+from fastmc.recipes.readers.squad import Question, read_squad
+from tests.recipes import samples
+
+
+def read_vectors(path):
+    return {word: vector.tolist() for word, vector in read_glove(path, 100).items()}
+
+
+BABI = "1 Zoë left.\n2 Who left? \tZoë\t1\n3 小明去了花园。\n4 Who?\tZoë,小明\t3 1\n1 A ran.\n2 Who?\tA\n"
+STORIES = [
+    Story(("Zoë left.",), "Who left?", ("Zoë",), (0,), 1),
+    Story(("Zoë left.", "小明去了花园。"), "Who?", ("Zoë", "小明"), (1, 0), 1),
+    Story(("A ran.",), "Who?", ("A",), (), 2),
+]
+SPAN = Question("小明去了花园。", "谁去了花园", ("小明",), 0, "7", 0)
+CLOZE = Question("@entity10 met @entity1 .", "@placeholder was met", ("@entity1",), 14, "page-x", 0)
+UBUNTU = 'Context,Utterance,Label\n"a, ""b"" __eou__ c __eou__ __eot__ d __eou__ __eot__ ",e __eou__,1.0\nf,g,0\n'
+FORMATS = {
+    "babi": (read_babi, BABI, STORIES),
+    "squad": (read_squad, samples.squad([SPAN]), [SPAN]),
+    "squad-export": (read_squad, samples.squad([SPAN._replace(start=0.0)]), [SPAN]),
+    "ubuntu-export": (read_dialogues, "sep=;\nLabel;Context;Utterance\n1,0E+00;a;b\n", [Exchange(("a",), "b")]),
+    "cloze": (read_cloze, samples.cloze(CLOZE._replace(id="x")) * 2, [CLOZE, CLOZE]),
+    "glove": (
+        read_vectors,
+        "The 1 -2.5\n花 0 1e2\n. . . 3 4\nthe 9 9\n",
+        {"the": [1, -2.5], "花": [0, 100], ". . .": [3, 4]},
+    ),
+    "dailydialog": (
+        read_dialogues,
+        "Hi . __eou__ 你好 __eou__ Bye __eou__\nAlone __eou__\n",
+        [Exchange(("Hi .",), "你好"), Exchange(("Hi .", "你好"), "Bye")],
+    ),
+    "ubuntu": (read_dialogues, UBUNTU, [Exchange(('a, "b" c', "d"), "e")]),
+    "ubuntu-test": (read_dialogues, "Context;Ground Truth Utterance;Distractor_0\na;b;c\n", [Exchange(("a",), "b")]),
+    "babi-dialogue": (read_dialogues, "1 A ran.\n2 Who?\tA\t1\n", [Exchange(("A ran.", "Who?"), "A", (0,), 1)]),
+}
+SPELLINGS = {
+    "plain": str.encode,
+    "gzip": lambda text: gzip.compress(text.encode()),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "cr": lambda text: text.replace("\n", "\r").encode(),
+    "blank-lines": lambda text: ("\n" + text.replace("\n", "\n \n")).encode(),
+    "trailing-spaces": lambda text: text.replace("\n", " \n").encode(),
+    "no-last-newline": lambda text: text.rstrip().encode(),
+    "tabs-as-spaces": lambda text: text.expandtabs().encode(),
+}
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(content):
+        path = tmp_path / "input.txt"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return written
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_spelling_reads_the_same(write, name, spelling):
+    read, text, expected = FORMATS[name]
+    assert read(write(SPELLINGS[spelling](text))) == expected
+
+
+@pytest.mark.parametrize(
+    ("read", "content", "message"),
+    [
+        (read_babi, "1 A.\n\nB.\n", "line 3: a bAbI line is a number and a sentence"),
+        (read_babi, "1 A.\n3 B.\n", "line 2: numbered 3, but must be 1 to start a story, or 2"),
+        (read_babi, "1 A.\n2 Who?\n", "line 2: the question has no answer"),
+        (read_babi, "1 A.\n2 Who?\t\t1\n", "line 2: the answer is ''"),
+        (read_babi, "1 A.\n2 Who?\tA\t2\n", "line 2: the supporting fact '2' is not"),
+        (read_babi, "1 Who?\tA\n", "line 1: the question comes before any statement"),
+        (read_babi, b"1 A.\n2 Zo\xeb left.\n", "line 2: not UTF-8 text"),
+        (read_babi, "1 " + "a " * 2000, "line 1: longer than the limit of 2,000"),
+        (read_babi, gzip.compress(BABI.encode())[:-9], "gzip file is damaged or cut short"),
+        (read_babi, "", "no questions"),
+        (read_squad, '{"data":\n[', "line 2: not valid JSON"),
+        (read_squad, "[]", "line 1: the top level is a list, but must be an object"),
+        (read_squad, '{"v": [1],\n"data": [{"paragraphs": []},\n{}]}', r'line 3: data\[1\] has no "paragraphs"'),
+        (read_squad, samples.squad([SPAN._replace(answers=("x",))]), r"line 13: .*text is 'x', which is not in"),
+        (read_squad, samples.squad([SPAN._replace(question=" ")]), r"line 10: .*qas\[0\].question is empty"),
+        (read_squad, samples.squad([SPAN._replace(start=None)]), "answer_start is null, but must be an integer"),
+        (read_squad, "[" * 33 + "]" * 33, "nested deeper than the limit of 32"),
+        (read_squad, "[" * 100_000, "nested deeper than the limit of 32"),
+        (read_cloze, "url\n\n@entity1\n\nwho\n", "line 5: .* question with @placeholder"),
+        (read_cloze, "url\n@entity1\n@placeholder\n@entity2\n", "line 4: the answer is '@entity2'"),
+        (read_cloze, "url\n@entity1\n", "line 2: the file ends before"),
+        (read_vectors, "a 1 2\nb 1\n", "line 2: has 1 numbers, but the first word has 2"),
+        (read_vectors, "a 1 2\nb 1 2 3\n", "line 2: has 3 numbers"),
+        (read_vectors, "a 1 2,5\n", "line 1: '2,5' is not a number"),
+        (read_vectors, "a 1 nan\n", "line 1: has a number that is not finite"),
+        (read_dialogues, "Hello\n", "line 1: must be turns ended by __eou__"),
+        (read_dialogues, "a __eou__ b __eou__\nc\n", "line 2: a dialogue is one line"),
+        (read_dialogues, "a __eou__ " * 1001, "line 1: more than the limit of 1,000 turns"),
+        (read_dialogues, UBUNTU + "a,b\n", "line 4: has 2 fields, but the header has 3"),
+        (read_dialogues, UBUNTU + "a,b,yes\n", "line 4: the label is 'yes'"),
+        (read_dialogues, UBUNTU + '"a,b,1\nc,d,1\n', "line 4: not valid CSV"),
+        (read_dialogues, "Context,Reply\na,b\n", "line 1: the header needs"),
+        (read_dialogues, "\n", "no dialogue"),
+    ],
+    ids=lambda value: value[:30] if isinstance(value, str) else "",
+)
+def test_a_malformed_file_gets_its_name_line_and_cause(write, read, content, message):
+    with pytest.raises(ValueError, match=rf"input\.txt.*{message}"):
+        read(write(content))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_oversized_files_are_refused_before_parsing(write, monkeypatch, pack):
+    with pytest.raises(ValueError, match="line 1: longer than the limit of 1,048,576"):
+        read_dialogues(write(pack(b"a" * (files.MIB + 1))))
+    monkeypatch.setattr(files, "MAX_LINES", 10)
+    with pytest.raises(ValueError, match="limit of 10 lines"):
+        read_babi(write(pack(b"bad\n" * 11)))
+    for module, read in ((babi, read_babi), (json_file, read_squad)):
+        monkeypatch.setattr(module, "MAX_BYTES", files.MIB)
+        with pytest.raises(ValueError, match="limit of 1 MiB"):
+            read(write(pack(b" " * (files.MIB + 1))))
+
+
+def test_a_pipe_reads_like_a_file(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[gzip.compress(BABI.encode())], daemon=True).start()
+    assert read_babi(pipe) == STORIES
+
+
+def test_skipped_and_moved_answers_are_counted(write, capsys):
+    content = json.loads(samples.squad([SPAN._replace(start=3), SPAN._replace(answers=()), SPAN]))
+    content["data"][0]["paragraphs"][2]["qas"][0]["is_impossible"] = True
+    assert read_squad(write(json.dumps(content))) == [SPAN]
+    said = capsys.readouterr().err
+    assert "skipped 2 unanswerable" in said
+    assert "1 answers were not at their answer_start" in said
+
+
+@pytest.mark.parametrize(
+    ("read", "name", "count"),
+    [
+        (read_babi, "babi/en/qa8_lists-sets_test.txt.gz", 1000),
+        (read_squad, "squad/dev-v2.0.subset.json.gz", 6078 - 3168),
+        (read_squad, "squad/xquad.zh.json.gz", 1190),
+        (read_dialogues, "dialogue/dailydialog/dialogues_test.txt.gz", 6740),
+        (read_dialogues, "dialogue/ubuntu_v2_sample/ubuntu_corpus_dev.csv.gz", 99),
+        (lambda path: read_glove(path, 10**6), "glove/glove.6B.50d-relativized.txt.gz", 8453),
+    ],
+)
+def test_public_files_are_read_whole(data, read, name, count):
+    assert len(read(data / name)) == count
