@@ -3,6 +3,7 @@
 FASTMC_ALL_KERNELS=1 takes every call on every architecture in every precision, and not a sample of the unusual ones.
 """
 
+import math
 import os
 import re
 from collections import Counter
@@ -31,12 +32,13 @@ def cases():
 
 
 def tile_loads(launch):
-    """For each load of a tile with several rows and columns: the adjacent bytes that a thread takes from it."""
+    """For each load of a tile large enough for vectors: the adjacent bytes that a thread takes from it."""
     ir = launch.compiled.asm["ttgir"]
     layouts = dict(re.findall(r"^(#blocked\d*) = .*?sizePerThread = \[([\d, ]+)\]", ir, re.MULTILINE))
     pattern = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<([\dx]+)x!tt\.ptr<b?f(\d+)>, (#\w+)>"
     for shape, bits, layout in re.findall(pattern, ir):
-        if sum(int(size) > 1 for size in shape.split("x")) > 1:
+        sizes = [int(size) for size in shape.split("x") if size != "1"]
+        if len(sizes) > 1 and math.prod(sizes) >= 2 * 32 * launch.compiled.metadata.num_warps:
             yield max(map(int, layouts.get(layout, "1").split(","))) * int(bits) // 8
 
 

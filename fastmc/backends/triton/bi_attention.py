@@ -18,6 +18,7 @@ from fastmc.backends.triton import launch as card
 from fastmc.backends.triton import scoring
 from fastmc.backends.triton.launch import (
     ALL_REGISTERS,
+    HOPPER_SHARED_MEMORY,
     Config,
     arithmetic,
     cdiv,
@@ -77,7 +78,7 @@ def _configs(
 
 
 def _configs_for(call: BiAttention) -> _Configs:
-    kind, hopper = arithmetic(call.context.dtype), card.shared_memory(call.context.device) > 200 * 1024
+    kind, hopper = arithmetic(call.context.dtype), card.shared_memory(call.context.device) >= HOPPER_SHARED_MEMORY
     options = call.mode == "coattention", call.concat, call.score_context is not None
     return _configs(call.context.shape[2], kind, query_bucket(call.query.shape[1], kind), *options, hopper)
 

@@ -19,6 +19,7 @@ from fastmc._kernels.gate_scores import (
 )
 from fastmc.backends.calls import GateScores
 from fastmc.backends.triton.launch import (
+    ALL_REGISTERS,
     Config,
     arithmetic,
     cdiv,
@@ -48,13 +49,15 @@ class _Configs(NamedTuple):
 
 @functools.cache
 def _configs(size: int, units: int, kind: str, features: int) -> _Configs:
-    def plan(rows: int, columns: int, unit_tile: int) -> Plan:
-        return Plan(size, units, precision(kind), features, rows, tile_for(size, columns), tile_for(units, unit_tile))
+    def tiles(rows: int, columns: int, unit_tile: int, registers: int | None = None) -> Config:
+        sizes = rows, tile_for(size, columns), tile_for(units, unit_tile)
+        return Config(Plan(size, units, precision(kind), features, *sizes), registers=registers)
 
-    output_layer = Config(plan(16, 16, 64))
     if kind == "half":
-        return _Configs(Config(plan(32, 32, 128)), output_layer, Config(plan(16, 32, 32)), Config(plan(32, 32, 32)))
-    return _Configs(Config(plan(16, 16, 32)), output_layer, Config(plan(16, 32, 16)), Config(plan(16, 32, 32)))
+        return _Configs(
+            tiles(32, 32, 128), tiles(16, 16, 64), tiles(16, 32, 32, ALL_REGISTERS), tiles(32, 32, 32, ALL_REGISTERS)
+        )
+    return _Configs(tiles(16, 16, 32), tiles(16, 16, 64), tiles(16, 32, 16), tiles(16, 32, 32))
 
 
 def _prepare(call: GateScores, transpose: bool) -> tuple[_Configs, Story, Layers]:

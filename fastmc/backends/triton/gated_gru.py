@@ -15,6 +15,7 @@ from fastmc.backends.calls import GatedGRU
 from fastmc.backends.triton import launch as card
 from fastmc.backends.triton.launch import (
     ALL_REGISTERS,
+    HOPPER_SHARED_MEMORY,
     Config,
     arithmetic,
     cdiv,
@@ -41,11 +42,12 @@ def _config(size: int, kind: str, mode: str, shared_memory: int) -> tuple[Config
         # For tensor cores the weights stay in shared memory, beside the tiles of the coming steps.
         if kind != "ieee" and columns <= {"half": 64, "tf32": 32}[kind] * (2 if roomy else 1):
             return Config(cell(16, columns, columns), columns // 16, 2, ALL_REGISTERS), True
-        if kind != "half":
+        # Above 96 the weights take three quarters of the registers, and only Hopper's code fits in the rest.
+        if kind != "half" and (size <= 96 or shared_memory >= HOPPER_SHARED_MEMORY):
             return Config(cell(1, columns, 16 if size <= 96 else 32), columns // 16, 2, ALL_REGISTERS), True
     if kind == "ieee":
         return Config(cell(4, columns, 16), 4, 3, ALL_REGISTERS), False
-    return Config(cell(16, columns, 64 if kind == "half" and roomy else 16), 8, 3, ALL_REGISTERS), False
+    return Config(cell(16, 64, 64 if kind == "half" else 32), 8, 4 if roomy else 3, ALL_REGISTERS), False
 
 
 def _run(call: GatedGRU, steps: Steps, tensors: Forward | Backward) -> None:

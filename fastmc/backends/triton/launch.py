@@ -14,7 +14,7 @@ from fastmc._kernels.tiles import STRIDE_SCALE, View
 ALL_REGISTERS = 255
 BFLOAT16_WORKS = not triton.knobs.runtime.interpret
 _STRIDE_SCALE: int = STRIDE_SCALE.value
-_H100_SHARED_MEMORY = 227 * 1024
+HOPPER_SHARED_MEMORY = 227 * 1024
 _UNCHANGED = nullcontext()
 
 
@@ -31,7 +31,7 @@ class Config(NamedTuple):
 def shared_memory(device: torch.device) -> int:
     """Bytes that one program may use. The interpreter takes an H100's tiles."""
     if device.type != "cuda":
-        return _H100_SHARED_MEMORY
+        return HOPPER_SHARED_MEMORY
     return int(triton.runtime.driver.active.utils.get_device_properties(device.index)["max_shared_mem"])
 
 
