@@ -35,7 +35,7 @@ from fastmc.backends.triton.launch import (
 from fastmc.backends.triton.scoring import query_bucket, span_for
 
 NEEDS_OUTPUTS = False
-_POOLING_SPAN = 128  # at least, so that partial pools stay a small part of the traffic
+_POOLING_SPAN = 192  # at least, so that partial pools stay a small part of the traffic
 
 
 class _Configs(NamedTuple):
@@ -135,7 +135,7 @@ def _forward_max(call: BiAttention, configs: _Configs, operands: Operands, resul
     tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
     partial = _partial_pools(call.context, batch * tiles)
     launch(attend, batch * tiles, device, configs.attend, operands, results, kept, partial, context_len, query_len)
-    span = span_for(context_len, _POOLING_SPAN, max(batch * chunks, 8))  # few, as each reads all partial pools
+    span = span_for(context_len, 128, max(batch * chunks, 8))  # few, as each reads all partial pools
     args = operands, results.q2c, kept, partial, context_len, 1, tiles, span
     launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
 
