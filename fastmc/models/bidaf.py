@@ -72,7 +72,7 @@ class BiDAF(torch.nn.Module):
         self.end_rnn = layer(flow + 3 * width) if head == "span" else None
         self.end = torch.nn.Linear(flow + width, 1, bias=False) if head == "span" else None
         if self.attention is not None:
-            # Starting near a dot product lines up equal words at once; a random start takes epochs to.
+            # Start near a dot product, under which equal words score highest.
             self.attention.weight.detach()[2 * width :] += 32 / width
 
     def forward(
