@@ -23,6 +23,9 @@ from setuptools.errors import CompileError, PlatformError
 SOURCES = Path(__file__).resolve().parent / "csrc"
 CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"]
 
+# The kernels are vectorised by hand, and GCC 12 can crash when it tries to do more.
+KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-tree-slp-vectorize"]
+
 # Every kernel is compiled once for each of these, and csrc/cpu/module.cpp picks one at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
@@ -80,7 +83,7 @@ def cpu_plan() -> Plan:
     objects = {path.stem: (path, [*compiler, *binding_includes()]) for path in sorted(SOURCES.glob("cpu/*.cpp"))}
     for name, flags in INSTRUCTION_SETS.items():
         for path in sorted(SOURCES.glob("cpu/kernels/*.cpp")):
-            objects[f"{name}/{path.stem}"] = path, [*compiler, "-ffp-contract=fast", f"-DFASTMC_ISA={name}", *flags]
+            objects[f"{name}/{path.stem}"] = path, [*compiler, *KERNEL_FLAGS, f"-DFASTMC_ISA={name}", *flags]
     return Plan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
 
 

@@ -150,3 +150,16 @@ def test_callers_flush_mode_survives(target):
         assert torch.tensor(torch.finfo(torch.float32).tiny) / 4 == 0
     finally:
         torch.set_flush_denormal(False)
+
+
+@pytest.mark.once
+@pytest.mark.op("gated_gru")
+@pytest.mark.parametrize(
+    "alter", [torch.zeros_like, lambda x: x[:20], torch.Tensor.half], ids=["zeroed", "cut", "half"]
+)
+def test_records_altered_by_a_hook_are_refused(target, alter):
+    function, (input, *rest), options = example("gated_gru")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: alter(x) if x.numel() > 1000 else x):
+        last = function(input.requires_grad_(), *rest, **options)
+    with pytest.raises(ValueError, match="has been altered"):
+        last.sum().backward()

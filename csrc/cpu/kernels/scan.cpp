@@ -22,8 +22,13 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
                                                 : "gated_gru: mask";
   orders = read_padding(call.mask, batch, call.input.size[1], name, scratch);
   const int64_t rows = total_kept(orders, batch);
-  if ((replay || saved.present()) && saved.size[0] < kHeader + directions * rows * record_size) {
-    throw std::invalid_argument("fastmc: the tensor saved for the scan's backward pass is too small");
+  if (replay || saved.present()) {
+    // A hook on saved tensors can hand back anything.
+    const bool fits = saved.dtype == DType::kFloat32 && saved.stride[0] == 1 &&
+                      saved.size[0] >= kHeader + directions * rows * record_size;
+    if (!fits || (replay && !(saved_[0] >= 1 && saved_[0] <= float(batch + 1)))) {
+      throw std::invalid_argument("fastmc: the tensor saved for a recurrent op's backward pass has been altered");
+    }
   }
   workers = workers_for(double(directions) * rows * projection * (width + size + 32));
   parts = replay ? int64_t(saved_[0]) : std::clamp<int64_t>(batch, 1, workers);
