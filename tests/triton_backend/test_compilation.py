@@ -21,8 +21,7 @@ def cases():
     if os.environ.get("FASTMC_ALL_KERNELS"):
         calls = [call for precision in DTYPES for call in (*usual_calls(precision), *other_calls(precision))]
         return [(call, arch) for call in calls for arch in ARCHITECTURES]
-    usual = [(call, arch) for call in usual_calls("bfloat16") for arch in ARCHITECTURES]
-    usual += [(call, ARCHITECTURES[index % 3]) for index, call in enumerate(usual_calls("float32"))]
+    usual = [(call, arch) for call in (*usual_calls("bfloat16"), *usual_calls("float32")) for arch in ARCHITECTURES]
     return [
         *usual,
         (Call("bi_attention", 128, "tf32", MAX), 90),
