@@ -97,7 +97,7 @@ class DMN(torch.nn.Module):
         size, memory = self.embedding.embedding_dim, self.memory
         story, question = dict(self.story_rnn.named_parameters()), dict(self.question_rnn.named_parameters())
         keep = slice(size, 2 * size)  # the rows of the GRU gate that keeps the old state
-        memory.episode.weight_ih *= 2.5
+        memory.episode.weight_ih.mul_(2.5)
         if self.variant == "dmn":
             memory.gate_hidden.weight *= 3
             memory.gate_out.weight *= 2

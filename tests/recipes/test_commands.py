@@ -129,9 +129,9 @@ def test_plots_keep_text_as_text(fastmc, runs, tmp_path, name):
 
 
 def test_texts_can_come_from_standard_input(fastmc, runs, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffHello\r\n\r\nWhere is Mary?\r\n"))
-    assert fastmc("predict", runs / "recosa", "-", "--json")["turns"] == ["Hello", "Where is Mary?"]
-    assert "does not know: hello" in fastmc.said
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffHowdy\r\n\r\nWhere is Mary?\r\n"))
+    assert fastmc("predict", runs / "recosa", "-", "--json")["turns"] == ["Howdy", "Where is Mary?"]
+    assert "does not know: howdy" in fastmc.said
 
 
 @pytest.mark.parametrize(
