@@ -16,9 +16,10 @@ FAMILIES: dict[str, Callable[[Setting, int, int], Workload]] = {
     "gated GRU": partial(workloads.gated_gru, mode="dmn", steps=STORIES),
     "episodic memory": workloads.episodic_memory,
     "BiLSTM": partial(workloads.encoder, kind="LSTM", steps=STORIES),
+    "BiLSTM, one step": partial(workloads.encoder, kind="LSTM", steps=exactly(1)),
     "response attention": lambda at, batch, size: workloads.attention(at, batch, None, RESPONSES, True, width=size),
     "causal attention, 128": lambda at, batch, size: workloads.attention(
-        at, min(batch, 64), None, exactly(128), True, width=size
+        at, min(batch, 32), None, exactly(128), True, width=size
     ),
 }
 

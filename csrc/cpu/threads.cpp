@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <new>
 #include <stdexcept>
 
 #ifdef __x86_64__
@@ -19,7 +20,7 @@ int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, Range, 
 int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 
 // Waking a thread costs about as much as this many multiply-adds.
-constexpr double kWorkPerThread = 2e5;
+constexpr double kWorkPerThread = 6e5;
 
 // Fading gradients become denormal, and denormal arithmetic is many times slower. The mode is set
 // inside each worker alone: a thread that the pool started under it would inherit it for good.
@@ -49,25 +50,36 @@ class FlushDenormals {
   uint64_t saved_;
 };
 
+// One thread's own range of tasks, in a cache line of its own.
+struct alignas(64) Share {
+  std::atomic<int64_t> next;
+  int64_t end;
+};
+
 struct Job {
   void (*task)(const void*, int64_t);
   const void* closure;
-  int64_t count, grain;
-  std::atomic<int64_t> next{0};
+  Share* shares;
+  int64_t threads, grain;
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
 };
 
-void work(int64_t, int64_t, void* context) noexcept {
+// A thread starts on the range that torch's own loops would give it, whose data is likeliest to be in
+// its cache, and then helps the others.
+void work(int64_t thread, int64_t, void* context) noexcept {
   Job& job = *static_cast<Job*>(context);
   const FlushDenormals flush;
   try {
     const Scratch held;  // keeps even a large stack until the last task is done
-    for (int64_t first; (first = job.next.fetch_add(job.grain, std::memory_order_relaxed)) < job.count;) {
-      for (int64_t i = first; i < std::min(first + job.grain, job.count); ++i) job.task(job.closure, i);
+    for (int64_t turn = 0; turn < job.threads; ++turn) {
+      Share& share = job.shares[(thread + turn) % job.threads];
+      while (share.next.load(std::memory_order_relaxed) < share.end && !job.failed.load(std::memory_order_relaxed)) {
+        const int64_t first = share.next.fetch_add(job.grain, std::memory_order_relaxed);
+        for (int64_t i = first; i < std::min(first + job.grain, share.end); ++i) job.task(job.closure, i);
+      }
     }
   } catch (...) {
-    job.next = job.count;
     if (!job.failed.exchange(true)) job.error = std::current_exception();
   }
 }
@@ -88,9 +100,12 @@ int workers_for(double work) {
 }
 
 void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure) {
+  if (count == 0) return;
   const int64_t threads = std::min<int64_t>(workers, count);
-  Job job{task, closure, count, std::max<int64_t>(1, count / (16 * workers))};
-  if (threads <= 1) {
+  Scratch scratch;
+  Job job{task, closure, scratch.take<Share>(threads), threads, std::max<int64_t>(1, count / (16 * threads))};
+  for (int64_t i = 0; i < threads; ++i) new (job.shares + i) Share{{count * i / threads}, count * (i + 1) / threads};
+  if (threads == 1) {
     work(0, 0, &job);
   } else if (torch_parallel_for(0, threads, 1, work, &job) != 0) {
     throw std::runtime_error("fastmc: torch could not start its threads");

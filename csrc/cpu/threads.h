@@ -16,7 +16,7 @@ int workers_for(double work);
 void run_tasks(int64_t count, int workers, void (*task)(const void* closure, int64_t index), const void* closure);
 
 // Calls task(index, scratch) for each index below `count`, with denormals flushed to zero. Free
-// threads take the next indices, so no result may depend on which thread runs a task. The first
+// threads take over from busy ones, so no result may depend on which thread runs a task. The first
 // exception is rethrown on the caller's thread.
 template <class Task>
 void parallel(int64_t count, int workers, const Task& task) {

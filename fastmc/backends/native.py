@@ -3,14 +3,15 @@
 import importlib
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
 
 import torch
-from torch import Tensor
 
 INTERFACE_VERSION = 1  # kInterfaceVersion in csrc/common/binding.h
 
 # DType in csrc/common/view.h
 _DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3, torch.int64: 4}
+_OPTIONS = frozenset({type(None), bool, int, float, str})  # quicker to recognise than tensors
 
 
 def load(name: str) -> ModuleType:
@@ -27,9 +28,9 @@ def load(name: str) -> ModuleType:
     return module
 
 
-def fields(values: Iterable[object]) -> list[object]:
+def fields(values: Iterable[Any]) -> list[object]:
     """`values` with each tensor as a view: (address, dtype, sizes, strides).
 
     The caller keeps the tensors alive during the call. `Reader` in csrc/common/binding.h checks the views.
     """
-    return [(x.data_ptr(), _DTYPES[x.dtype], x.shape, x.stride()) if isinstance(x, Tensor) else x for x in values]
+    return [(x.data_ptr(), _DTYPES[x.dtype], x.shape, x.stride()) if type(x) not in _OPTIONS else x for x in values]

@@ -90,8 +90,10 @@ def seconds(call: Timed, device: str, repeats: int = 1) -> float:
 
 def repeats_for(call: Timed, device: str, duration: float) -> int:
     """Warms `call` up, and finds how many calls fill `duration` seconds."""
-    repeated(call, device, 2)
-    return max(1, int(duration / seconds(call, device)))
+    call()
+    if (once := seconds(call, device)) > duration:
+        return 1
+    return max(1, int(duration / min(once, seconds(call, device))))
 
 
 def median_seconds(calls: Mapping[str, Timed], device: str, rounds: int = 7) -> dict[str, float]:

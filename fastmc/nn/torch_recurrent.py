@@ -29,7 +29,7 @@ def _call(module: RNNBase, inputs: Sequence[Tensor], state: list[Tensor], *layou
     weights = [getattr(module, name) for name in module._flat_weights_names]
     if weights[0].device != inputs[0].device:
         raise ValueError(f"{module.mode}: input is on {inputs[0].device}, but the weights are on {weights[0].device}")
-    if weights[0].dtype != inputs[0].dtype and autocast_dtype(inputs[0].device) is None:
+    if weights[0].dtype != inputs[0].dtype and autocast_dtype(inputs[0]) is None:
         raise TypeError(f"{module.mode}: input has dtype {inputs[0].dtype}, but the weights need {weights[0].dtype}")
     options = module.bias, module.num_layers, module.dropout, module.training, module.bidirectional
     kernel: Any = torch.lstm if module.mode == "LSTM" else torch.gru

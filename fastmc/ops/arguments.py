@@ -9,9 +9,9 @@ _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
-def autocast_dtype(device: torch.device) -> torch.dtype | None:
-    """The dtype of the enclosing autocast region, if there is one for `device`."""
-    kind = device.type
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype of the enclosing autocast region, if there is one for the device of `x`."""
+    kind = "cpu" if x.is_cpu else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
@@ -46,7 +46,7 @@ class Arguments:
         self.device, self.dtype = first.device, first.dtype
         if self.dtype not in _FLOATS:
             raise TypeError(f"{op}: {name} has dtype {self.dtype}, but must be float32, float16, bfloat16 or float64")
-        self._autocast = None if self.dtype == torch.float64 else autocast_dtype(self.device)
+        self._autocast = None if self.dtype == torch.float64 else autocast_dtype(first)
         if self._autocast is not None:
             self.dtype = self._autocast
 
@@ -105,7 +105,7 @@ class Arguments:
         """A padding mask as bool [B,T] or int64 lengths [B]."""
         if mask is None:
             return None
-        if isinstance(mask, Tensor) and mask.dim() == 1 and mask.is_cpu and self.device.type != "cpu":
+        if not self._first.is_cpu and isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 1:
             mask = mask.to(self.device, non_blocking=True)  # packing has taught people to keep lengths on the CPU
         self.tensor(name, mask)
         dtype = mask.dtype
@@ -114,9 +114,10 @@ class Arguments:
                 f"{self.op}: {name} has dtype {dtype}, but must be bool or integer, since a float 0 could mean "
                 "keep or drop: pass `mask != 0` for a 0/1 mask, or `mask == 0` for an additive one"
             )
-        if mask.dim() == 2 and mask.shape == (batch, length):
+        shape = mask.shape
+        if len(shape) == 2 and shape == (batch, length):
             return mask if dtype == torch.bool else mask != 0
-        if mask.dim() == 1 and mask.shape[0] == batch and dtype != torch.bool:
+        if len(shape) == 1 and shape[0] == batch and dtype != torch.bool:
             return mask if dtype == torch.int64 else mask.long()
         raise self.wrong_shape(name, mask, f"{(batch, length)} or {(batch,)}", "a flag per position or integer lengths")
 

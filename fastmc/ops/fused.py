@@ -28,15 +28,16 @@ _UNCHANGED = nullcontext()
 
 def _empty_as(model: Tensor, shape: Sequence[int]) -> Tensor:
     """An empty tensor laid out as `model` if that is time-major or has its heads inside its length."""
-    if model.dim() >= 3 and model.shape[-3] > 1 and 0 < model.stride(-3) < model.stride(-2):
+    strides = model.stride()
+    if len(shape) >= 3 and shape[-3] > 1 and shape[-2] > 1 and 0 < strides[-3] < strides[-2]:
         *outer, first, second, width = shape
         inner = (width, first * width, 1)
         return model.new_empty_strided(shape, (first * second * width, *inner) if outer else inner)
-    return model.new_empty(shape)
+    return model.new_empty(*shape)
 
 
-def _without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return _UNCHANGED if autocast_dtype(device) is None else torch.autocast(device.type, enabled=False)
+def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return _UNCHANGED if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
 
 
 def _transformed() -> bool:
@@ -44,11 +45,14 @@ def _transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
-def _direct(tensors: Iterable[Tensor]) -> bool:
+def _direct(tensors: Iterable[Tensor | None]) -> bool:
     """Whether nothing is watching torch's dispatcher, and the tensors' memory holds their values."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
         return False
-    return all(type(x) in _PLAIN and not x.is_neg() and not x._is_zerotensor() for x in tensors)
+    for x in tensors:  # noqa: SIM110, as a generator would double the cost
+        if x is not None and (type(x) not in _PLAIN or x.is_neg() or x._is_zerotensor()):
+            return False
+    return True
 
 
 def _batched(gradients: Iterable[Tensor]) -> bool:
@@ -85,8 +89,8 @@ class FusedOp:
         backend = backends.choose(self.name, call[0].device, call[0].dtype, width)
         if backend == "reference" or _transformed():
             return self.run_reference(call)
-        tensors = [x for x in call[: self.tensor_count] if x is not None]
-        training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+        tensors = call[: self.tensor_count]
+        training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
         outputs: Sequence[Tensor]
         if not _direct(tensors):
             outputs = self.forward_op(*call, backend, training)[: len(self.shapes(call))]
@@ -98,7 +102,7 @@ class FusedOp:
 
     def run_reference(self, call: Any) -> list[Tensor]:
         widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in call]
-        with _without_autocast(call[0].device):
+        with _without_autocast(call[0]):
             return [y.to(call[0].dtype) for y in self.reference(*widened)]
 
     def forward(
@@ -106,15 +110,14 @@ class FusedOp:
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the tensors saved for backward. Without `run` they are only allocated."""
         launcher, first = backends.launcher(backend, self.name), call[0]
-        outputs = [
-            _empty_as(first, shape) if index == 0 and self.follow_layout else first.new_empty(shape)
-            for index, shape in enumerate(self.shapes(call))
-        ]
+        main, *others = self.shapes(call)
+        outputs = [_empty_as(first, main) if self.follow_layout else first.new_empty(*main)]
+        outputs += map(first.new_empty, others)
         saved = launcher.allocate_saved(call) if training else []
         if run:
             for x in saved if clear else ():
                 x.zero_()
-            with _without_autocast(first.device):
+            with _without_autocast(first):
                 launcher.forward(call, outputs, saved)
         return outputs, saved
 
@@ -131,7 +134,7 @@ class FusedOp:
         """The gradients of the wanted fields."""
         grads = [_empty_as(x, x.shape) if want else None for x, want in zip(call, wanted, strict=True)]
         if run:
-            with _without_autocast(call[0].device):
+            with _without_autocast(call[0]):
                 backends.launcher(backend, self.name).backward(call, saved, output_grads, self.call_type._make(grads))
         return [grad for grad in grads if grad is not None]
 
@@ -154,7 +157,7 @@ class FusedOp:
         given = [grad for grad in output_grads if grad is not None]
         if torch.is_grad_enabled() or _transformed() or _batched(given):
             found = self._differentiate_reference(call, output_grads, wanted)
-        elif was_training and _direct([*given, *(x for x in tensors if x is not None)]):
+        elif was_training and _direct([*given, *tensors]):
             found = self.backward(call, ctx.backend, saved, output_grads, wanted)
         else:
             if not was_training:  # a graph that was traced without gradients is being trained
@@ -177,7 +180,7 @@ class FusedOp:
             ]
         inputs = [x for x, want in zip(call, wanted, strict=True) if want]
         outputs, grads = zip(*pairs, strict=True)
-        with _without_autocast(call[0].device):
+        with _without_autocast(call[0]):
             return torch.autograd.grad(
                 outputs, inputs, grads, create_graph=torch.is_grad_enabled(), materialize_grads=True
             )

@@ -23,15 +23,16 @@ _OP = FusedOp("masked_attention", MaskedAttention, _shapes, follow_layout=True)
 
 
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
-    rank = query.dim()
-    if rank not in (3, 4) or query.shape[-1] == 0:
+    queries, keys, values = query.shape, key.shape, value.shape
+    rank = len(queries)
+    if rank not in (3, 4) or queries[-1] == 0:
         raise ValueError(
             f"masked_attention: query has shape {tuple(query.shape)}, but must be [B,heads,L,d] or [B,L,d], "
             "at least 1 wide: flatten or add batch dimensions"
         )
-    if key.dim() != rank or key.shape[-1] != query.shape[-1]:
+    if len(keys) != rank or keys[-1] != queries[-1]:
         raise check.wrong_shape("key", key, f"{rank} dimensions, the last of {query.shape[-1]}", "the query's width")
-    if value.dim() != rank or value.shape[-2] != key.shape[-2] or value.shape[-1] == 0:
+    if len(values) != rank or values[-2] != keys[-2] or values[-1] == 0:
         raise ValueError(
             f"masked_attention: value has shape {tuple(value.shape)}, but key {tuple(key.shape)} needs "
             f"{rank} dimensions and {key.shape[-2]} rows, at least 1 wide: one value for each key"

@@ -40,3 +40,10 @@ def test_one_output_alone_has_a_gradient(target, cell, used):
 def test_saturated_gates(target, cell):
     (input, *weights), _ = layer(cell, 1, 3, 4, 1, 8)
     agrees(target, run_layer, input.sign() * 1e4, *weights, cell=cell)
+
+
+@each_dtype
+@pytest.mark.parametrize("sizes", [(1, 1, 64, 48), (2, 2, 37, 21)], ids=str)
+def test_so_few_steps_that_the_weights_are_read_in_place(target, cell, dtype, sizes):
+    args, state = layer(cell, 2, *sizes)
+    agrees(target, run_layer, *args, cell=cell, **state, dtype=dtype)

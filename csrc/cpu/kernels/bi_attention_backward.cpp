@@ -98,19 +98,30 @@ class Backward {
     const Matrix c2q = new_matrix(rows.count, width, scratch);
     Matrix q2c = new_matrix(rows.count, width, scratch);
     sample_.attend(first, rows.count, c2q, q2c);
-    float* parts = zero_matrix(1, 4 * width + kLanes, scratch).data;
+    float* copy = new_matrix(1, 4 * width, scratch).data;
     for (int64_t r = 0; r < rows.count; ++r) {
-      read(incoming, rows[r], 4 * width, parts);
+      if (!incoming.has_float_rows()) read(incoming, rows[r], 4 * width, copy);
+      const float* parts = incoming.has_float_rows() ? reinterpret_cast<const float*>(incoming.row(rows[r])) : copy;
+      // This is the op's largest read, and the processor's own prefetching stops at every page.
+      const char* ahead = incoming.row(sample_.rows[smaller(first + r + kRowsAhead, sample_.rows.count - 1)]);
       const float *context = sample_.context[first + r], *forth = c2q[r], *back = q2c[r];
       float *to_context = context_[first + r], *to_forth = c2q_grad[r], *to_back = q2c_grad[r];
-      for (int64_t i = 0; i < width; i += kLanes) {
-        const Vec value = load(context + i), third = load(parts + 2 * width + i), fourth = load(parts + 3 * width + i);
-        store(to_context + i, load(parts + i) + third * load(forth + i) + fourth * load(back + i));
-        store(to_forth + i, load(parts + width + i) + third * value);
+      const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
+        for (int line = 0; line < kLanes; line += 4)
+          __builtin_prefetch(ahead + (4 * i + 4 * line) * incoming.column_bytes, 0, 2);
+        const Vec value = load(context + i), third = load(parts + 2 * width + i, count...);
+        const Vec fourth = load(parts + 3 * width + i, count...);
+        store(to_context + i, load(parts + i, count...) + third * load(forth + i) + fourth * load(back + i));
+        store(to_forth + i, load(parts + width + i, count...) + third * value);
         store(to_back + i, fourth * value);
-      }
+      };
+      int64_t i = 0;
+      for (; i + kLanes <= width; i += kLanes) split(i);
+      if (i < width) split(i, width - i);
     }
   }
+
+  static constexpr int64_t kRowsAhead = 4;
 
   const BiAttentionSample& sample_;
   const int64_t width_;

@@ -14,12 +14,17 @@ bool should_stream(const View& output) {
          row_bytes % 64 == 0 && reinterpret_cast<uintptr_t>(output.data) % 64 == 0;
 }
 
-// [c; c2q; c * c2q; c * q2c]. Each part's last vector may spill over, so the parts go in order.
-void concatenate(const float* context, const float* c2q, const float* q2c, int64_t width, float* row) {
-  for (int64_t i = 0; i < width; i += kLanes) store(row + i, load(context + i));
-  for (int64_t i = 0; i < width; i += kLanes) store(row + width + i, load(c2q + i));
-  for (int64_t i = 0; i < width; i += kLanes) store(row + 2 * width + i, load(context + i) * load(c2q + i));
-  for (int64_t i = 0; i < width; i += kLanes) store(row + 3 * width + i, load(context + i) * load(q2c + i));
+// [c; c2q; c * c2q; c * q2c]
+FASTMC_INLINE void concatenate(const float* context, const float* c2q, const float* q2c, int64_t width, float* row) {
+  const auto put = [=](float* part, auto value) {
+    int64_t i = 0;
+    for (; i + kLanes <= width; i += kLanes) store(part + i, value(i));
+    if (i < width) store(part + i, value(i), width - i);
+  };
+  put(row, [=](int64_t i) { return load(context + i); });
+  put(row + width, [=](int64_t i) { return load(c2q + i); });
+  put(row + 2 * width, [=](int64_t i) { return load(context + i) * load(c2q + i); });
+  put(row + 3 * width, [=](int64_t i) { return load(context + i) * load(q2c + i); });
 }
 
 void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scratch& scratch) {
@@ -43,11 +48,12 @@ void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scrat
       continue;
     }
     for (int64_t r = 0; r < rows.count; ++r) {
-      concatenate(sample.context[first + r], c2q[r], q2c[r], width, row);
+      float* target = reinterpret_cast<float*>(output.row(rows[r]));
+      const bool direct = output.has_float_rows() && !streaming;
+      concatenate(sample.context[first + r], c2q[r], q2c[r], width, direct ? target : row);
       if (streaming) {
-        float* target = reinterpret_cast<float*>(output.row(rows[r]));
         for (int64_t i = 0; i < 4 * width; i += kLanes) stream(target + i, load(row + i));
-      } else {
+      } else if (!direct) {
         write(output, rows[r], 4 * width, row);
       }
     }

@@ -28,7 +28,7 @@ struct Block {
 };
 
 template <int kRows, int kVectors>
-FASTMC_INLINE void tile(const Block& block, int64_t first_row) {
+void tile(const Block& block, int64_t first_row) {
   Vec sums[kRows][kVectors] = {};
   const int64_t row_stride = block.left.row_stride, depth_stride = block.left.depth_stride;
   const int64_t right_stride = block.right.stride;
@@ -45,32 +45,34 @@ FASTMC_INLINE void tile(const Block& block, int64_t first_row) {
       for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * columns[v];
     }
   }
-  const Matrix result = block.result, addend = block.addend;
-  FASTMC_UNROLL
-  for (int r = 0; r < kRows; ++r) {
+  if (block.addend.data) {
+    const float* addend = block.addend[first_row];
     FASTMC_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      if (addend.data) sums[r][v] += load(addend[first_row + r] + v * kLanes);
-      store(result[first_row + r] + v * kLanes, sums[r][v]);
+    for (int r = 0; r < kRows; ++r, addend += block.addend.stride) {
+      FASTMC_UNROLL
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += load(addend + v * kLanes);
     }
+  }
+  float* result = block.result[first_row];
+  FASTMC_UNROLL
+  for (int r = 0; r < kRows; ++r, result += block.result.stride) {
+    FASTMC_UNROLL
+    for (int v = 0; v < kVectors; ++v) store(result + v * kLanes, sums[r][v]);
   }
 }
 
-// `count` tiles of kRows rows each.
-template <int kRows, int kVectors>
-__attribute__((noinline)) void tiles(const Block& block, int64_t first_row, int64_t count) {
-  for (int64_t i = 0; i < count; ++i) tile<kRows, kVectors>(block, first_row + i * kRows);
-}
-
-// Tiles of nearly equal height, since a last one of a row or two would wait on its own sums.
+// The last two tiles share their rows evenly, since a tile of a row or two would wait on its own sums.
 template <int kVectors, size_t... index>
-void panel(const Block& block, int64_t rows, std::index_sequence<index...>) {
-  static constexpr void (*kByHeight[])(const Block&, int64_t, int64_t) = {nullptr, tiles<index + 1, kVectors>...};
+FASTMC_INLINE void panel(const Block& block, int64_t rows, std::index_sequence<index...>) {
+  static constexpr void (*kByHeight[])(const Block&, int64_t) = {nullptr, tile<index + 1, kVectors>...};
   constexpr int64_t kTallest = kTileRows[kVectors];
-  if (rows <= kTallest) return kByHeight[rows](block, 0, 1);
-  const int64_t count = ceil_div(rows, kTallest), height = rows / count, taller = rows - height * count;
-  if (taller) kByHeight[height + 1](block, 0, taller);
-  kByHeight[height](block, taller * (height + 1), count - taller);
+  int64_t row = 0;
+  for (; rows - row > 2 * kTallest; row += kTallest) kByHeight[kTallest](block, row);
+  if (const int64_t half = (rows - row) / 2; rows - row > kTallest) {
+    kByHeight[half](block, row);
+    row += half;
+  }
+  kByHeight[rows - row](block, row);
 }
 
 template <int kVectors = kPanelVectors>
@@ -113,8 +115,11 @@ Right pack_panels(int64_t depth, int64_t columns, Scratch& scratch, Fill fill) {
 
 }  // namespace
 
-void gemm(Shape shape, Left left, Right right, Matrix result, Matrix addend) {
+void gemm(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend) {
   if (shape.rows == 0) return;
+  if (shape.columns <= kPanelVectors * kLanes && shape.depth <= kDepthBlock && !right.packed) {  // a single block
+    return panel({shape.depth, left, right.matrix, result, addend}, shape.rows, ceil_div(shape.columns, kLanes));
+  }
   const Panels panels(shape.columns);
   int64_t done = 0;
   do {  // at least once, so that a depth of 0 still writes the result
@@ -133,7 +138,8 @@ void gemm(Shape shape, Left left, Right right, Matrix result, Matrix addend) {
   } while (done < shape.depth);
 }
 
-void gemm_into(Plane to, Positions rows, int64_t columns, int64_t depth, Left left, Right right, Matrix addend) {
+void gemm_into(const Plane& to, const Positions& rows, int64_t columns, int64_t depth, Left left, const Right& right,
+               Matrix addend) {
   if (!to) return;
   const Shape shape{rows.count, columns, depth};
   if (const Matrix own = in_place(to, rows, columns); own.data) return gemm(shape, left, right, own, addend);
@@ -143,7 +149,7 @@ void gemm_into(Plane to, Positions rows, int64_t columns, int64_t depth, Left le
   write(to, rows, columns, result);
 }
 
-void gemm_by_rows(Shape shape, Left left, Matrix right, Matrix result, Matrix addend) {
+void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Matrix addend) {
   constexpr int64_t kBand = 32;  // narrow, so that the transposed copy stays in the first-level cache
   Scratch scratch;
   const Matrix turned = new_matrix(shape.depth, kBand, scratch);
@@ -155,18 +161,57 @@ void gemm_by_rows(Shape shape, Left left, Matrix right, Matrix result, Matrix ad
   }
 }
 
-Left borrow_left(Plane from, Positions rows, int64_t width, Scratch& scratch) {
+void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
+              Matrix addend) {
+  if (!right.has_float_rows()) {
+    Scratch scratch;
+    const Matrix copy = new_matrix(kLanes, shape.depth, scratch);
+    for (int64_t first = 0; first < shape.columns; first += kLanes) {
+      const Positions some = rows.slice(first, kLanes);
+      read(right, some, shape.depth, copy);
+      dot_rows({shape.rows, some.count, shape.depth}, left, copy, first_rows(some.count), result.from_column(first),
+               addend.data ? addend.from_column(first) : addend);
+    }
+    return;
+  }
+  constexpr int kTogether = 4;
+  const auto row_of = [=](int64_t column) { return reinterpret_cast<const float*>(right.row(rows[column])); };
+  const int64_t whole = shape.depth / kLanes * kLanes, rest = shape.depth - whole;
+  for (int64_t first = 0; first < shape.columns; first += kLanes) {
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      const float* x = left[row];
+      Vec products[kLanes];
+      FASTMC_UNROLL
+      for (int c = 0; c < kLanes; c += kTogether) {
+        Vec sums[kTogether] = {};
+        if (first + c < shape.columns) {
+          const float* y[kTogether];
+          for (int j = 0; j < kTogether; ++j) y[j] = row_of(smaller(first + c + j, shape.columns - 1));
+          for (int64_t i = 0; i < whole; i += kLanes) {
+            for (int j = 0; j < kTogether; ++j) sums[j] += load(x + i) * load(y[j] + i);
+          }
+          for (int j = 0; rest && j < kTogether; ++j) sums[j] += load(x + whole, rest) * load(y[j] + whole, rest);
+        }
+        for (int j = 0; j < kTogether; ++j) products[c + j] = sums[j];
+      }
+      const Vec sums = row_sums(products);
+      store(result[row] + first, addend.data ? sums + load(addend[row] + first) : sums);
+    }
+  }
+}
+
+Left borrow_left(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
   const Matrix own = in_place(from, rows, kLanes);  // read by elements, so any width will do
   return own.data ? own : gather(from, rows, width, scratch);
 }
 
-Right pack(Plane from, int64_t depth, int64_t columns, Scratch& scratch) {
+Right pack(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch) {
   return pack_panels(depth, columns, scratch, [&](Positions part, Matrix panel) {
     read(from.from_column(part.first), first_rows(depth), part.count, panel);
   });
 }
 
-Right pack_transposed(Plane from, int64_t depth, int64_t columns, Scratch& scratch) {
+Right pack_transposed(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch) {
   return pack_panels(depth, columns, scratch,
                      [&](Positions part, Matrix panel) { read_transposed(from, part, depth, panel); });
 }

@@ -32,21 +32,27 @@ struct Shape {
 
 // result = left * right + addend, on columns rounded up to whole vectors. The addend may be empty,
 // the result itself, or one row with a stride of 0. An entry's bits do not depend on the other rows.
-void gemm(Shape shape, Left left, Right right, Matrix result, Matrix addend = {});
+void gemm(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend = {});
 
 // left * right, written to those rows of a tensor. Nothing is computed for an absent tensor.
-void gemm_into(Plane to, Positions rows, int64_t columns, int64_t depth, Left left, Right right, Matrix addend = {});
+void gemm_into(const Plane& to, const Positions& rows, int64_t columns, int64_t depth, Left left, const Right& right,
+               Matrix addend = {});
 
 // The same product for a right operand given as [columns, depth].
-void gemm_by_rows(Shape shape, Left left, Matrix right, Matrix result, Matrix addend = {});
+void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Matrix addend = {});
+
+// result[r][c] = left[r] . right[rows[c]] + addend[r][c], as dot products. With few rows on the left, this
+// costs less than transposing the right.
+void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
+              Matrix addend = {});
 
 // A tensor's rows as a left operand: in place if they are float32, and otherwise a copy.
-Left borrow_left(Plane from, Positions rows, int64_t width, Scratch& scratch);
+Left borrow_left(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
 
 // A right operand for many products, from a tensor of [depth, columns].
-Right pack(Plane from, int64_t depth, int64_t columns, Scratch& scratch);
+Right pack(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch);
 
 // The same from a tensor of [columns, depth], such as a layer's weight.
-Right pack_transposed(Plane from, int64_t depth, int64_t columns, Scratch& scratch);
+Right pack_transposed(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch);
 
 }  // namespace fastmc::FASTMC_ISA

@@ -40,6 +40,14 @@ AttentionPlan::AttentionPlan(const MaskedAttention& call, Scratch& scratch)
   splits = workers == 1 ? 1 : std::clamp<int64_t>(ceil_div(2 * workers, whole), 1, std::max<int64_t>(strips, 1));
 }
 
+int64_t AttentionPlan::visible_count(int64_t sample, int64_t position) const {
+  const Order& own = keys[sample];
+  if (call.causal == Causal::kNone) return own.count;
+  const int64_t last = call.causal == Causal::kTopLeft ? position : position + own.end() - queries[sample].end();
+  const int64_t* index = own.all.index;
+  return index ? std::upper_bound(index, index + own.count, last) - index : std::clamp<int64_t>(last + 1, 0, own.count);
+}
+
 AttentionTask::AttentionTask(const AttentionPlan& plan, int64_t index)
     : plan(plan),
       sample(index / plan.splits / plan.key_heads),
@@ -49,10 +57,9 @@ AttentionTask::AttentionTask(const AttentionPlan& plan, int64_t index)
       queries(plan.queries[sample]),
       keys(plan.keys[sample]) {}
 
-void AttentionTask::load_keys(bool borrowing, Scratch& scratch) {
-  const auto fetch = borrowing ? borrow : gather;
-  key = fetch(Plane(plan.call.key, sample, key_head), keys.kept(), plan.width, scratch);
-  value = fetch(Plane(plan.call.value, sample, key_head), keys.kept(), plan.value_width, scratch);
+void AttentionTask::load_keys(Scratch& scratch) {
+  key = gather(Plane(plan.call.key, sample, key_head), keys.kept(), plan.width, scratch);
+  value = gather(Plane(plan.call.value, sample, key_head), keys.kept(), plan.value_width, scratch);
 }
 
 void AttentionTask::zero_padded_queries(const View& tensor, int64_t width) const {
@@ -60,14 +67,6 @@ void AttentionTask::zero_padded_queries(const View& tensor, int64_t width) const
   for (int64_t head = first_head; head < first_head + plan.group; ++head) {
     write_zeros(Plane(tensor, sample, head), queries.padded(), width);
   }
-}
-
-int64_t AttentionTask::visible_count(int64_t position) const {
-  if (plan.call.causal == Causal::kNone) return keys.count;
-  const int64_t last = plan.call.causal == Causal::kTopLeft ? position : position + keys.end() - queries.end();
-  const int64_t* index = keys.all.index;
-  return index ? std::upper_bound(index, index + keys.count, last) - index
-               : std::clamp<int64_t>(last + 1, 0, keys.count);
 }
 
 Matrix AttentionTask::softmax_strip(int64_t head, Positions rows, Matrix turned_queries, Scratch& scratch) const {

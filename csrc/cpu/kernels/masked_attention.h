@@ -17,6 +17,9 @@ namespace fastmc::FASTMC_ISA {
 struct AttentionPlan {
   AttentionPlan(const MaskedAttention& call, Scratch& scratch);
 
+  // How many of a sample's kept keys the query at `position` may see.
+  int64_t visible_count(int64_t sample, int64_t position) const;
+
   const MaskedAttention& call;
   int64_t batch, heads, key_heads, group, query_length, key_length, width, value_width;
   const Order *queries, *keys;
@@ -30,8 +33,8 @@ class AttentionTask {
  public:
   AttentionTask(const AttentionPlan& plan, int64_t index);
 
-  // Copies the keys and values into compact rows, or with `borrowing` reads them in place if it can.
-  void load_keys(bool borrowing, Scratch& scratch);
+  // Copies the keys and values into compact rows: the heads' own lie far apart, in the same cache sets.
+  void load_keys(Scratch& scratch);
 
   // Calls visit(head, queries) for this task's share of the strips.
   template <class Visit>
@@ -48,8 +51,7 @@ class AttentionTask {
   // Zeros the padded queries' rows of a [B,heads,L,width] tensor.
   void zero_padded_queries(const View& tensor, int64_t width) const;
 
-  // How many of the kept keys the query at `position` may see.
-  int64_t visible_count(int64_t position) const;
+  int64_t visible_count(int64_t position) const { return plan.visible_count(sample, position); }
   Positions visible_keys(Positions rows) const { return keys.kept().slice(0, visible_count(rows[rows.count - 1])); }
 
   // The strip of weights before dropout, from the queries transposed to [width, rows].
@@ -63,6 +65,9 @@ class AttentionTask {
   Order queries, keys;
   Matrix key, value;  // [kept keys, width], [kept keys, value_width]
 };
+
+// The forward pass for a few queries, with neither dropout nor returned weights.
+void decode(const AttentionPlan& plan, const View& output);
 
 // scores = scale * scores under `count` entries of attn_mask. Hiding is a choice, not a sum, so it also hides NaN.
 FASTMC_INLINE void apply_mask(float* scores, float scale, const float* mask, DType dtype, int64_t count) {

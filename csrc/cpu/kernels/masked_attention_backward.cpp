@@ -64,7 +64,7 @@ void backward(const MaskedAttention& call, const Tensors&, const Tensors& incomi
 
   parallel(plan.task_count(), plan.workers, [&](int64_t index, Scratch& scratch) {
     AttentionTask task(plan, index);
-    task.load_keys(false, scratch);
+    task.load_keys(scratch);
     const KeyGrads sums = partial ? partial[index] : zero_key_grads(task, grads, scratch);
     task.for_each_strip([&](int64_t head, Positions rows) { strip_backward(task, head, rows, incoming, grads, sums); });
     task.zero_padded_queries(grads.query, plan.width);

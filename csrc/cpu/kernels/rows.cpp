@@ -99,7 +99,7 @@ Matrix zero_matrix(int64_t rows, int64_t width, Scratch& scratch) {
   return matrix;
 }
 
-void read_converting(Plane from, int64_t row, int64_t width, float* to) {
+void read_converting(const Plane& from, int64_t row, int64_t width, float* to) {
   if (!from) return zero_row(to, width);
   with_reader(from, [=, source = from.row(row)](auto reader) {
     int64_t i = 0;
@@ -109,7 +109,7 @@ void read_converting(Plane from, int64_t row, int64_t width, float* to) {
 }
 
 // Outputs are dense along their last dimension.
-void write_converting(Plane to, int64_t row, int64_t width, const float* from) {
+void write_converting(const Plane& to, int64_t row, int64_t width, const float* from) {
   if (!to) return;
   with_format(to.dtype, [=, target = to.row(row)](auto format) {
     int64_t i = 0;
@@ -118,16 +118,16 @@ void write_converting(Plane to, int64_t row, int64_t width, const float* from) {
   });
 }
 
-void read(Plane from, Positions rows, int64_t width, Matrix to) {
+void read(const Plane& from, const Positions& rows, int64_t width, Matrix to) {
   for (int64_t i = 0; i < rows.count; ++i) read(from, rows[i], width, to[i]);
 }
 
-void write(Plane to, Positions rows, int64_t width, Matrix from) {
+void write(const Plane& to, const Positions& rows, int64_t width, Matrix from) {
   for (int64_t i = 0; to && i < rows.count; ++i) write(to, rows[i], width, from[i]);
 }
 
-void write_zeros(Plane to, Positions rows, int64_t width) {
-  if (!to) return;
+void write_zeros(const Plane& to, const Positions& rows, int64_t width) {
+  if (!to || rows.count == 0) return;
   const int64_t bytes = width * item_size(to.dtype);
   if (!rows.index && to.row_bytes == bytes) {
     std::memset(to.row(rows.first), 0, rows.count * bytes);
@@ -136,28 +136,28 @@ void write_zeros(Plane to, Positions rows, int64_t width) {
   }
 }
 
-void write_kept(Plane to, const Order& order, int64_t width, Matrix from) {
+void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from) {
   write(to, order.kept(), width, from);
   write_zeros(to, order.padded(), width);
 }
 
-Matrix gather(Plane from, Positions rows, int64_t width, Scratch& scratch) {
+Matrix gather(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
   const Matrix copy = new_matrix(rows.count, width, scratch);
   read(from, rows, width, copy);
   return copy;
 }
 
-Matrix in_place(Plane plane, Positions rows, int64_t width) {
+Matrix in_place(const Plane& plane, const Positions& rows, int64_t width) {
   if (!plane.has_float_rows() || rows.index || width % kLanes != 0) return {};
   return {reinterpret_cast<float*>(plane.row(rows.first)), plane.row_bytes / 4};
 }
 
-Matrix borrow(Plane from, Positions rows, int64_t width, Scratch& scratch) {
+Matrix borrow(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
   const Matrix own = in_place(from, rows, width);
   return own.data ? own : gather(from, rows, width, scratch);
 }
 
-void read_transposed(Plane from, Positions rows, int64_t width, Matrix to) {
+void read_transposed(const Plane& from, const Positions& rows, int64_t width, Matrix to) {
   if (!from) {
     for (int64_t column = 0; column < width; ++column) zero_row(to[column], rows.count);
     return;
@@ -185,7 +185,7 @@ void read_transposed(Plane from, Positions rows, int64_t width, Matrix to) {
   });
 }
 
-void write_transposed_sum(Plane to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count) {
+void write_transposed_sum(const Plane& to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count) {
   if (!to) return;
   constexpr int64_t kBand = 32;
   const int workers = workers_for(8. * rows * width * part_count);

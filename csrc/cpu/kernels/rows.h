@@ -51,8 +51,8 @@ struct Plane {
 Matrix new_matrix(int64_t rows, int64_t width, Scratch& scratch);
 Matrix zero_matrix(int64_t rows, int64_t width, Scratch& scratch);
 
-void read_converting(Plane from, int64_t row, int64_t width, float* to);
-void write_converting(Plane to, int64_t row, int64_t width, const float* from);
+void read_converting(const Plane& from, int64_t row, int64_t width, float* to);
+void write_converting(const Plane& to, int64_t row, int64_t width, const float* from);
 
 // Fills `to` up to a whole vector with zeros.
 FASTMC_INLINE void read(const Plane& from, int64_t row, int64_t width, float* to) {
@@ -87,28 +87,28 @@ FASTMC_INLINE void write_one(const Plane& to, int64_t row, int64_t column, float
   }
 }
 
-void read(Plane from, Positions rows, int64_t width, Matrix to);
-void write(Plane to, Positions rows, int64_t width, Matrix from);
-void write_zeros(Plane to, Positions rows, int64_t width);
+void read(const Plane& from, const Positions& rows, int64_t width, Matrix to);
+void write(const Plane& to, const Positions& rows, int64_t width, Matrix from);
+void write_zeros(const Plane& to, const Positions& rows, int64_t width);
 
 // `from` at the kept positions, and zeros in the padding.
-void write_kept(Plane to, const Order& order, int64_t width, Matrix from);
+void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from);
 
 // A copy of the rows.
-Matrix gather(Plane from, Positions rows, int64_t width, Scratch& scratch);
+Matrix gather(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
 
 // The tensor's own memory if its rows already form a Matrix, and otherwise an empty one.
-Matrix in_place(Plane plane, Positions rows, int64_t width);
+Matrix in_place(const Plane& plane, const Positions& rows, int64_t width);
 
 // The rows for reading: in place if possible, and otherwise a copy.
-Matrix borrow(Plane from, Positions rows, int64_t width, Scratch& scratch);
+Matrix borrow(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
 
 // to[column][i] = from[rows[i]][column], with zeros up to a whole vector.
-void read_transposed(Plane from, Positions rows, int64_t width, Matrix to);
+void read_transposed(const Plane& from, const Positions& rows, int64_t width, Matrix to);
 
 // to[row][column] = the sum over `parts` of part[column][row], for a tensor of `rows` by `width`.
 // The first part is overwritten.
-void write_transposed_sum(Plane to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count);
+void write_transposed_sum(const Plane& to, int64_t rows, int64_t width, const Matrix* parts, int64_t part_count);
 
 // to += from
 void add(Matrix to, Matrix from, int64_t rows, int64_t width);

@@ -49,6 +49,9 @@ class ScanPlan {
   // The records of a part's rows, or an empty matrix if none are kept.
   Matrix records(int64_t part, int direction) const;
 
+  // Whether the weights are used too seldom to repay packing them, as in one step of a decoder.
+  bool few_rows() const { return first_row_[parts] <= 4; }
+
   const ScanInputs& call;
   int64_t batch, width, size, padded, projection, record_size, group_size;
   int directions, workers;

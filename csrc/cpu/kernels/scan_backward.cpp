@@ -11,7 +11,8 @@ class Projection {
  public:
   Projection() = default;
   Projection(const ScanPlan& plan, const View& weight, const View& weight_grad, const View& bias_grad, Scratch& scratch)
-      : packed(pack(weight, plan.projection, weight.size[1], scratch)),
+      : packed(plan.few_rows() ? Right(borrow(weight, first_rows(plan.projection), weight.size[1], scratch))
+                               : pack(weight, plan.projection, weight.size[1], scratch)),
         rows_(plan.projection),
         width_(weight.size[1]),
         parts_(plan.parts),

@@ -4,17 +4,34 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-struct PackedWeights {
-  Right on_input, on_state;
-  Matrix input_bias, state_bias;  // one row each, repeated
+// One of a cell's two linear maps.
+class Projection {
+ public:
+  Projection() = default;
+  Projection(const ScanPlan& plan, const View& weight, const View& bias, Scratch& scratch)
+      : bias{gather(bias, first_rows(1), plan.projection, scratch).data, 0},
+        weight_(weight),
+        columns_(plan.projection),
+        depth_(weight.size[1]),
+        packed_(plan.few_rows() ? Right() : pack_transposed(weight, depth_, columns_, scratch)) {}
+
+  void apply(int64_t rows, Matrix from, Matrix to, Matrix addend) const {
+    const Shape shape{rows, columns_, depth_};
+    packed_.packed ? gemm(shape, from, packed_, to, addend)
+                   : dot_rows(shape, from, weight_, first_rows(columns_), to, addend);
+  }
+
+  Matrix bias;  // one row, repeated
+
+ private:
+  Plane weight_;
+  int64_t columns_, depth_;
+  Right packed_;
 };
 
-PackedWeights pack_weights(const ScanPlan& plan, const CellWeights& weights, Scratch& scratch) {
-  return {pack_transposed(weights.weight_ih, plan.width, plan.projection, scratch),
-          pack_transposed(weights.weight_hh, plan.size, plan.projection, scratch),
-          {gather(weights.bias_ih, first_rows(1), plan.projection, scratch).data, 0},
-          {gather(weights.bias_hh, first_rows(1), plan.projection, scratch).data, 0}};
-}
+struct Direction {
+  Projection of_input, of_state;
+};
 
 // Cells read up to a vector past a projection's end, and what they read reaches the records.
 Matrix new_projections(const ScanPlan& plan, int64_t rows, Scratch& scratch) {
@@ -24,7 +41,7 @@ Matrix new_projections(const ScanPlan& plan, int64_t rows, Scratch& scratch) {
 }
 
 template <class CellType>
-void run_group(const ScanGroup& group, const PackedWeights& weights, Matrix records, const ScanOutputs& outputs) {
+void run_group(const ScanGroup& group, const Direction& maps, Matrix records, const ScanOutputs& outputs) {
   const ScanPlan& plan = group.plan;
   const ScanInputs& call = plan.call;
   const int64_t members = group.samples.count, size = plan.size, column = group.direction * size;
@@ -41,7 +58,7 @@ void run_group(const ScanGroup& group, const PackedWeights& weights, Matrix reco
   for (Chunk chunk{}; chunk.end < group.steps;) {
     chunk = group.chunk_from(chunk.end);
     group.read_inputs(chunk, inputs);
-    gemm({chunk.rows, plan.projection, plan.width}, inputs, weights.on_input, from_input, weights.input_bias);
+    maps.of_input.apply(chunk.rows, inputs, from_input, maps.of_input.bias);
     for (int64_t t = chunk.begin; t < chunk.end; ++t) {
       const int64_t running = group.running(t);
       const Matrix projected = from_input.from_row(group.first_row[t] - chunk.first_row);
@@ -49,8 +66,7 @@ void run_group(const ScanGroup& group, const PackedWeights& weights, Matrix reco
       const auto step = [=](int64_t m, float share) {
         return Step{size, whole_vectors(size), record[m], hidden[m], memory[m], projected[m], from_state[m], share};
       };
-      gemm({running, plan.projection, size}, hidden, weights.on_state, from_state,
-           CellType::kAddsProjections ? projected : weights.state_bias);
+      maps.of_state.apply(running, hidden, from_state, CellType::kAddsProjections ? projected : maps.of_state.bias);
       for (int64_t m = 0; m < running; ++m) CellType::open_gates(step(m, 1));
       for (int64_t m = 0; m < running; ++m) {
         CellType::advance(step(m, gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1));
@@ -69,14 +85,16 @@ void scan(const ScanInputs& call, const ScanOutputs& outputs, const View& saved)
   Scratch shared;
   const ScanPlan plan(call, saved, false, shared);
   with_cell(call.cell, [&](auto cell) {
-    PackedWeights weights[2];
+    Direction maps[2];
     for (int direction = 0; direction < plan.directions; ++direction) {
-      PackedWeights& packed = weights[direction] = pack_weights(plan, call.weights[direction], shared);
-      if (decltype(cell)::kAddsProjections) add(packed.input_bias, packed.state_bias, 1, plan.projection);
+      const CellWeights& weights = call.weights[direction];
+      const Direction& own = maps[direction] = {{plan, weights.weight_ih, weights.bias_ih, shared},
+                                                {plan, weights.weight_hh, weights.bias_hh, shared}};
+      if (decltype(cell)::kAddsProjections) add(own.of_input.bias, own.of_state.bias, 1, plan.projection);
     }
     parallel(plan.parts * plan.directions, plan.workers, [&](int64_t task, Scratch&) {
       for_each_group(plan, task % plan.parts, int(task / plan.parts), [&](const ScanGroup& group, Matrix records) {
-        run_group<decltype(cell)>(group, weights[group.direction], records, outputs);
+        run_group<decltype(cell)>(group, maps[group.direction], records, outputs);
       });
     });
   });

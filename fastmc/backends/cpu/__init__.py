@@ -60,7 +60,7 @@ def passes(op: str) -> tuple[Callable[..., None], Callable[..., None]]:
     run_forward, run_backward = getattr(module(), f"{op}_forward"), getattr(module(), f"{op}_backward")
 
     def forward(call: Any, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-        run_forward(fields(call), fields(outputs), fields(saved))
+        run_forward(fields(call), fields(outputs), fields(saved) if saved else [])
 
     def backward(call: Any, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Any) -> None:
         run_backward(fields(call), fields(saved), fields(output_grads), fields(grads))

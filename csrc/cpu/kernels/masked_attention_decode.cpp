@@ -1,0 +1,72 @@
+// Attention for a few queries: the keys take the lanes, and keys and values are read in place, once.
+//
+// A task takes several key heads of one sample, and finishes each stage for all of them before the
+// next. One head's stage is a short chain of dependent steps; side by side they overlap.
+#include <algorithm>
+
+#include "cpu/kernels/masked_attention.h"
+
+namespace fastmc::FASTMC_ISA {
+namespace {
+
+void apply_row_mask(const AttentionPlan& plan, int64_t sample, int64_t head, int64_t position, int64_t count,
+                    float* scores) {
+  const Order& keys = plan.keys[sample];
+  Scratch scratch;
+  float* mask = gather({plan.call.attn_mask, sample, head}, {nullptr, position, 1}, keys.end(), scratch).data;
+  for (int64_t k = 0; keys.all.index && k < count; ++k) mask[k] = mask[keys.all[k]];
+  apply_mask(scores, 1, mask, plan.call.attn_mask.dtype, count);
+}
+
+void decode_heads(const AttentionPlan& plan, int64_t sample, Positions key_heads, const View& output,
+                  Scratch& scratch) {
+  const MaskedAttention& call = plan.call;
+  const Positions queries = plan.queries[sample].kept(), keys = plan.keys[sample].kept();
+  const int64_t first_head = key_heads.first * plan.group, heads = key_heads.count * plan.group;
+  const int64_t rows = heads * queries.count, group_rows = plan.group * queries.count;  // by head, then query
+  const Matrix query = new_matrix(rows, plan.width, scratch), weights = new_matrix(rows, keys.count, scratch);
+  const Matrix result = new_matrix(rows, plan.value_width, scratch);
+
+  for (int64_t h = 0; h < heads; ++h) {
+    const Plane source(call.query, sample, first_head + h);
+    for (int64_t i = 0; i < queries.count; ++i) read(source, queries[i], plan.width, query[h * queries.count + i]);
+  }
+  for (int64_t k = 0; k < key_heads.count; ++k) {
+    dot_rows({group_rows, keys.count, plan.width}, query.from_row(k * group_rows), {call.key, sample, key_heads[k]},
+             keys, weights.from_row(k * group_rows));
+  }
+  multiply(weights, float(call.scale), rows, keys.count);
+  for (int64_t i = 0; i < queries.count; ++i) {
+    const int64_t count = plan.visible_count(sample, queries[i]);
+    for (int64_t h = 0; h < heads; ++h) {
+      float* scores = weights[h * queries.count + i];
+      if (call.attn_mask.present()) apply_row_mask(plan, sample, first_head + h, queries[i], count, scores);
+      softmax_along(scores, count, keys.count);
+    }
+  }
+  for (int64_t k = 0; k < key_heads.count; ++k) {
+    Scratch copy;
+    const Matrix value = borrow({call.value, sample, key_heads[k]}, keys, plan.value_width, copy);
+    gemm({group_rows, plan.value_width, keys.count}, weights.from_row(k * group_rows), value,
+         result.from_row(k * group_rows));
+  }
+  for (int64_t h = 0; h < heads; ++h) {
+    const Plane target(output, sample, first_head + h);
+    for (int64_t i = 0; i < queries.count; ++i)
+      write(target, queries[i], plan.value_width, result[h * queries.count + i]);
+    if (queries.count < plan.query_length) write_zeros(target, plan.queries[sample].padded(), plan.value_width);
+  }
+}
+
+}  // namespace
+
+void decode(const AttentionPlan& plan, const View& output) {
+  // Up to 8 key heads to a task, but fewer if the threads would lack tasks.
+  const int64_t each = std::clamp<int64_t>(plan.batch * plan.key_heads / (4 * plan.workers), 1, 8);
+  const int64_t tasks = ceil_div(plan.key_heads, each);
+  parallel(plan.batch * tasks, plan.workers, [&](int64_t index, Scratch& scratch) {
+    decode_heads(plan, index / tasks, first_rows(plan.key_heads).slice(index % tasks * each, each), output, scratch);
+  });
+}
+
+}  // namespace fastmc::FASTMC_ISA
