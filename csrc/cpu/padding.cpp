@@ -8,11 +8,16 @@
 namespace fastmc {
 namespace {
 
-Order from_flags(const uint8_t* flags, int64_t stride, int64_t length, Scratch& scratch) {
-  int64_t count = 0, leading = 0;
+int64_t count_kept(const uint8_t* flags, int64_t stride, int64_t length) {
+  if (stride == 1) return length - std::count(flags, flags + length, 0);  // vectorises
+  int64_t count = 0;
   for (int64_t t = 0; t < length; ++t) count += flags[t * stride] != 0;
-  for (int64_t t = 0; t < count; ++t) leading += flags[t * stride] != 0;
-  if (leading == count) return {first_rows(length), count};
+  return count;
+}
+
+Order from_flags(const uint8_t* flags, int64_t stride, int64_t length, Scratch& scratch) {
+  const int64_t count = count_kept(flags, stride, length);
+  if (count_kept(flags, stride, count) == count) return {first_rows(length), count};
   int64_t* index = scratch.take<int64_t>(length);
   int64_t kept = 0, padded = count;
   for (int64_t t = 0; t < length; ++t) index[flags[t * stride] ? kept++ : padded++] = t;

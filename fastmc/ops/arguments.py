@@ -56,7 +56,7 @@ class Arguments:
             raise self._not_a_tensor(name, x)
         if x.is_nested or x.layout != torch.strided:
             raise TypeError(f"{self.op}: {name} is nested or sparse, but must be dense: pad it and pass a mask")
-        if x.device != self.device:
+        if x is not self._first and x.device != self.device:
             raise ValueError(f"{self.op}: {name} is on {x.device}, but {self._name} is on {self.device}")
 
     def data(self, name: str, x: Tensor) -> Tensor:
@@ -71,8 +71,8 @@ class Arguments:
     def sequence(self, name: str, x: Tensor, layout: str) -> Tensor:
         """`data` of three dimensions, the last of them a width."""
         x = self.data(name, x)
-        if x.dim() != 3 or x.shape[2] == 0:
-            raise ValueError(f"{self.op}: {name} has shape {tuple(x.shape)}, but must be {layout}, at least 1 wide")
+        if len(shape := x.shape) != 3 or shape[2] == 0:
+            raise ValueError(f"{self.op}: {name} has shape {tuple(shape)}, but must be {layout}, at least 1 wide")
         return x
 
     def wide(self, name: str, x: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Arguments:
                 "keep or drop: pass `mask != 0` for a 0/1 mask, or `mask == 0` for an additive one"
             )
         shape = mask.shape
-        if len(shape) == 2 and shape == (batch, length):
+        if len(shape) == 2 and shape[0] == batch and shape[1] == length:
             return mask if dtype == torch.bool else mask != 0
         if len(shape) == 1 and shape[0] == batch and dtype != torch.bool:
             return mask if dtype == torch.int64 else mask.long()

@@ -21,9 +21,7 @@ def _shapes(call: BiAttention) -> list[tuple[int, ...]]:
 _OP = FusedOp("bi_attention", BiAttention, _shapes)
 
 
-def _stand_in(check: Arguments, name: str, x: Tensor | None, original: Tensor) -> Tensor | None:
-    if x is None:
-        return None
+def _stand_in(check: Arguments, name: str, x: Tensor, original: Tensor) -> Tensor:
     return check.shaped(name, check.data(name, x), tuple(original.shape), "the shape of the tensor it stands in for")
 
 
@@ -70,8 +68,8 @@ def bi_attention(
         weight,
         check.padding("context_mask", context_mask, batch, length),
         check.padding("query_mask", query_mask, batch, query.shape[1]),
-        _stand_in(check, "score_context", score_context, context),
-        _stand_in(check, "score_query", score_query, query),
+        None if score_context is None else _stand_in(check, "score_context", score_context, context),
+        None if score_query is None else _stand_in(check, "score_query", score_query, query),
         mode,
         bool(zero_padding),
         bool(concat),

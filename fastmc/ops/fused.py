@@ -8,9 +8,8 @@ A call takes one of three routes:
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
 import torch
 from torch import Tensor
@@ -23,7 +22,7 @@ _library = torch.library.Library("fastmc", "FRAGMENT")
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", str: "str", bool: "bool", float: "float"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
-_UNCHANGED = nullcontext()
+_Result = TypeVar("_Result")
 
 
 def _empty_as(model: Tensor, shape: Sequence[int]) -> Tensor:
@@ -36,8 +35,12 @@ def _empty_as(model: Tensor, shape: Sequence[int]) -> Tensor:
     return model.new_empty(*shape)
 
 
-def _without_autocast(x: Tensor) -> AbstractContextManager[Any]:
-    return _UNCHANGED if autocast_dtype(x) is None else torch.autocast(x.device.type, enabled=False)
+def _without_autocast(x: Tensor, function: Callable[..., _Result], *args: Any) -> _Result:
+    """`function(*args)` with autocast off for the device of `x`."""
+    if autocast_dtype(x) is None:
+        return function(*args)
+    with torch.autocast(x.device.type, enabled=False):
+        return function(*args)
 
 
 def _transformed() -> bool:
@@ -102,8 +105,7 @@ class FusedOp:
 
     def run_reference(self, call: Any) -> list[Tensor]:
         widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in call]
-        with _without_autocast(call[0]):
-            return [y.to(call[0].dtype) for y in self.reference(*widened)]
+        return [y.to(call[0].dtype) for y in _without_autocast(call[0], self.reference, *widened)]
 
     def forward(
         self, call: Any, backend: str, training: bool, *, run: bool = True, clear: bool = False
@@ -112,13 +114,13 @@ class FusedOp:
         launcher, first = backends.launcher(backend, self.name), call[0]
         main, *others = self.shapes(call)
         outputs = [_empty_as(first, main) if self.follow_layout else first.new_empty(*main)]
-        outputs += map(first.new_empty, others)
+        if others:
+            outputs += map(first.new_empty, others)
         saved = launcher.allocate_saved(call) if training else []
         if run:
             for x in saved if clear else ():
                 x.zero_()
-            with _without_autocast(first):
-                launcher.forward(call, outputs, saved)
+            _without_autocast(first, launcher.forward, call, outputs, saved)
         return outputs, saved
 
     def backward(
@@ -134,8 +136,14 @@ class FusedOp:
         """The gradients of the wanted fields."""
         grads = [_empty_as(x, x.shape) if want else None for x, want in zip(call, wanted, strict=True)]
         if run:
-            with _without_autocast(call[0]):
-                backends.launcher(backend, self.name).backward(call, saved, output_grads, self.call_type._make(grads))
+            _without_autocast(
+                call[0],
+                backends.launcher(backend, self.name).backward,
+                call,
+                saved,
+                output_grads,
+                self.call_type._make(grads),
+            )
         return [grad for grad in grads if grad is not None]
 
     # Autograd, shared by the direct route and the registered op.
@@ -180,10 +188,8 @@ class FusedOp:
             ]
         inputs = [x for x, want in zip(call, wanted, strict=True) if want]
         outputs, grads = zip(*pairs, strict=True)
-        with _without_autocast(call[0]):
-            return torch.autograd.grad(
-                outputs, inputs, grads, create_graph=torch.is_grad_enabled(), materialize_grads=True
-            )
+        differentiate = partial(torch.autograd.grad, create_graph=torch.is_grad_enabled(), materialize_grads=True)
+        return _without_autocast(call[0], differentiate, outputs, inputs, grads)
 
     # The registered ops, whose arguments are the call's fields followed by their own.
 

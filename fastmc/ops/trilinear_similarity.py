@@ -16,7 +16,9 @@ _OP = FusedOp(
 def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     context, query = check.sequence("context", context, "[B,T,D]"), check.sequence("query", query, "[B,J,D]")
     batch, _, width = context.shape
-    check.shaped("query", query, (batch, query.shape[1], width), "the same batch and width")
+    query_batch, length, query_width = query.shape
+    if query_batch != batch or query_width != width:
+        raise check.wrong_shape("query", query, (batch, length, width), "the same batch and width")
     return context, query, check.required("weight", weight, (3 * width,), "a block each for context, query and product")
 
 

@@ -3,8 +3,10 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-Matrix scored_rows(const View& stand_in, int64_t sample, Positions rows, Matrix original, Scratch& scratch) {
-  return stand_in.present() ? borrow({stand_in, sample}, rows, stand_in.size[2], scratch) : original;
+// A small tensor is in the cache already. From memory, a copy in order is quicker than reading across rows.
+Matrix context_rows(const View& tensor, int64_t sample, const Positions& rows, Scratch& scratch) {
+  const bool is_small = tensor.size[0] * tensor.size[1] * tensor.size[2] <= 1 << 18;
+  return (is_small ? borrow_exact : borrow)({tensor, sample}, rows, tensor.size[2], scratch);
 }
 
 }  // namespace
@@ -30,11 +32,15 @@ BiAttentionSample::BiAttentionSample(const BiAttentionPlan& plan, int64_t index,
       rows(plan.call.zero_padding ? context_order.kept() : context_order.all),
       columns(query_order.count),
       summaries(coattention ? columns : 1),
-      context(borrow({plan.call.context, index}, rows, width, scratch)),
-      score_context(scored_rows(plan.call.score_context, index, rows, context, scratch)),
+      context(context_rows(plan.call.context, index, rows, scratch)),
+      score_context(plan.call.score_context.present() ? context_rows(plan.call.score_context, index, rows, scratch)
+                                                      : context),
       query(gather({plan.call.query, index}, query_order.kept(), width, scratch)),
-      score_query(plan.weight, scored_rows(plan.call.score_query, index, query_order.kept(), query, scratch), columns,
-                  scratch),
+      score_query(plan.weight,
+                  plan.call.score_query.present()
+                      ? gather({plan.call.score_query, index}, query_order.kept(), width, scratch)
+                      : query,
+                  columns, scratch),
       weights(new_matrix(columns, rows.count, scratch)),
       focus(new_matrix(summaries, rows.count, scratch)),
       summary(new_matrix(summaries, width, scratch)),
@@ -42,7 +48,7 @@ BiAttentionSample::BiAttentionSample(const BiAttentionPlan& plan, int64_t index,
   gemm_by_rows({columns, rows.count, width}, score_query.folded, score_context, weights);
   for (int64_t lane = 0; lane < rows.count; lane += kLanes) take_softmaxes(lane);
   for (int64_t k = 0; k < summaries; ++k) softmax_along(focus[k], context_order.count, rows.count);
-  gemm({summaries, width, context_order.count}, focus, context, summary);
+  gemm_exact({summaries, width, context_order.count}, focus, context, summary);
 }
 
 // Takes the softmax over the query for one vector of rows, and leaves the focus's scores in place.

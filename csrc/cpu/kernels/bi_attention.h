@@ -45,7 +45,7 @@ class BiAttentionSample {
   const Order context_order, query_order;
   const Positions rows;  // the context positions to compute, the kept ones first
   const int64_t columns, summaries;
-  const Matrix context, score_context;  // [rows, width]
+  const Matrix context, score_context;  // [rows, width], never read past the width
   const Matrix query;                   // [columns, width]
   const FoldedQuery score_query;
   const Matrix weights;  // [columns, rows]

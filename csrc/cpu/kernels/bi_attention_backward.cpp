@@ -82,7 +82,7 @@ class Backward {
     Scratch scratch;
     const Matrix scored = new_matrix(sample.columns, width_, scratch);
     float* term_grad = new_matrix(1, sample.columns, scratch).data;
-    gemm({sample.columns, width_, sample.rows.count}, scores_, sample.score_context, scored);
+    gemm_exact({sample.columns, width_, sample.rows.count}, scores_, sample.score_context, scored);
     for (int64_t j = 0; j < sample.columns; ++j) term_grad[j] = sum_along(scores_[j], sample.rows.count);
     sample.score_query.backward(sample.index, scored, term_grad);
     if (!sample.plan.call.score_query.present()) add(query_, scored, sample.columns, width_);
@@ -109,7 +109,7 @@ class Backward {
       const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
         for (int line = 0; line < kLanes; line += 4)
           __builtin_prefetch(ahead + (4 * i + 4 * line) * incoming.column_bytes, 0, 2);
-        const Vec value = load(context + i), third = load(parts + 2 * width + i, count...);
+        const Vec value = load(context + i, count...), third = load(parts + 2 * width + i, count...);
         const Vec fourth = load(parts + 3 * width + i, count...);
         store(to_context + i, load(parts + i, count...) + third * load(forth + i) + fourth * load(back + i));
         store(to_forth + i, load(parts + width + i, count...) + third * value);

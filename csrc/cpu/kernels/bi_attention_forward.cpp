@@ -19,12 +19,12 @@ FASTMC_INLINE void concatenate(const float* context, const float* c2q, const flo
   const auto put = [=](float* part, auto value) {
     int64_t i = 0;
     for (; i + kLanes <= width; i += kLanes) store(part + i, value(i));
-    if (i < width) store(part + i, value(i), width - i);
+    if (i < width) store(part + i, value(i, width - i), width - i);
   };
-  put(row, [=](int64_t i) { return load(context + i); });
-  put(row + width, [=](int64_t i) { return load(c2q + i); });
-  put(row + 2 * width, [=](int64_t i) { return load(context + i) * load(c2q + i); });
-  put(row + 3 * width, [=](int64_t i) { return load(context + i) * load(q2c + i); });
+  put(row, [=](int64_t i, auto... count) { return load(context + i, count...); });
+  put(row + width, [=](int64_t i, auto... count) { return load(c2q + i, count...); });
+  put(row + 2 * width, [=](int64_t i, auto... count) { return load(context + i, count...) * load(c2q + i, count...); });
+  put(row + 3 * width, [=](int64_t i, auto... count) { return load(context + i, count...) * load(q2c + i, count...); });
 }
 
 void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scratch& scratch) {

@@ -200,9 +200,13 @@ void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positio
   }
 }
 
-Left borrow_left(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
-  const Matrix own = in_place(from, rows, kLanes);  // read by elements, so any width will do
-  return own.data ? own : gather(from, rows, width, scratch);
+void gemm_exact(const Shape& shape, Left left, Matrix right, Matrix result) {
+  const int64_t whole = shape.columns / kLanes * kLanes, last = shape.columns - kLanes;
+  if (whole == 0 || whole == shape.columns) return gemm(shape, left, right, result);
+  gemm({shape.rows, whole, shape.depth}, left, right, result);
+  // The last vector ends with the row, and repeats some columns.
+  for (int64_t row = 0; row < shape.rows; ++row) store(result[row] + whole, Vec{});
+  gemm({shape.rows, kLanes, shape.depth}, left, right.from_column(last), result.from_column(last));
 }
 
 Right pack(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch) {

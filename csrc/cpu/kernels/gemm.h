@@ -46,8 +46,8 @@ void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Ma
 void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
               Matrix addend = {});
 
-// A tensor's rows as a left operand: in place if they are float32, and otherwise a copy.
-Left borrow_left(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
+// left * right for rows from borrow_exact.
+void gemm_exact(const Shape& shape, Left left, Matrix right, Matrix result);
 
 // A right operand for many products, from a tensor of [depth, columns].
 Right pack(const Plane& from, int64_t depth, int64_t columns, Scratch& scratch);

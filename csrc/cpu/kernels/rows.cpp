@@ -157,6 +157,11 @@ Matrix borrow(const Plane& from, const Positions& rows, int64_t width, Scratch& 
   return own.data ? own : gather(from, rows, width, scratch);
 }
 
+Matrix borrow_exact(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
+  const Matrix own = in_place(from, rows, width < kLanes ? width : kLanes);
+  return own.data ? own : gather(from, rows, width, scratch);
+}
+
 void read_transposed(const Plane& from, const Positions& rows, int64_t width, Matrix to) {
   if (!from) {
     for (int64_t column = 0; column < width; ++column) zero_row(to[column], rows.count);

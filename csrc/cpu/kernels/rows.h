@@ -103,6 +103,9 @@ Matrix in_place(const Plane& plane, const Positions& rows, int64_t width);
 // The rows for reading: in place if possible, and otherwise a copy.
 Matrix borrow(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
 
+// The same for a caller that never reads past a row's end, unless the row is shorter than a vector.
+Matrix borrow_exact(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch);
+
 // to[column][i] = from[rows[i]][column], with zeros up to a whole vector.
 void read_transposed(const Plane& from, const Positions& rows, int64_t width, Matrix to);
 

@@ -36,7 +36,7 @@ void forward(const TrilinearSimilarity& call, const Tensors& outputs, const Tens
     for (int64_t first = 0; first < size.context; first += kBlockRows) {
       Scratch block;
       const Positions rows = first_rows(size.context).slice(first, kBlockRows);
-      const Left context = borrow_left({call.context, b}, rows, size.width, block);
+      const Matrix context = borrow_exact({call.context, b}, rows, size.width, block);
       gemm_into({outputs.at[0], b}, rows, size.query, size.width, context, turned, {query.term, 0});
     }
   });
