@@ -8,6 +8,9 @@ from torch import Tensor
 
 from fastmc import nn
 from fastmc.models.ids import check_ids, check_sizes
+from fastmc.ops.arguments import check_choice
+
+INITS = ("matching", "glorot")
 
 _OPEN_LOGIT, _LEVEL_WEIGHT = 2.0, 0.1
 
@@ -24,6 +27,9 @@ class DMN(torch.nn.Module):
     Word ids are below `vocab_size`, and 0 pads on the right. An answer is `answer_length` ids below
     `answer_size`. With `end_of_passes`, a learned fact follows each story, and the first later pass to
     prefer it ends the reading; `gate_loss` trains that choice.
+
+    With `init="matching"` the weights start by matching facts with the question, which learns most tasks
+    soonest. "glorot" has no such bias, and finds chains of facts that the other misses.
     """
 
     def __init__(
@@ -37,8 +43,10 @@ class DMN(torch.nn.Module):
         answer_length: int = 1,
         end_of_passes: bool = False,
         dropout: float = 0.1,
+        init: str = "matching",
     ) -> None:
         super().__init__()
+        check_choice("DMN", "init", init, INITS)
         check_sizes("DMN", vocab_size=vocab_size, answer_size=answer_size, answer_length=answer_length)
         size, original = hidden_size, variant == "dmn"
         self.variant, self.answer_size, self.answer_length = variant, answer_size, answer_length
@@ -53,7 +61,10 @@ class DMN(torch.nn.Module):
             self.answer = torch.nn.Linear(size, answer_size)
         else:
             self.answer = torch.nn.Linear(2 * size, answer_length * answer_size)
-        self._initialise()
+        if init == "glorot":
+            self._start_from_glorot()
+        else:
+            self._start_by_matching()
 
     def forward(self, story: Tensor, question: Tensor, *, passes: Tensor | None = None) -> DMNOutput:
         """`story` is [B,sentences,words] and `question` [B,words].
@@ -91,8 +102,14 @@ class DMN(torch.nn.Module):
             loss = loss + _LEVEL_WEIGHT * (gate_logits.logsumexp(2) - _OPEN_LOGIT).square() * (target >= 0)
         return loss.sum(1)
 
+    def _start_from_glorot(self) -> None:
+        for name, value in self.named_parameters():
+            if value.dim() == 2 and name != "embedding.weight":
+                for block in value.detach().split(self.embedding.embedding_dim):  # one for each gate
+                    torch.nn.init.xavier_normal_(block)
+
     @torch.no_grad()
-    def _initialise(self) -> None:
+    def _start_by_matching(self) -> None:
         """Torch's defaults shrink a fact about threefold at each layer, and training then stalls at the prior."""
         size, memory = self.embedding.embedding_dim, self.memory
         story, question = dict(self.story_rnn.named_parameters()), dict(self.question_rnn.named_parameters())

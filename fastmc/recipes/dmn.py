@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc.models.dmn import DMN, DMNOutput
+from fastmc.models.dmn import DMN, INITS, DMNOutput
 from fastmc.recipes import generated
 from fastmc.recipes.batches import Encoded, collate, ids, table
 from fastmc.recipes.readers.babi import Story, read_babi
@@ -23,6 +23,7 @@ class DMNSettings(Settings):
     variant: str = setting("the original network or its successor", choices=("dmn", "dmn+"))
     supervised: bool = setting("train the gates on the supporting facts, with an end-of-passes fact")
     passes: int = setting("the most passes over the facts", low=1, high=100)
+    init: str = setting("how the weights start: matching learns sooner, glorot finds longer chains", choices=INITS)
     gate_gain: float = setting("how sharp dmn+'s gates start: more learns sooner, but amplifies rounding", high=100)
     max_facts: int = setting("read only a story's last sentences", low=1)
     stop_at: float = setting("stop once validation accuracy reaches this; above 100 never does")
@@ -43,6 +44,7 @@ PUBLISHED = DMNSettings(
     variant="dmn+",
     supervised=False,
     passes=3,
+    init="matching",
     gate_gain=0.5,
     max_facts=70,
     stop_at=100.0,
@@ -86,6 +88,7 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
             answer_length=sizes["answer_length"],
             end_of_passes=settings.supervised,
             dropout=settings.dropout,
+            init=settings.init,
         )
 
     @classmethod

@@ -95,3 +95,12 @@ def test_the_answer_cell_reads_its_previous_answer_and_the_question():
 def test_bad_ids_are_named(story, error, message):
     with pytest.raises(error, match=message):
         model()(story, QUESTION)
+
+
+def test_glorot_start_scales_each_gate_by_its_own_fan():
+    model = DMN(20, 5, hidden_size=64, init="glorot")
+    spreads = [float(block.std()) for block in model.story_rnn.weight_hh_l0.detach().chunk(3)]
+    assert spreads == pytest.approx([64**-0.5] * 3, rel=0.05)
+    assert not model.embedding.weight[0].any()
+    with pytest.raises(ValueError, match="init is 'zeros'"):
+        DMN(20, 5, init="zeros")
