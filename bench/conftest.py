@@ -1,8 +1,5 @@
 """Options for the benchmarks, and the one way in which they time a call."""
 
-import json
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -49,13 +46,6 @@ def setting(request: pytest.FixtureRequest) -> Setting:
 @pytest.fixture(scope="session")
 def limits(setting: Setting) -> measure.Limits:
     return measure.Limits.measure(setting.device, setting.dtype)
-
-
-@pytest.fixture(scope="session")
-def peak_memory(setting: Setting) -> dict[str, int]:
-    """From a process of its own, since this one never gives memory back."""
-    command = [sys.executable, "-m", "bench.memory", setting.device, str(setting.dtype).removeprefix("torch.")]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Prints each call's peak extra memory as JSON: `python -m bench.memory cpu float32`.
 
 On a CPU this is the growth of the resident set, so it counts the kernels' scratch as well as tensors.
+That needs a process which hands freed memory back, and timing needs one that does not.
 """
 
 import ctypes
@@ -54,11 +55,12 @@ def main(device: str, dtype: str) -> None:
             with torch.set_grad_enabled(training):
                 calls = measure.contenders(work, training, compile=False)
             for contender in calls if stretch == 1 else [measure.OURS]:
-                _peak(calls[contender], device, training)  # pages in the code
+                if stretch == 1:
+                    _peak(calls[contender], device, training)  # pages in the code
                 with ThreadPoolExecutor(1) as fresh:  # a new thread has kept no scratch
                     peak = fresh.submit(_peak, calls[contender], device, training).result()
                 peaks[memory_key(name, label, contender, stretch)] = peak
-    print(json.dumps(peaks))
+    print(json.dumps(peaks, indent=1))
 
 
 if __name__ == "__main__":

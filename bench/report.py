@@ -1,4 +1,4 @@
-"""Rewrites the tables and the chart of docs/performance.md: `python -m bench.report bench/results/cpu.json`."""
+"""Rewrites the tables and the chart of docs/performance.md: `python -m bench.report TIMES.json MEMORY.json`."""
 
 import json
 import re
@@ -117,8 +117,10 @@ def chart(ops: list[Comparison], title: str) -> Figure:
     return figure
 
 
-def main(path: str) -> None:
-    stored = json.loads(Path(path).read_text(encoding="utf-8"))
+def main(times: str, memory: str) -> None:
+    stored, peaks = (json.loads(Path(path).read_text(encoding="utf-8")) for path in (times, memory))
+    for entry in stored["benchmarks"]:
+        entry["extra_info"]["memory"] = peaks.get(entry["extra_info"].get("memory_key"))
     ops = [compare(*group) for group in groups(stored, "op").items()]
     page = DOCS / "performance.md"
     text = page.read_text(encoding="utf-8")

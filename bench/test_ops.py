@@ -41,7 +41,6 @@ def test_op(
     record: Record,
     setting: Setting,
     limits: measure.Limits,
-    peak_memory: dict[str, int],
     name: str,
     label: str,
     contender: str,
@@ -50,7 +49,7 @@ def test_op(
     facts = {
         "contender": contender,
         "extra": contender in work.extras,
-        "memory": peak_memory.get(memory_key(name, label, contender)),
+        "memory_key": memory_key(name, label, contender),
     }
     with torch.set_grad_enabled(training):
         if contender == measure.OURS:
@@ -62,7 +61,7 @@ def test_op(
 
 @pytest.mark.parametrize("stretch", [1, STRETCH])
 @pytest.mark.parametrize("name", STRETCHED)
-def test_growth(record: Record, setting: Setting, peak_memory: dict[str, int], name: str, stretch: int) -> None:
+def test_growth(record: Record, setting: Setting, name: str, stretch: int) -> None:
     work = build(name, dataclasses.replace(setting, stretch=stretch))
     record(
         measure.contenders(work, training=True, compile=False)[measure.OURS],
@@ -70,5 +69,5 @@ def test_growth(record: Record, setting: Setting, peak_memory: dict[str, int], n
         stretch=stretch,
         work=work.flops,
         tensors=2 * (sum(x.nbytes for x in work.leaves) + work.ours().nbytes),
-        memory=peak_memory[memory_key(name, "training", measure.OURS, stretch)],
+        memory_key=memory_key(name, "training", measure.OURS, stretch),
     )
