@@ -90,6 +90,7 @@ class Reader {
   }
 
   static void read(pybind11::handle value, bool& flag) { flag = value.cast<bool>(); }
+  static void read(pybind11::handle value, int64_t& number) { number = value.cast<int64_t>(); }
   static void read(pybind11::handle value, double& number) { number = value.cast<double>(); }
   static void read(pybind11::handle value, BiAttentionMode& mode) {
     mode = BiAttentionMode(index_of(value, {"max", "coattention"}));

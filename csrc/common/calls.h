@@ -61,14 +61,14 @@ struct Recurrent {
   }
 };
 
-struct GateScores {
-  View facts, question, memory, mask, weight_pairs, offset, weight_out, bias_out;
-  View weight_facts, weight_match, match_keys;
+struct EpisodicMemory {
+  View facts, question, mask, gate_weight, gate_bias, out_weight, out_bias, bilinear;
+  CellWeights episode, update;
+  int64_t passes = 0;
 
   template <class Visit>
   void fields(Visit&& visit) {
-    visit(facts, question, memory, mask, weight_pairs, offset, weight_out, bias_out, weight_facts, weight_match,
-          match_keys);
+    visit(facts, question, mask, gate_weight, gate_bias, out_weight, out_bias, bilinear, episode, update, passes);
   }
 };
 

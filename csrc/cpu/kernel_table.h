@@ -17,7 +17,7 @@ struct KernelTable {
   Kernel<BiAttention> bi_attention;
   Kernel<GatedGru> gated_gru;
   Kernel<Recurrent> recurrent;
-  Kernel<GateScores> gate_scores;
+  Kernel<EpisodicMemory> episodic_memory;
   Kernel<MaskedAttention> masked_attention;
 };
 

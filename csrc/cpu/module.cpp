@@ -85,6 +85,6 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   bind(module, "bi_attention", &KernelTable::bi_attention);
   bind(module, "gated_gru", &KernelTable::gated_gru);
   bind(module, "recurrent", &KernelTable::recurrent);
-  bind(module, "gate_scores", &KernelTable::gate_scores);
+  bind(module, "episodic_memory", &KernelTable::episodic_memory);
   bind(module, "masked_attention", &KernelTable::masked_attention);
 }

@@ -12,10 +12,10 @@ from typing import Any, Protocol, cast
 import torch
 from torch import Tensor
 
-_FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru", "gate_scores")
+_FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru")
 OPS: dict[str, tuple[str, ...]] = {
-    "cpu": (*_FLOW_OPS, "masked_attention", "recurrent"),
-    "triton": _FLOW_OPS,
+    "cpu": (*_FLOW_OPS, "episodic_memory", "masked_attention", "recurrent"),
+    "triton": (*_FLOW_OPS, "gate_scores"),
     "cuda": ("masked_attention",),
 }
 NAMES = ("reference", *OPS)
@@ -88,6 +88,11 @@ def use_backend(name: str) -> Iterator[None]:
         yield
     finally:
         _request.name = previous
+
+
+def requested() -> str:
+    """The backend that this thread has forced, or an empty string."""
+    return _request.name
 
 
 def choose(op: str, device: torch.device, dtype: torch.dtype, width: int) -> str:

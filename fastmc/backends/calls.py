@@ -72,6 +72,31 @@ class Recurrent(NamedTuple):
     cell: str  # "gru" or "lstm"
 
 
+class EpisodicMemory(NamedTuple):
+    """Outputs: the memory after each pass [B,P,H]; the gates' logits [B,P,T], -1e4 in the padding.
+
+    DMN+ has no `bilinear`, and its update is a ReLU layer for each pass, on [memory; episode; question].
+    """
+
+    facts: Tensor  # [B,T,H]
+    question: Tensor  # [B,H], wide, as are all below
+    mask: Tensor | None
+    gate_weight: Tensor  # [H,7H+2]; [H,4H] for DMN+
+    gate_bias: Tensor  # [H]
+    out_weight: Tensor  # [1,H]
+    out_bias: Tensor  # [1]
+    bilinear: Tensor | None  # [H,H]
+    weight_ih: Tensor  # [3H,H], of the episode's GRU; 2H rows for DMN+
+    weight_hh: Tensor
+    bias_ih: Tensor
+    bias_hh: Tensor
+    update_weight_ih: Tensor  # [3H,H], of a GRU cell; for DMN+ the layers' weights, [PH,3H]
+    update_weight_hh: Tensor | None
+    update_bias_ih: Tensor  # [3H]; [PH] for DMN+
+    update_bias_hh: Tensor | None
+    passes: int
+
+
 class GateScores(NamedTuple):
     """Outputs: scores [B,T], -1e4 in the padding. The last three fields come together or not at all."""
 

@@ -1,17 +1,15 @@
 """`EpisodicMemory`."""
 
-from collections.abc import Callable
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc.backends.calls import GateScores
+from fastmc.backends import calls
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.gated_gru import GatedGRU
 from fastmc.ops.arguments import Arguments, check_choice, check_positive
-from fastmc.ops.gate_scores import gate_scores
-from fastmc.reference.masks import kept, masked_softmax
+from fastmc.ops.episodic_memory import episodic_memory
 
 VARIANTS = ("dmn", "dmn+")
 
@@ -70,48 +68,35 @@ class EpisodicMemory(torch.nn.Module):
         batch, length, _ = facts.shape
         check.shaped("facts", facts, (batch, length, self.hidden_size), "the module's hidden_size")
         question = check.required("question", question, (batch, self.hidden_size), "one question for each story")
-        valid = kept(check.padding("mask", mask, batch, length), facts, "EpisodicMemory: mask")
+        call = self._call(check, facts, question, check.padding("mask", mask, batch, length))
+        memories, logits = episodic_memory(call)
+        return memories if return_memories else memories[:, -1].contiguous(), logits
 
-        # Memories stay in the parameters' dtype, which may be wider than that of the facts.
-        memory = question = question.to(self.gate_out.weight.dtype)
-        score = self._scorer(check, facts, question, valid)
-        memories, logits = [], []
-        for index in range(self.passes):
-            scores = score(memory)
-            gate = scores.sigmoid() if self.variant == "dmn" else masked_softmax(scores, valid, 1)
-            episode = self.episode(facts, gate, mask=valid).to(question.dtype)
-            if isinstance(self.update, torch.nn.ModuleList):
-                memory = self.update[index](torch.cat([memory, episode, question], 1)).relu()
-            else:
-                memory = self.update(episode, memory)
-            memories.append(memory)
-            logits.append(scores)
-        return (torch.stack(memories, 1) if return_memories else memory).to(facts.dtype), torch.stack(logits, 1)
+    def _call(self, check: Arguments, facts: Tensor, question: Tensor, mask: Tensor | None) -> calls.EpisodicMemory:
+        def checked(layer: torch.nn.Module, prefix: str, **shapes: tuple[int, ...]) -> list[Any]:
+            why = "the shape that the module was built with"
+            return [check.required(prefix + name, getattr(layer, name), shape, why) for name, shape in shapes.items()]
 
-    def _scorer(self, check: Arguments, facts: Tensor, question: Tensor, valid: Tensor) -> Callable[[Tensor], Tensor]:
-        """A function from the memory to the facts' scores, with what no pass changes worked out once."""
-        size = self.hidden_size
-        columns = 7 * size + 2 if self.variant == "dmn" else 4 * size
-        why = "the shape that the module was built with"
-        weight = check.required("gate_hidden.weight", self.gate_hidden.weight, (size, columns), why)
-        bias = check.required("gate_hidden.bias", self.gate_hidden.bias, (size,), why)
-        weight_out = check.required("gate_out.weight", self.gate_out.weight, (1, size), why).squeeze(0)
-        bias_out = check.required("gate_out.bias", self.gate_out.bias, (1,), why)
-        if self.variant == "dmn+":
-            rest = weight, bias.expand(facts.shape[0], size), weight_out, bias_out, None, None, None
-            return lambda memory: gate_scores(GateScores(facts, question, memory, valid, *rest))
+        def linear(layer: torch.nn.Module, name: str, outputs: int, inputs: int) -> list[Any]:
+            return checked(layer, f"{name}.", weight=(outputs, inputs), bias=(outputs,))
 
-        # The features are c, m, q, the four pairs, c.Wq and c.Wm. Those of m and q are one row per story.
-        on_facts, on_memory, on_question, on_pairs, on_match = weight.split([size, size, size, 4 * size, 2], 1)
-        question_offset, question_key = F.linear(question, on_question, bias), F.linear(question, self.bilinear)
+        def cell(layer: torch.nn.Module, name: str, rows: int) -> list[Any]:
+            return checked(
+                layer, f"{name}.", weight_ih=(rows, size), weight_hh=(rows, size), bias_ih=(rows,), bias_hh=(rows,)
+            )
 
-        def score(memory: Tensor) -> Tensor:
-            offset = torch.addmm(question_offset, memory, on_memory.T)
-            keys = torch.stack([question_key, F.linear(memory, self.bilinear)], 1)
-            rest = on_pairs, offset, weight_out, bias_out, on_facts, on_match, keys
-            return gate_scores(GateScores(facts, question, memory, valid, *rest))
-
-        return score
+        size, original = self.hidden_size, self.variant == "dmn"
+        fields = linear(self.gate_hidden, "gate_hidden", size, 7 * size + 2 if original else 4 * size)
+        fields += linear(self.gate_out, "gate_out", 1, size)
+        if isinstance(self.update, torch.nn.ModuleList):
+            layers = [linear(self.update[index], f"update.{index}", size, 3 * size) for index in range(self.passes)]
+            weight, bias = (torch.cat([layer[part] for layer in layers]) for part in range(2))
+            fields += [None, *cell(self.episode, "episode", 2 * size), weight, None, bias, None]
+        else:
+            fields += checked(self, "", bilinear=(size, size))
+            fields += [*cell(self.episode, "episode", 3 * size), *cell(self.update, "update", 3 * size)]
+        fields.append(self.passes)
+        return calls.EpisodicMemory(facts, question, mask, *fields)
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, passes={self.passes}, variant={self.variant!r}"

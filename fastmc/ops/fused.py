@@ -19,7 +19,7 @@ from fastmc import backends, reference
 from fastmc.ops.arguments import autocast_dtype
 
 _library = torch.library.Library("fastmc", "FRAGMENT")
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", str: "str", bool: "bool", float: "float"}
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", str: "str", bool: "bool", int: "int", float: "float"}
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
 _Result = TypeVar("_Result")

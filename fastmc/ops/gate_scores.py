@@ -1,4 +1,4 @@
-"""`gate_scores`, the op inside `nn.EpisodicMemory`, which checks its arguments."""
+"""`gate_scores`, one pass of the episodic memory's scores on a GPU. `nn.EpisodicMemory` checks the arguments."""
 
 from torch import Tensor
 

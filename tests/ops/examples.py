@@ -6,8 +6,9 @@ import torch
 from torch import randn
 
 import fastmc
-from fastmc.backends.calls import GateScores
+from fastmc.backends.calls import EpisodicMemory, GateScores
 from fastmc.ops.arguments import Arguments
+from fastmc.ops.episodic_memory import episodic_memory
 from fastmc.ops.gate_scores import gate_scores
 from fastmc.ops.recurrent import recurrent
 from tests.ops.checking import holes
@@ -35,6 +36,25 @@ def score_gates(facts, question, memory, *weights, mask=None):
     return scores.masked_fill(scores < -9000, 0)
 
 
+def memory_weights(size, variant="dmn", passes=2):
+    features = 7 * size + 2 if variant == "dmn" else 4 * size
+    gate = [randn(size, features) * features**-0.5, randn(size), randn(1, size) * size**-0.5, randn(1)]
+    if variant == "dmn":
+        return [*gate, randn(size, size) / size, *cell_weights(size, size), *cell_weights(size, size)]
+    update = randn(passes * size, 3 * size) * (3 * size) ** -0.5, randn(passes * size)
+    return [*gate, *cell_weights(size, size, 2), *update]
+
+
+def remember(facts, question, *weights, mask=None, passes=2):
+    """The memories, and the logits with 0 for the padding's -1e4."""
+    check = Arguments("episodic_memory", "facts", facts)
+    if len(weights) == 10:
+        weights = *weights[:4], None, *weights[4:9], None, weights[9], None
+    mask = check.padding("mask", mask, *facts.shape[:2])
+    memories, logits = episodic_memory(EpisodicMemory(check.data("facts", facts), question, mask, *weights, passes))
+    return memories, logits.masked_fill(logits < -9000, 0)
+
+
 def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None):
     return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0)
 
@@ -53,6 +73,9 @@ def example(op, batch=3, long=7, short=5, width=12):
     if op == "recurrent":
         weights = [*cell_weights(width + 3, width, 4), *cell_weights(width + 3, width, 4)]
         return Example(run_layer, [randn(batch, long, width + 3), *weights], {"mask": holes(batch, long)})
+    if op == "episodic_memory":
+        args = [randn(batch, long, width), randn(batch, width), *memory_weights(width)]
+        return Example(remember, args, {"mask": holes(batch, long)})
     if op == "gate_scores":
         small = (7 * width) ** -0.5
         args = [randn(batch, long, width), randn(batch, width), randn(batch, width), randn(width, 4 * width) * small]
@@ -64,4 +87,12 @@ def example(op, batch=3, long=7, short=5, width=12):
     return Example(fastmc.masked_attention, args, {"key_mask": holes(batch, short)})
 
 
-OPS = ["trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "gate_scores", "masked_attention"]
+OPS = [
+    "trilinear_similarity",
+    "bi_attention",
+    "gated_gru",
+    "recurrent",
+    "episodic_memory",
+    "gate_scores",
+    "masked_attention",
+]

@@ -10,7 +10,7 @@ import torch
 
 import fastmc
 from tests.ops.checking import DTYPES, agrees
-from tests.ops.examples import OPS, cell_weights, example, run_layer, score_gates
+from tests.ops.examples import OPS, cell_weights, example, memory_weights, remember, run_layer, score_gates
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -107,6 +107,13 @@ def recurrent(d):
     weights = [w for _ in range(directions) for w in drawn_weights(d, inputs, size, 4 if cell == "lstm" else 3)]
     state = {name: d.optional(torch.randn(directions, batch, size)) for name in ("h0", "c0")[: 1 + (cell == "lstm")]}
     return run_layer, [d.data(batch, steps, inputs), *weights], {"cell": cell, "mask": d.mask(batch, steps), **state}
+
+
+def episodic_memory(d):
+    batch, steps, size, passes = d.batch(), d.length(), d.width(), d.one_of(2, 1, 3)
+    weights = map(d.wide, memory_weights(size, d.one_of("dmn", "dmn+"), passes))
+    args = [d.data(batch, steps, size), d.data(batch, size), *weights]
+    return remember, args, {"mask": d.mask(batch, steps), "passes": passes}
 
 
 def gate_scores(d):

@@ -21,7 +21,7 @@ from tests.recipes.samples import TINY
 from tests.targets import Target
 
 CPU = Processes(torch.device("cpu"))
-DMN_OPS = {"recurrent", "gate_scores", "gated_gru"}
+DMN_OPS = {"recurrent", "episodic_memory"}
 
 
 def loss_curve(kind, settings, examples, steps):

@@ -60,14 +60,16 @@ struct GruCell {
   // Leaves in `hidden` the gradient that bypasses the weights. Summed over its lanes, the result is the gate's.
   static FASTMC_INLINE Vec backward(const Step& s) {
     const int64_t last = (kBlocks - 1) * s.size;
-    Vec gate_grad{};
+    Vec gate_grad{}, lost{};  // a compensated sum, since its terms mostly cancel
     for (int64_t i = s.padded - kLanes; i >= 0; i -= kLanes) {
       const Vec grad = load(s.hidden + i), candidate = load(s.slot(kCandidate) + i),
                 reset = load(s.slot(kSigmoids) + i);
       const Vec part = share(s, i), pull = grad * (candidate - load(s.slot(kOld) + i)) * part;
       const Vec moved = grad * s.gate * part, new_grad = moved * (1 - candidate * candidate);
       const Vec reset_grad = new_grad * load(s.slot(kStateTerm) + i) * reset * (1 - reset);
-      gate_grad += first_lanes(s.size - i) ? pull : Vec{};
+      const Vec term = (first_lanes(s.size - i) ? pull : Vec{}) + lost, sum = gate_grad + term;
+      lost = term - (sum - gate_grad);
+      gate_grad = sum;
       store(s.hidden + i, grad - moved);
       store(s.from_input + i, reset_grad);
       store(s.from_state + i, reset_grad);

@@ -17,11 +17,8 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
       directions(call.weights[1].weight_hh.present() ? 2 : 1),
       saved_(static_cast<float*>(saved.data)) {
   with_cell(call.cell, [&](auto cell) { record_size = decltype(cell)::kSlots * padded; });
-  const char* name = call.cell == Cell::kGru    ? "GRU: mask"
-                     : call.cell == Cell::kLstm ? "LSTM: mask"
-                                                : "gated_gru: mask";
-  orders = read_padding(call.mask, batch, call.input.size[1], name, scratch);
-  const int64_t rows = total_kept(orders, batch);
+  orders = read_padding(call.mask, batch, call.input.size[1], call.mask_name, scratch);
+  rows = total_kept(orders, batch);
   if (replay || saved.present()) {
     // A hook on saved tensors can hand back anything.
     const bool fits = saved.dtype == DType::kFloat32 && saved.stride[0] == 1 &&
@@ -84,6 +81,13 @@ void ScanGroup::zero_padding(const View& tensor, int64_t column, int64_t width) 
   for (int64_t member = 0; member < samples.count; ++member) {
     write_zeros(Plane(tensor, samples[member]).from_column(column), orders_[member].padded(), width);
   }
+}
+
+Matrix new_projections(int64_t rows, int64_t width, Scratch& scratch) {
+  const Matrix matrix = new_matrix(rows, width + kLanes, scratch);
+  // What lies past the end reaches the records, whose bits must repeat.
+  for (int64_t row = 0; row < rows; ++row) store(matrix[row] + whole_vectors(width), Vec{});
+  return matrix;
 }
 
 }  // namespace fastmc::FASTMC_ISA

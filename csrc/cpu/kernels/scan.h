@@ -1,4 +1,4 @@
-// The time loop around a cell, shared by gated_gru and the GRU and LSTM layers.
+// The time loop around a cell, shared by gated_gru, the episodic memory and the GRU and LSTM layers.
 //
 // Samples never interact, so they are dealt into one part for each thread and no thread waits for
 // another. A part takes its samples in groups, longest first, so the samples still running at any
@@ -9,26 +9,40 @@
 
 #include "common/calls.h"
 #include "cpu/kernels/cells.h"
-#include "cpu/kernels/gemm.h"
+#include "cpu/kernels/rows.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
 
-// What gated_gru and recurrent have in common. It holds a call's inputs, or their gradients.
+// What the ops with a scan have in common. It holds a call's inputs, or their gradients.
 struct ScanInputs {
   explicit ScanInputs(const GatedGru& call)
-      : input(call.input), gate(call.gate), mask(call.mask), h0(call.h0), weights{call.weights, {}}, cell(call.mode) {}
+      : input(call.input),
+        gate(call.gate),
+        mask(call.mask),
+        h0(call.h0),
+        weights{call.weights, {}},
+        cell(call.mode),
+        mask_name("gated_gru: mask") {}
   explicit ScanInputs(const Recurrent& call)
       : input(call.input),
         mask(call.mask),
         h0(call.h0),
         c0(call.c0),
         weights{call.weights, call.reverse_weights},
-        cell(call.cell) {}
+        cell(call.cell),
+        mask_name(cell == Cell::kGru ? "GRU: mask" : "LSTM: mask") {}
+  explicit ScanInputs(const EpisodicMemory& call)
+      : input(call.facts),
+        mask(call.mask),
+        weights{call.episode, {}},
+        cell(call.bilinear.present() ? Cell::kDmn : Cell::kAgru),
+        mask_name("EpisodicMemory: mask") {}
 
   View input, gate, mask, h0, c0;
   CellWeights weights[2];  // by direction
   Cell cell;
+  const char* mask_name;
 };
 
 // The same for the outputs, or their gradients.
@@ -49,11 +63,8 @@ class ScanPlan {
   // The records of a part's rows, or an empty matrix if none are kept.
   Matrix records(int64_t part, int direction) const;
 
-  // Whether the weights are used too seldom to repay packing them, as in one step of a decoder.
-  bool few_rows() const { return first_row_[parts] <= 4; }
-
   const ScanInputs& call;
-  int64_t batch, width, size, padded, projection, record_size, group_size;
+  int64_t batch, width, size, padded, projection, record_size, group_size, rows;
   int directions, workers;
   const Order* orders;
   int64_t parts;
@@ -112,6 +123,9 @@ class ScanGroup {
  private:
   Order* const orders_;
 };
+
+// Room for a cell's projections, or their gradients. Cells read up to a vector past the end.
+Matrix new_projections(int64_t rows, int64_t width, Scratch& scratch);
 
 // Calls visit(group, records) for each group of a part.
 template <class Visit>

@@ -1,59 +1,18 @@
-// The steps in reverse carry only the state's gradient. Each part sums the weights' gradients on its
-// own, and the parts are then added in order.
+// The steps in reverse carry only the state's gradient.
 #include "cpu/kernels/entries.h"
+#include "cpu/kernels/linear.h"
 #include "cpu/kernels/scan.h"
 
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// One of a cell's two linear maps, in one direction.
-class Projection {
- public:
-  Projection() = default;
-  Projection(const ScanPlan& plan, const View& weight, const View& weight_grad, const View& bias_grad, Scratch& scratch)
-      : packed(plan.few_rows() ? Right(borrow(weight, first_rows(plan.projection), weight.size[1], scratch))
-                               : pack(weight, plan.projection, weight.size[1], scratch)),
-        rows_(plan.projection),
-        width_(weight.size[1]),
-        parts_(plan.parts),
-        weight_grad_(weight_grad),
-        bias_grad_(bias_grad),
-        sums_(scratch.take<Matrix>(parts_)),
-        bias_sums_(zero_matrix(parts_, rows_, scratch)) {
-    for (int64_t part = 0; part < parts_; ++part) sums_[part] = new_matrix(weight_grad_ ? width_ : 0, rows_, scratch);
-  }
-
-  void start(int64_t part) const {
-    if (weight_grad_) write_zeros(sums_[part], first_rows(width_), whole_vectors(rows_));
-  }
-
-  // Adds the share of `count` rows, given the map's inputs and the gradients of its results.
-  void accumulate(int64_t part, Matrix inputs, Matrix grads, int64_t count) const {
-    if (weight_grad_) gemm({width_, rows_, count}, transposed(inputs), grads, sums_[part], sums_[part]);
-    if (bias_grad_) add_column_sums(grads, count, rows_, bias_sums_[part]);
-  }
-
-  void write_gradients() const {
-    write_transposed_sum(weight_grad_, rows_, width_, sums_, parts_);
-    add_column_sums(bias_sums_.from_row(1), parts_ - 1, rows_, bias_sums_[0]);
-    write(bias_grad_, 0, rows_, bias_sums_[0]);
-  }
-
-  Right packed;
-
- private:
-  int64_t rows_, width_, parts_;
-  Plane weight_grad_, bias_grad_;
-  Matrix* sums_;  // by part, transposed: the long dimension wastes fewer lanes
-  Matrix bias_sums_;
-};
-
 struct Direction {
-  Projection of_input, of_state;
+  LinearBackward of_input, of_state;
 };
 
 // The second direction adds to what the first one wrote.
-void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix from_input, Right weight, const View& to) {
+void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix from_input, const LinearBackward& of_input,
+                      const View& to) {
   const int64_t width = group.plan.width;
   Scratch scratch;
   const Matrix rows = new_matrix(chunk.rows, width, scratch);
@@ -61,7 +20,7 @@ void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix from_in
     group.for_each_row(chunk, to,
                        [=](const Plane& plane, int64_t at, int64_t row) { read(plane, at, width, rows[row]); });
   }
-  gemm({chunk.rows, width, group.plan.projection}, from_input, weight, rows, group.direction ? rows : Matrix{});
+  of_input.to_inputs(chunk.rows, from_input, rows, group.direction ? rows : Matrix{});
   group.for_each_row(chunk, to,
                      [=](const Plane& plane, int64_t at, int64_t row) { write(plane, at, width, rows[row]); });
 }
@@ -99,12 +58,12 @@ void run_group(const ScanGroup& group, int64_t part, const Direction& maps, Matr
                                 from_state[first + m], gate ? read_one(gate, sample, position) : 1});
         if (gate_grad) write_one(gate_grad, sample, position, sum_of(shares));
       }
-      gemm({running, size, plan.projection}, from_state.from_row(first), maps.of_state.packed, hidden, hidden);
+      maps.of_state.to_inputs(running, from_state.from_row(first), hidden, hidden);
     }
-    maps.of_state.accumulate(part, records.from_row(chunk.first_row), from_state, chunk.rows);
+    maps.of_state.accumulate(part, chunk.rows, records.from_row(chunk.first_row), from_state);
     group.read_inputs(chunk, inputs);
-    maps.of_input.accumulate(part, inputs, from_input, chunk.rows);
-    if (grads.input.present()) write_input_grad(group, chunk, from_input, maps.of_input.packed, grads.input);
+    maps.of_input.accumulate(part, chunk.rows, inputs, from_input);
+    if (grads.input.present()) write_input_grad(group, chunk, from_input, maps.of_input, grads.input);
   }
   if (group.direction == 0) group.zero_padding(grads.input, 0, plan.width);
   write({grads.h0, group.direction}, group.samples, size, hidden);
@@ -117,8 +76,8 @@ void scan(const ScanInputs& call, const View& saved, const ScanOutputs& incoming
   Direction maps[2];
   for (int direction = 0; direction < plan.directions; ++direction) {
     const CellWeights &weights = call.weights[direction], &wanted = grads.weights[direction];
-    maps[direction] = {{plan, weights.weight_ih, wanted.weight_ih, wanted.bias_ih, shared},
-                       {plan, weights.weight_hh, wanted.weight_hh, wanted.bias_hh, shared}};
+    maps[direction] = {{weights.weight_ih, wanted.weight_ih, wanted.bias_ih, plan.rows, plan.parts, shared},
+                       {weights.weight_hh, wanted.weight_hh, wanted.bias_hh, plan.rows, plan.parts, shared}};
   }
   parallel(plan.parts, plan.workers, [&](int64_t part, Scratch&) {
     write_zeros(grads.gate, plan.samples[part], call.input.size[1]);

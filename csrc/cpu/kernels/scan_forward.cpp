@@ -1,44 +1,13 @@
 #include "cpu/kernels/entries.h"
+#include "cpu/kernels/linear.h"
 #include "cpu/kernels/scan.h"
 
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// One of a cell's two linear maps.
-class Projection {
- public:
-  Projection() = default;
-  Projection(const ScanPlan& plan, const View& weight, const View& bias, Scratch& scratch)
-      : bias{gather(bias, first_rows(1), plan.projection, scratch).data, 0},
-        weight_(weight),
-        columns_(plan.projection),
-        depth_(weight.size[1]),
-        packed_(plan.few_rows() ? Right() : pack_transposed(weight, depth_, columns_, scratch)) {}
-
-  void apply(int64_t rows, Matrix from, Matrix to, Matrix addend) const {
-    const Shape shape{rows, columns_, depth_};
-    packed_.packed ? gemm(shape, from, packed_, to, addend)
-                   : dot_rows(shape, from, weight_, first_rows(columns_), to, addend);
-  }
-
-  Matrix bias;  // one row, repeated
-
- private:
-  Plane weight_;
-  int64_t columns_, depth_;
-  Right packed_;
-};
-
 struct Direction {
-  Projection of_input, of_state;
+  Linear of_input, of_state;
 };
-
-// Cells read up to a vector past a projection's end, and what they read reaches the records.
-Matrix new_projections(const ScanPlan& plan, int64_t rows, Scratch& scratch) {
-  const Matrix matrix = new_matrix(rows, plan.projection + kLanes, scratch);
-  for (int64_t row = 0; row < rows; ++row) store(matrix[row] + whole_vectors(plan.projection), Vec{});
-  return matrix;
-}
 
 template <class CellType>
 void run_group(const ScanGroup& group, const Direction& maps, Matrix records, const ScanOutputs& outputs) {
@@ -50,8 +19,8 @@ void run_group(const ScanGroup& group, const Direction& maps, Matrix records, co
   const Matrix hidden = gather({call.h0, group.direction}, group.samples, size, scratch);
   const Matrix memory = gather({call.c0, group.direction}, group.samples, size, scratch);
   const Matrix inputs = new_matrix(most_rows, plan.width, scratch);
-  const Matrix from_input = new_projections(plan, most_rows, scratch),
-               from_state = new_projections(plan, members, scratch);
+  const Matrix from_input = new_projections(most_rows, plan.projection, scratch);
+  const Matrix from_state = new_projections(members, plan.projection, scratch);
   const Matrix unsaved = new_matrix(members, plan.record_size, scratch);
   const Plane gate(call.gate);
 
@@ -88,8 +57,8 @@ void scan(const ScanInputs& call, const ScanOutputs& outputs, const View& saved)
     Direction maps[2];
     for (int direction = 0; direction < plan.directions; ++direction) {
       const CellWeights& weights = call.weights[direction];
-      const Direction& own = maps[direction] = {{plan, weights.weight_ih, weights.bias_ih, shared},
-                                                {plan, weights.weight_hh, weights.bias_hh, shared}};
+      const Direction& own = maps[direction] = {{weights.weight_ih, weights.bias_ih, plan.rows, shared},
+                                                {weights.weight_hh, weights.bias_hh, plan.rows, shared}};
       if (decltype(cell)::kAddsProjections) add(own.of_input.bias, own.of_state.bias, 1, plan.projection);
     }
     parallel(plan.parts * plan.directions, plan.workers, [&](int64_t task, Scratch&) {

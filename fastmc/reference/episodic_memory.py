@@ -1,0 +1,57 @@
+"""The Dynamic Memory Network's passes over the facts."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.reference.gate_scores import PADDING_SCORE
+from fastmc.reference.gated_gru import gated_gru
+from fastmc.reference.masks import kept, masked_softmax
+
+
+def _features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor | None) -> Tensor:
+    question, memory = (x.unsqueeze(1).expand_as(facts) for x in (question, memory))
+    pairs = [facts * question, facts * memory, (facts - question).abs(), (facts - memory).abs()]
+    if bilinear is None:
+        return torch.cat(pairs, 2)
+    matches = [(facts @ bilinear * x).sum(2, keepdim=True) for x in (question, memory)]
+    return torch.cat([facts, memory, question, *pairs, *matches], 2)
+
+
+def episodic_memory(
+    facts: Tensor,
+    question: Tensor,
+    mask: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    bilinear: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor,
+    bias_hh: Tensor,
+    update_weight_ih: Tensor,
+    update_weight_hh: Tensor | None,
+    update_bias_ih: Tensor,
+    update_bias_hh: Tensor | None,
+    passes: int,
+) -> list[Tensor]:
+    valid = kept(mask, facts, "EpisodicMemory: mask")
+    facts, gru = torch.where(valid.unsqueeze(2), facts, 0), (weight_ih, weight_hh, bias_ih, bias_hh)
+    memory, memories, logits = question, [], []
+    for index in range(passes):
+        hidden = F.linear(_features(facts, question, memory, bilinear), gate_weight, gate_bias).tanh()
+        scores = torch.where(valid, F.linear(hidden, out_weight, out_bias).squeeze(2), PADDING_SCORE)
+        if update_weight_hh is None:
+            [episode] = gated_gru(facts, masked_softmax(scores, valid, 1), *gru, valid, None, "agru", False)
+            layer = update_weight_ih.chunk(passes)[index], update_bias_ih.chunk(passes)[index]
+            memory = F.linear(torch.cat([memory, episode, question], 1), *layer).relu()
+        else:
+            [episode] = gated_gru(facts, scores.sigmoid(), *gru, valid, None, "dmn", False)
+            cell = update_weight_ih, update_weight_hh, update_bias_ih, update_bias_hh
+            step = episode.unsqueeze(1)  # one step with its gate open is a GRU cell
+            [memory] = gated_gru(step, torch.ones_like(step[..., 0]), *cell, None, memory, "dmn", False)
+        memories.append(memory)
+        logits.append(scores)
+    return [torch.stack(memories, 1), torch.stack(logits, 1)]
