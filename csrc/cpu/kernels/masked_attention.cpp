@@ -19,6 +19,15 @@ Horizon horizon_of(const AttentionTask& task, Positions rows) {
   return {shared, farthest, load(further)};
 }
 
+// Where a position's heads lie together, the first head's task zeros them all, in one long run.
+void zero_heads(const View& tensor, int64_t sample, Positions heads, Positions rows, int64_t width) {
+  if (tensor.stride[1] == width) {
+    if (heads.first == 0) write_zeros({tensor, sample, 0}, rows, tensor.size[1] * width);
+    return;
+  }
+  for (int64_t i = 0; i < heads.count; ++i) write_zeros({tensor, sample, heads[i]}, rows, width);
+}
+
 }  // namespace
 
 AttentionPlan::AttentionPlan(const MaskedAttention& call, Scratch& scratch)
@@ -63,10 +72,11 @@ void AttentionTask::load_keys(Scratch& scratch) {
 }
 
 void AttentionTask::zero_padded_queries(const View& tensor, int64_t width) const {
-  if (split != 0 || queries.count == plan.query_length) return;
-  for (int64_t head = first_head; head < first_head + plan.group; ++head) {
-    write_zeros(Plane(tensor, sample, head), queries.padded(), width);
-  }
+  if (split == 0) zero_heads(tensor, sample, {nullptr, first_head, plan.group}, queries.padded(), width);
+}
+
+void AttentionTask::zero_padded_keys(const View& tensor, int64_t width) const {
+  zero_heads(tensor, sample, {nullptr, key_head, 1}, keys.padded(), width);
 }
 
 Matrix AttentionTask::softmax_strip(int64_t head, Positions rows, Matrix turned_queries, Scratch& scratch) const {

@@ -48,7 +48,8 @@ class AttentionTask {
     }
   }
 
-  // Zeros the padded queries' rows of a [B,heads,L,width] tensor.
+  // These zero the padded rows of a [B,heads,L,width] tensor, and of a [B,key heads,S,width] one.
+  void zero_padded_keys(const View& tensor, int64_t width) const;
   void zero_padded_queries(const View& tensor, int64_t width) const;
 
   int64_t visible_count(int64_t position) const { return plan.visible_count(sample, position); }

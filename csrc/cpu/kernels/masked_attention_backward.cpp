@@ -2,6 +2,8 @@
 //   dV = W^T dO,  dS = softmax'(P, dropout(dO V^T + dW)),  dK = scale * dS^T Q,  dQ = scale * dS K
 //
 // A task owns its keys' gradients, so nothing is added across threads in an unknown order.
+#include <initializer_list>
+
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/masked_attention.h"
 
@@ -18,8 +20,23 @@ KeyGrads zero_key_grads(const AttentionTask& task, const MaskedAttention& grads,
 }
 
 void write_key_grads(const AttentionTask& task, const MaskedAttention& grads, KeyGrads sums) {
-  write_kept(Plane(grads.key, task.sample, task.key_head), task.keys, task.plan.width, sums.key);
-  write_kept(Plane(grads.value, task.sample, task.key_head), task.keys, task.plan.value_width, sums.value);
+  write({grads.key, task.sample, task.key_head}, task.keys.kept(), task.plan.width, sums.key);
+  write({grads.value, task.sample, task.key_head}, task.keys.kept(), task.plan.value_width, sums.value);
+  task.zero_padded_keys(grads.key, task.plan.width);
+  task.zero_padded_keys(grads.value, task.plan.value_width);
+}
+
+// A head's rows lie too far apart for the processor to fetch them ahead, and a short sequence has little
+// arithmetic to hide the wait. Asked for all at once, they arrive side by side.
+void prefetch_first_strip(const AttentionTask& task, const Tensors& incoming, const MaskedAttention& grads) {
+  const MaskedAttention& call = task.plan.call;
+  const Positions keys = task.keys.kept().slice(0, kStripWidth), queries = task.queries.kept().slice(0, kStripWidth);
+  const auto fetch = [&](const View& tensor, int64_t head, Positions rows) {
+    prefetch({tensor, task.sample, head}, rows, tensor.size[3]);
+  };
+  for (const View* tensor : {&call.key, &call.value}) fetch(*tensor, task.key_head, keys);
+  for (const View* tensor : {&call.query, &incoming.at[0], &grads.query}) fetch(*tensor, task.first_head, queries);
+  for (const View* tensor : {&grads.key, &grads.value}) fetch(*tensor, task.key_head, keys);
 }
 
 void strip_backward(const AttentionTask& task, int64_t head, Positions rows, const Tensors& incoming,
@@ -64,6 +81,7 @@ void backward(const MaskedAttention& call, const Tensors&, const Tensors& incomi
 
   parallel(plan.task_count(), plan.workers, [&](int64_t index, Scratch& scratch) {
     AttentionTask task(plan, index);
+    prefetch_first_strip(task, incoming, grads);
     task.load_keys(scratch);
     const KeyGrads sums = partial ? partial[index] : zero_key_grads(task, grads, scratch);
     task.for_each_strip([&](int64_t head, Positions rows) { strip_backward(task, head, rows, incoming, grads, sums); });

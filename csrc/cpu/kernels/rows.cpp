@@ -136,6 +136,14 @@ void write_zeros(const Plane& to, const Positions& rows, int64_t width) {
   }
 }
 
+void prefetch(const Plane& plane, const Positions& rows, int64_t width) {
+  if (!plane || plane.column_bytes != item_size(plane.dtype)) return;
+  for (int64_t i = 0; i < rows.count; ++i) {
+    const char* row = plane.row(rows[i]);
+    for (int64_t byte = 0; byte < width * plane.column_bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+  }
+}
+
 void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from) {
   write(to, order.kept(), width, from);
   write_zeros(to, order.padded(), width);
