@@ -1,15 +1,6 @@
 #include "cpu/kernels/bi_attention.h"
 
 namespace fastmc::FASTMC_ISA {
-namespace {
-
-// A small tensor is in the cache already. From memory, a copy in order is quicker than reading across rows.
-Matrix context_rows(const View& tensor, int64_t sample, const Positions& rows, Scratch& scratch) {
-  const bool is_small = tensor.size[0] * tensor.size[1] * tensor.size[2] <= 1 << 18;
-  return (is_small ? borrow_exact : borrow)({tensor, sample}, rows, tensor.size[2], scratch);
-}
-
-}  // namespace
 
 BiAttentionPlan::BiAttentionPlan(const BiAttention& call, Scratch& scratch)
     : call(call),
@@ -29,12 +20,13 @@ BiAttentionSample::BiAttentionSample(const BiAttentionPlan& plan, int64_t index,
       coattention(plan.call.mode == BiAttentionMode::kCoattention),
       context_order(plan.contexts[index]),
       query_order(plan.queries[index]),
-      rows(plan.call.zero_padding ? context_order.kept() : context_order.all),
+      rows(plan.rows(index)),
       columns(query_order.count),
       summaries(coattention ? columns : 1),
-      context(context_rows(plan.call.context, index, rows, scratch)),
-      score_context(plan.call.score_context.present() ? context_rows(plan.call.score_context, index, rows, scratch)
-                                                      : context),
+      context(borrow_exact({plan.call.context, index}, rows, width, scratch)),
+      score_context(plan.call.score_context.present()
+                        ? borrow_exact({plan.call.score_context, index}, rows, width, scratch)
+                        : context),
       query(gather({plan.call.query, index}, query_order.kept(), width, scratch)),
       score_query(plan.weight,
                   plan.call.score_query.present()

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "common/calls.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/strip.h"
 #include "cpu/kernels/trilinear.h"
 #include "cpu/threads.h"
@@ -18,6 +19,9 @@ namespace fastmc::FASTMC_ISA {
 
 struct BiAttentionPlan {
   BiAttentionPlan(const BiAttention& call, Scratch& scratch);
+
+  // The context positions to compute, the kept ones first.
+  Positions rows(int64_t sample) const { return call.zero_padding ? contexts[sample].kept() : contexts[sample].all; }
 
   const BiAttention& call;
   int64_t batch, context_length, query_length, width;
@@ -43,7 +47,7 @@ class BiAttentionSample {
   const int64_t index, width;
   const bool coattention;
   const Order context_order, query_order;
-  const Positions rows;  // the context positions to compute, the kept ones first
+  const Positions rows;
   const int64_t columns, summaries;
   const Matrix context, score_context;  // [rows, width], never read past the width
   const Matrix query;                   // [columns, width]

@@ -1,4 +1,6 @@
 // The forward steps in reverse, for one sample to a task. The incoming gradient is read once.
+#include <algorithm>
+
 #include "cpu/kernels/bi_attention.h"
 #include "cpu/kernels/entries.h"
 
@@ -7,8 +9,9 @@ namespace {
 
 class Backward {
  public:
-  Backward(const BiAttentionSample& sample, Scratch& scratch)
+  Backward(const BiAttentionSample& sample, Lookahead& ahead, Scratch& scratch)
       : sample_(sample),
+        ahead_(ahead),
         width_(sample.width),
         context_(new_matrix(sample.rows.count, width_, scratch)),
         query_(zero_matrix(sample.columns, width_, scratch)),
@@ -45,14 +48,15 @@ class Backward {
     softmax_down_backward(weights, weights_grad, sample.columns, rows.count);
   }
 
-  // From the summary to the context's values and the scores.
+  // From the summary to the scores.
   void through_summary() {
     const BiAttentionSample& sample = sample_;
     const int64_t kept = sample.context_order.count;
     Scratch scratch;
     const Matrix focus_grad = new_matrix(sample.summaries, kept, scratch);
-    gemm({kept, width_, sample.summaries}, transposed(sample.focus), summary_, context_, context_);
-    gemm_by_rows({sample.summaries, kept, width_}, summary_, sample.context, focus_grad);
+    const Shape shape{sample.summaries, kept, width_};
+    sample.coattention ? gemm_by_rows(shape, summary_, sample.context, focus_grad)
+                       : dot_rows(shape, summary_, sample.context, first_rows(kept), focus_grad);
     for (int64_t k = 0; k < sample.summaries; ++k) softmax_along_backward(sample.focus[k], focus_grad[k], kept, kept);
     if (sample.coattention) return add(scores_, focus_grad, sample.columns, kept);
     for (int64_t j = 0; j < sample.columns; ++j) {
@@ -67,9 +71,11 @@ class Backward {
     const bool separate = sample.plan.call.score_context.present();
     const Plane scored(separate ? grads.score_context : grads.context, sample.index);
     for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows) {
+      const Matrix values = context_.from_row(first);
+      const int64_t kept = std::clamp<int64_t>(sample.context_order.count - first, 0, sample.kBlockRows);
+      gemm({kept, width_, sample.summaries}, transposed(sample.focus.from_column(first)), summary_, values, values);
       gemm_into(scored, sample.rows.slice(first, sample.kBlockRows), width_, sample.columns,
-                transposed(scores_.from_column(first)), sample.score_query.folded,
-                separate ? Matrix{} : context_.from_row(first));
+                transposed(scores_.from_column(first)), sample.score_query.folded, separate ? Matrix{} : values);
     }
     if (separate) write({grads.context, sample.index}, sample.rows, width_, context_);
     sample.zero_skipped(grads.context, width_);
@@ -102,13 +108,10 @@ class Backward {
     for (int64_t r = 0; r < rows.count; ++r) {
       if (!incoming.has_float_rows()) read(incoming, rows[r], 4 * width, copy);
       const float* parts = incoming.has_float_rows() ? reinterpret_cast<const float*>(incoming.row(rows[r])) : copy;
-      // This is the op's largest read, and the processor's own prefetching stops at every page.
-      const char* ahead = incoming.row(sample_.rows[smaller(first + r + kRowsAhead, sample_.rows.count - 1)]);
+      ahead_.reach((first + r + kRowsAhead) * 4 * width * incoming.column_bytes);
       const float *context = sample_.context[first + r], *forth = c2q[r], *back = q2c[r];
       float *to_context = context_[first + r], *to_forth = c2q_grad[r], *to_back = q2c_grad[r];
       const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
-        for (int line = 0; line < kLanes; line += 4)
-          __builtin_prefetch(ahead + (4 * i + 4 * line) * incoming.column_bytes, 0, 2);
         const Vec value = load(context + i, count...), third = load(parts + 2 * width + i, count...);
         const Vec fourth = load(parts + 3 * width + i, count...);
         store(to_context + i, load(parts + i, count...) + third * load(forth + i) + fourth * load(back + i));
@@ -124,6 +127,7 @@ class Backward {
   static constexpr int64_t kRowsAhead = 4;
 
   const BiAttentionSample& sample_;
+  Lookahead& ahead_;  // starts with the incoming gradient
   const int64_t width_;
   // Gradients, shaped as the sample's members. The first two count the uses as values alone.
   const Matrix context_, query_, summary_, scores_;
@@ -137,8 +141,13 @@ void backward(const BiAttention& call, const Tensors&, const Tensors& incoming, 
   BiAttentionPlan plan(call, shared);
   plan.weight.start_gradient(plan.batch, shared);
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
+    const Positions rows = plan.rows(b);
+    Lookahead ahead;
+    ahead.add({incoming.at[0], b}, rows, incoming.at[0].size[2]);
+    ahead.add({grads.context, b}, rows, plan.width);
+    if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
     const BiAttentionSample sample(plan, b, scratch);
-    Backward pass(sample, scratch);
+    Backward pass(sample, ahead, scratch);
     for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows)
       pass.through_outputs(first, incoming);
     pass.through_summary();

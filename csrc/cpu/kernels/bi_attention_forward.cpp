@@ -68,8 +68,11 @@ template <>
 void forward(const BiAttention& call, const Tensors& outputs, const Tensors&) {
   Scratch shared;
   const BiAttentionPlan plan(call, shared);
-  parallel(plan.batch, plan.workers,
-           [&](int64_t b, Scratch& scratch) { write_sample(BiAttentionSample(plan, b, scratch), outputs, scratch); });
+  parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
+    Lookahead ahead;
+    if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
+    write_sample(BiAttentionSample(plan, b, scratch), outputs, scratch);
+  });
 }
 
 }  // namespace fastmc::FASTMC_ISA

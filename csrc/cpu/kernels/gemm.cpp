@@ -4,6 +4,7 @@
 
 #include <iterator>
 
+#include "cpu/kernels/lookahead.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -21,14 +22,19 @@ constexpr int kPanelVectors = std::size(kTileRows) - 1;
 // Summing this many terms at a time keeps a panel in the first-level cache, and rounding errors small.
 constexpr int64_t kDepthBlock = 128;
 
+// About the vector products that a core does while four lines arrive.
+constexpr int64_t kProductsPerPiece = 128;
+
 struct Block {
   int64_t depth;
   Left left;
   Matrix right, result, addend;
+  Lookahead* lookahead = Lookahead::active;
 };
 
 template <int kRows, int kVectors>
 void tile(const Block& block, int64_t first_row) {
+  if (block.lookahead) block.lookahead->fetch(block.depth * (kRows * kVectors) / kProductsPerPiece + 1);
   Vec sums[kRows][kVectors] = {};
   const int64_t row_stride = block.left.row_stride, depth_stride = block.left.depth_stride;
   const int64_t right_stride = block.right.stride;

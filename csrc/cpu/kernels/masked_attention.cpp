@@ -66,6 +66,14 @@ AttentionTask::AttentionTask(const AttentionPlan& plan, int64_t index)
       queries(plan.queries[sample]),
       keys(plan.keys[sample]) {}
 
+void AttentionTask::expect(Lookahead& ahead, Views by_query, Views by_key) const {
+  const auto add = [&](const View& tensor, int64_t head, const Order& order) {
+    ahead.add({tensor, sample, head}, order.kept().slice(0, kStripWidth), tensor.size[3]);
+  };
+  for (const View* tensor : by_query) add(*tensor, first_head, queries);
+  for (const View* tensor : by_key) add(*tensor, key_head, keys);
+}
+
 void AttentionTask::load_keys(Scratch& scratch) {
   key = gather(Plane(plan.call.key, sample, key_head), keys.kept(), plan.width, scratch);
   value = gather(Plane(plan.call.value, sample, key_head), keys.kept(), plan.value_width, scratch);

@@ -5,9 +5,12 @@
 // needs nothing saved. Padded keys, padded queries and the keys past a causal strip cost nothing.
 #pragma once
 
+#include <initializer_list>
+
 #include "common/calls.h"
 #include "common/dropout.h"
 #include "cpu/kernels/gemm.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/strip.h"
 #include "cpu/threads.h"
 
@@ -32,6 +35,10 @@ struct AttentionPlan {
 class AttentionTask {
  public:
   AttentionTask(const AttentionPlan& plan, int64_t index);
+
+  // Asks for the task's first rows of these tensors. They lie too far apart for the processor to foresee.
+  using Views = std::initializer_list<const View*>;
+  void expect(Lookahead& ahead, Views by_query, Views by_key) const;
 
   // Copies the keys and values into compact rows: the heads' own lie far apart, in the same cache sets.
   void load_keys(Scratch& scratch);

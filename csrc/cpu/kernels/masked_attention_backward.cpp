@@ -2,8 +2,6 @@
 //   dV = W^T dO,  dS = softmax'(P, dropout(dO V^T + dW)),  dK = scale * dS^T Q,  dQ = scale * dS K
 //
 // A task owns its keys' gradients, so nothing is added across threads in an unknown order.
-#include <initializer_list>
-
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/masked_attention.h"
 
@@ -26,27 +24,14 @@ void write_key_grads(const AttentionTask& task, const MaskedAttention& grads, Ke
   task.zero_padded_keys(grads.value, task.plan.value_width);
 }
 
-// A head's rows lie too far apart for the processor to fetch them ahead, and a short sequence has little
-// arithmetic to hide the wait. Asked for all at once, they arrive side by side.
-void prefetch_first_strip(const AttentionTask& task, const Tensors& incoming, const MaskedAttention& grads) {
-  const MaskedAttention& call = task.plan.call;
-  const Positions keys = task.keys.kept().slice(0, kStripWidth), queries = task.queries.kept().slice(0, kStripWidth);
-  const auto fetch = [&](const View& tensor, int64_t head, Positions rows) {
-    prefetch({tensor, task.sample, head}, rows, tensor.size[3]);
-  };
-  for (const View* tensor : {&call.key, &call.value}) fetch(*tensor, task.key_head, keys);
-  for (const View* tensor : {&call.query, &incoming.at[0], &grads.query}) fetch(*tensor, task.first_head, queries);
-  for (const View* tensor : {&grads.key, &grads.value}) fetch(*tensor, task.key_head, keys);
-}
-
 void strip_backward(const AttentionTask& task, int64_t head, Positions rows, const Tensors& incoming,
                     const MaskedAttention& grads, KeyGrads sums) {
   const AttentionPlan& plan = task.plan;
   const Positions visible = task.visible_keys(rows), all = first_rows(rows.count);
   const auto of_head = [&](const View& tensor) { return Plane(tensor, task.sample, head); };
   Scratch scratch;
-  const Matrix query = gather(of_head(plan.call.query), rows, plan.width, scratch);
-  const Matrix output_grad = gather(of_head(incoming.at[0]), rows, plan.value_width, scratch);
+  const Matrix query = borrow(of_head(plan.call.query), rows, plan.width, scratch);
+  const Matrix output_grad = borrow(of_head(incoming.at[0]), rows, plan.value_width, scratch);
   const Matrix turned = new_matrix(plan.width > plan.value_width ? plan.width : plan.value_width, rows.count, scratch);
   read_transposed(query, all, plan.width, turned);
   const Matrix weights = task.softmax_strip(head, rows, turned, scratch);
@@ -81,10 +66,14 @@ void backward(const MaskedAttention& call, const Tensors&, const Tensors& incomi
 
   parallel(plan.task_count(), plan.workers, [&](int64_t index, Scratch& scratch) {
     AttentionTask task(plan, index);
-    prefetch_first_strip(task, incoming, grads);
+    Lookahead ahead;
+    task.expect(ahead, {&grads.query}, {&grads.key, &grads.value});
+    if (index + 1 < plan.task_count())
+      AttentionTask(plan, index + 1).expect(ahead, {&call.query, &incoming.at[0]}, {&call.key, &call.value});
     task.load_keys(scratch);
     const KeyGrads sums = partial ? partial[index] : zero_key_grads(task, grads, scratch);
     task.for_each_strip([&](int64_t head, Positions rows) { strip_backward(task, head, rows, incoming, grads, sums); });
+    ahead.finish();
     task.zero_padded_queries(grads.query, plan.width);
     task.zero_padded_queries(grads.attn_mask, plan.key_length);
     if (!partial) write_key_grads(task, grads, sums);

@@ -27,6 +27,10 @@ void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors&
   if (plan.query_length <= kLanes / 4 && !call.need_weights && !call.seed.present()) return decode(plan, output);
   parallel(plan.task_count(), plan.workers, [&](int64_t index, Scratch& scratch) {
     AttentionTask task(plan, index);
+    Lookahead ahead;
+    task.expect(ahead, {&output}, {});
+    if (index + 1 < plan.task_count())
+      AttentionTask(plan, index + 1).expect(ahead, {&call.query}, {&call.key, &call.value});
     task.load_keys(scratch);
     task.for_each_strip([&](int64_t head, Positions rows) {
       attend_strip(task, head, rows, {output, task.sample, head}, {weights, task.sample, head});

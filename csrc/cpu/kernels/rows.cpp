@@ -3,6 +3,7 @@
 #include <new>
 
 #include "cpu/kernels/halves.h"
+#include "cpu/kernels/lookahead.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -136,14 +137,6 @@ void write_zeros(const Plane& to, const Positions& rows, int64_t width) {
   }
 }
 
-void prefetch(const Plane& plane, const Positions& rows, int64_t width) {
-  if (!plane || plane.column_bytes != item_size(plane.dtype)) return;
-  for (int64_t i = 0; i < rows.count; ++i) {
-    const char* row = plane.row(rows[i]);
-    for (int64_t byte = 0; byte < width * plane.column_bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
-  }
-}
-
 void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from) {
   write(to, order.kept(), width, from);
   write_zeros(to, order.padded(), width);
@@ -175,6 +168,7 @@ void read_transposed(const Plane& from, const Positions& rows, int64_t width, Ma
     for (int64_t column = 0; column < width; ++column) zero_row(to[column], rows.count);
     return;
   }
+  Lookahead* lookahead = Lookahead::active;
   with_reader(from, [=](auto reader) {
     for (int64_t first = 0; first < rows.count; first += kLanes) {
       // Rows past the end repeat the last one, and are zeroed as the square is stored.
@@ -182,6 +176,7 @@ void read_transposed(const Plane& from, const Positions& rows, int64_t width, Ma
       for (int i = 0; i < kLanes; ++i) sources[i] = from.row(rows[smaller(first + i, rows.count - 1)]);
       const Words real = Words(first_lanes(rows.count - first));
       const auto move_square = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+        if (lookahead) lookahead->fetch(kLanes / 8);
         Vec square[kLanes];
         FASTMC_UNROLL
         for (int i = 0; i < kLanes; ++i) square[i] = reader.get(sources[i], column, count);

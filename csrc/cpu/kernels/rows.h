@@ -91,9 +91,6 @@ void read(const Plane& from, const Positions& rows, int64_t width, Matrix to);
 void write(const Plane& to, const Positions& rows, int64_t width, Matrix from);
 void write_zeros(const Plane& to, const Positions& rows, int64_t width);
 
-// Starts to bring the rows into the second-level cache.
-void prefetch(const Plane& plane, const Positions& rows, int64_t width);
-
 // `from` at the kept positions, and zeros in the padding.
 void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from);
 
