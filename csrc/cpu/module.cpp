@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/binding.h"
+#include "cpu/huge_pages.h"
 #include "cpu/kernel_table.h"
 #include "cpu/threads.h"
 
@@ -55,6 +56,8 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
                const Call call = Reader::call<Call>(fields);
                const Tensors outputs = Reader::tensors(results), saved = Reader::tensors(kept);
                const py::gil_scoped_release unlocked;
+               for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
+               for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
                (active.load()->kernels->*kernel).forward(call, outputs, saved);
              });
   module.def((op + "_backward").c_str(),
