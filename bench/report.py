@@ -117,17 +117,22 @@ def chart(ops: list[Comparison], title: str) -> Figure:
     return figure
 
 
+def rewrite(blocks: dict[str, str]) -> None:
+    """Replace those marked blocks of the page."""
+    page = DOCS / "performance.md"
+    text = page.read_text(encoding="utf-8")
+    for name, content in blocks.items():
+        before, _, after = re.split(rf"(?s)<!-- {name} -->(.*?)<!-- /{name} -->", text)
+        text = f"{before}<!-- {name} -->\n\n{content}\n\n<!-- /{name} -->{after}"
+    page.write_text(text, encoding="utf-8")
+
+
 def main(times: str, memory: str) -> None:
     stored, peaks = (json.loads(Path(path).read_text(encoding="utf-8")) for path in (times, memory))
     for entry in stored["benchmarks"]:
         entry["extra_info"]["memory"] = peaks.get(entry["extra_info"].get("memory_key"))
     ops = [compare(*group) for group in groups(stored, "op").items()]
-    page = DOCS / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, content in sections(stored, ops).items():
-        before, _, after = re.split(rf"(?s)<!-- {name} -->(.*?)<!-- /{name} -->", text)
-        text = f"{before}<!-- {name} -->\n{content}\n<!-- /{name} -->{after}"
-    page.write_text(text, encoding="utf-8")
+    rewrite(sections(stored, ops))
     chart(ops, stored["machine_info"]["hardware"]).savefig(DOCS / "images" / "speed.png", dpi=110)
 
 

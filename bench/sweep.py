@@ -1,10 +1,11 @@
-"""Prints speed-ups over the fastest eager peer across sizes, threads and dtypes: `python -m bench.sweep`."""
+"""Times other sizes, thread counts and dtypes, and rewrites that table of the manual: `python -m bench.sweep`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
+from bench.report import rewrite, table
 from fastmc.benchmarks import measure, workloads
 from fastmc.benchmarks.workloads import RESPONSES, STORIES, Setting, Workload, exactly
 
@@ -39,14 +40,16 @@ def main() -> None:
     columns = [(f"{batch} x {size}", batch, size, torch.float32, threads) for batch, size in SIZES]
     columns += [("32 x 80, one thread", 32, 80, torch.float32, 1)]
     columns += [(f"32 x {size}, bfloat16", 32, size, torch.bfloat16, threads) for size in (80, 512)]
-    print(f"| batch x size | {' | '.join(FAMILIES)} |\n{'| --- ' * (len(FAMILIES) + 1)}|")
+    rows = []
     for label, batch, size, dtype, count in columns:
         torch.set_num_threads(count)
         cells = []
         for build in FAMILIES.values():
             torch.manual_seed(0)
             cells.append(" / ".join(speed_ups(build(Setting("cpu", dtype), batch, size))))
-        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+        rows.append([label, *cells])
+        print(*rows[-1], sep=" | ", flush=True)
+    rewrite({"sweep": table(["batch x size", *FAMILIES], rows)})
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import fastmc
 from fastmc import backends
 from fastmc.backends import cpu, native
 from tests.ops.checking import evaluate
-from tests.ops.examples import OPS, example
+from tests.ops.examples import example
 
-CPU = torch.device("cpu")
+CPU, OPS = torch.device("cpu"), backends.OPS["cpu"]
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,7 @@
 """The CPU kernels as guests in someone's process: threads, forks, memory and the floating-point mode."""
 
 import ctypes
+import re
 import resource
 import subprocess
 import sys
@@ -139,6 +140,18 @@ def test_fading_gradients_never_turn_denormal_and_the_mode_is_restored(target, t
     assert size[size > 0].min() < 100 * smallest_normal, "the gradient did not fade far enough to tell"
     assert not ((size > 0) & (size < smallest_normal)).any()
     assert (torch.full((1 << 18,), smallest_normal) / 4 > 0).all()  # on each of torch's threads
+
+
+@pytest.mark.once
+@pytest.mark.op("trilinear_similarity")
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="the system has no huge pages")
+def test_very_large_output_asks_for_huge_pages(target):
+    function, args, _ = example("trilinear_similarity", 1, 3000, 3000, 1)
+    scores = function(*args)
+    middle = scores[0, 1500].data_ptr()
+    mappings = re.findall(r"(?ms)^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text())
+    [flags] = [flags for begin, end, flags in mappings if int(begin, 16) <= middle < int(end, 16)]
+    assert "hg" in flags.split()
 
 
 @pytest.mark.op("trilinear_similarity")

@@ -16,6 +16,14 @@ hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
 
 
+@pytest.fixture(autouse=True)
+def no_borrowed_constants(monkeypatch):
+    """Hypothesis also draws the numbers in whichever of our modules are loaded, which depends on the tests' order."""
+    providers = hypothesis.internal.conjecture.providers
+    if hasattr(providers, "_get_local_constants"):
+        monkeypatch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)
+
+
 class Drawer:
     def __init__(self, data, longest):
         self.draw, self.longest, self.wide_tensors = data.draw, longest, []
