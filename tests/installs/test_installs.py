@@ -108,7 +108,7 @@ def test_same_wheel_on_the_oldest_torch_with_and_without_triton(wheel, tmp_path)
     run(pip, "uninstall", "--yes", "triton", cwd=tmp_path)
     info = dict(line.split(maxsplit=1) for line in run(command, "info", cwd=tmp_path).splitlines() if " " in line)
     assert info["torch"].startswith("2.11")
-    assert info["triton"].startswith("unavailable")
+    assert info["triton"] == "Triton is not installed"
     assert " 0 failed" in run(command, "check", cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")  # several gigabytes
 

@@ -24,6 +24,10 @@ def cases():
     usual = [(call, arch) for call in (*usual_calls("bfloat16"), *usual_calls("float32")) for arch in ARCHITECTURES]
     return [
         *usual,
+        (Call("trilinear_similarity", 200, "float32", short=100), 90),
+        (Call("bi_attention", 200, "bfloat16", COATTENTION, short=50), 80),
+        (Call("bi_attention", 200, "bfloat16", COATTENTION, short=100), 86),
+        (Call("bi_attention", 200, "float32", COATTENTION, short=100), 90),
         (Call("bi_attention", 128, "tf32", MAX), 90),
         (Call("gated_gru", 36, "tf32"), 86),
         (Call("gated_gru", 80, "float16", (("mode", "agru"), ("return_states", True))), 80),

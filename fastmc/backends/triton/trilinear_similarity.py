@@ -10,6 +10,7 @@ from fastmc._kernels.trilinear_similarity import Plan, Scoring, similarity_backw
 from fastmc.backends.calls import TrilinearSimilarity
 from fastmc.backends.triton import scoring
 from fastmc.backends.triton.launch import (
+    ALL_REGISTERS,
     Config,
     arithmetic,
     cdiv,
@@ -30,7 +31,8 @@ def _configs(width: int, kind: str, queries: int, one_tile: bool) -> tuple[Confi
     """For forward and backward."""
     step = tile_for(width, 64 if kind == "half" else 32)
     plan = Plan(width, precision(kind), 64, queries, step, step)
-    return Config(plan, 4, 3), Config(plan._replace(rows=64 if kind == "half" else 32, one_tile=one_tile))
+    backward = plan._replace(rows=64 if kind == "half" else 32, one_tile=one_tile)
+    return Config(plan, 4, 3), Config(backward, registers=None if one_tile else ALL_REGISTERS)
 
 
 def _configs_for(call: TrilinearSimilarity) -> tuple[Config, Config]:
