@@ -119,6 +119,12 @@ def test_git_url_without_nvcc(tmp_path):
     assert " 0 failed" in use(folder, "-m", "fastmc", "check")
 
 
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs Clang")
+def test_clang_build_passes_the_check(tmp_path):
+    folder = install(f"git+{ROOT.as_uri()}", tmp_path / "site", CXX="clang++", **NO_NVCC)
+    assert " 0 failed" in use(folder, "-m", "fastmc", "check")
+
+
 def test_without_a_compiler_the_message_says_what_to_install(clone, tmp_path):
     pip = sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path, clone
     assert "apt install g++" in run(*pip, cwd=tmp_path, succeeds=False, PATH=str(tmp_path), **NO_NVCC)

@@ -34,7 +34,8 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Unaligned = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));  // Clang ignores this in an alias
+static_assert(alignof(Unaligned) == 4);
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t whole_vectors(int64_t count) { return ceil_div(count, kLanes) * kLanes; }
