@@ -62,14 +62,16 @@ def _configs(
         return Config(plan, warps, 2, ALL_REGISTERS if tight else None)
 
     stream = Config(Plan(width, "ieee", 32, 0, 0, tile_for(width, 128), coattention=coattention, concat=concat))
+    # Backward's loops over several tiles keep many addresses in registers, which leaves few for the tiles.
+    looping = tiles(16, 32 if half else 16, 32, 8)._replace(stages=1)
     if not half:
         # Without tensor cores a product keeps its operands in registers, so its sums must be short.
         forward = tiles(32, 32, 64, 4, tight=False) if one_tile else tiles(16, 16, 64, 8)
-        return _Configs(forward, tiles(32, 32, 128, 8), stream, tiles(32, 16, 32, 8))
+        backward = tiles(32, 16, 32, 8) if one_tile or kind == "ieee" else looping
+        return _Configs(forward, tiles(32, 32, 128, 8), stream, backward)
     pool = tiles(32, 64, 128, 8)
     if not one_tile:
-        # Backward's loops over tiles keep many addresses in registers, which leaves few for the tiles.
-        return _Configs(pool, pool, stream, tiles(16, 32, 32, 8)._replace(stages=1))
+        return _Configs(pool, pool, stream, looping)
     # Hopper's products read their operands from shared memory, which leaves registers for a larger tile.
     backward = tiles(64 if hopper or queries == 32 else 32, 32, 32, 4 if hopper and queries == 32 else 8)
     if width > 256 or queries > 32 or scored_apart:

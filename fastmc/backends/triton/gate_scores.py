@@ -57,7 +57,7 @@ def _configs(size: int, units: int, kind: str, features: int) -> _Configs:
         return _Configs(
             tiles(32, 32, 128), tiles(16, 16, 64), tiles(16, 32, 32, ALL_REGISTERS), tiles(32, 32, 32, ALL_REGISTERS)
         )
-    return _Configs(tiles(16, 16, 32), tiles(16, 16, 64), tiles(16, 32, 16), tiles(16, 32, 32))
+    return _Configs(tiles(16, 16, 32, 168), tiles(16, 16, 64), tiles(16, 32, 16), tiles(16, 32, 32))
 
 
 def _prepare(call: GateScores, transpose: bool) -> tuple[_Configs, Story, Layers]:
