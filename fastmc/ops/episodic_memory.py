@@ -52,25 +52,25 @@ def _scorer(call: EpisodicMemory, question: Tensor, valid: Tensor) -> Callable[[
     return score
 
 
+def _updated(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor, question: Tensor) -> Tensor:
+    if call.update_weight_hh is None:
+        weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
+        return F.linear(torch.cat([memory, episode, question], 1), weight, bias).relu()
+    cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
+    return torch.gru_cell(episode, memory, *cell)
+
+
 def _pass_by_pass(call: EpisodicMemory) -> list[Tensor]:
     facts, gru = call.facts, (call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)
-    valid = kept(call.mask, facts, "EpisodicMemory: mask")
+    valid, original = kept(call.mask, facts, "EpisodicMemory: mask"), call.bilinear is not None
     # Memories stay in the parameters' dtype, which may be wider than that of the facts.
     memory = question = call.question.to(call.out_weight.dtype)
     score, memories, logits = _scorer(call, question, valid), [], []
-    if call.update_weight_hh is None:
-        for weight, bias in zip(
-            *(x.chunk(call.passes) for x in (call.update_weight_ih, call.update_bias_ih)), strict=True
-        ):
-            logits.append(score(memory))
-            episode = gated_gru(facts, masked_softmax(logits[-1], valid, 1), *gru, mask=valid, mode="agru")
-            memory = F.linear(torch.cat([memory, episode.to(question.dtype), question], 1), weight, bias).relu()
-            memories.append(memory)
-    else:
-        cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
-        for _ in range(call.passes):
-            logits.append(score(memory))
-            episode = gated_gru(facts, logits[-1].sigmoid(), *gru, mask=valid, mode="dmn")
-            memory = torch.gru_cell(episode.to(question.dtype), memory, *cell)
-            memories.append(memory)
+    for index in range(call.passes):
+        scores = score(memory)
+        gate = scores.sigmoid() if original else masked_softmax(scores, valid, 1)
+        episode = gated_gru(facts, gate, *gru, mask=valid, mode="dmn" if original else "agru")
+        memory = _updated(call, index, memory, episode.to(question.dtype), question)
+        memories.append(memory)
+        logits.append(scores)
     return [torch.stack(memories, 1).to(facts.dtype), torch.stack(logits, 1)]

@@ -56,7 +56,21 @@ def test_module_compiles_whole(target, op, variant):
     module = EpisodicMemory(8, 2, variant, device=target.device)
     args = on(target, torch.randn(3, 4, 8), torch.randn(3, 8), torch.tensor([4, 0, 2]))
     torch.compiler.reset()
-    torch.testing.assert_close(torch.compile(module, fullgraph=True, backend="aot_eager")(*args), module(*args))
+    got = torch.compile(module, fullgraph=True, backend="aot_eager")(*args)
+    assert target.launches[op, "forward"], "the compiled call fell back to the reference"
+    torch.testing.assert_close(got, module(*args))
+
+
+@each_route
+def test_parametrized_layer_is_read_through_its_parametrization(target, op):
+    module = EpisodicMemory(8, 2, device=target.device)
+    args = on(target, torch.randn(3, 4, 8), torch.randn(3, 8))
+    expected = module(*args)
+    torch.nn.utils.parametrizations.weight_norm(module.gate_hidden)
+    got = module(*args)
+    torch.testing.assert_close(got, expected)
+    got[0].sum().backward()
+    assert all(parameter.grad.any() for parameter in module.gate_hidden.parameters())
 
 
 @each_route
@@ -95,6 +109,7 @@ def test_module_under_autocast(target, op, variant):
     facts, question = on(target, torch.randn(3, 4, 16), torch.randn(3, 16))
     with torch.autocast(target.device, torch.bfloat16):
         got = module(facts, question)
+    assert target.launches[op, "forward"], "the call under autocast fell back to the reference"
     assert [y.dtype for y in got] == [torch.bfloat16] * 2
     torch.testing.assert_close(got, module(facts, question), check_dtype=False, rtol=0, atol=0.05)
     got[0].sum().backward()
