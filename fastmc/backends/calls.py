@@ -71,6 +71,10 @@ class Recurrent(NamedTuple):
     reverse_bias_hh: Tensor | None
     cell: str  # "gru" or "lstm"
 
+    @property
+    def bidirectional(self) -> bool:
+        return self.reverse_weight_hh is not None
+
 
 class EpisodicMemory(NamedTuple):
     """Outputs: the memory after each pass [B,P,H]; the gates' logits [B,P,T], -1e4 in the padding.
@@ -95,6 +99,10 @@ class EpisodicMemory(NamedTuple):
     update_bias_ih: Tensor  # [3H]; [PH] for DMN+
     update_bias_hh: Tensor | None
     passes: int
+
+    @property
+    def variant(self) -> str:
+        return "dmn+" if self.bilinear is None else "dmn"
 
 
 class GateScores(NamedTuple):
