@@ -54,15 +54,15 @@ class Saved(NamedTuple):
     """What backward needs. P is 1 for "max" and J for "coattention"."""
 
     by_row: Normaliser | None  # [B,T]
-    best: Any  # int32 [B,T]: the first position of each row's peak, for "max"
+    best: Any  # int32 [B,T]: the first position of each row's maximum, for "max"
     by_pool: Normaliser | None  # [B,P]
     pooled: View | None  # [B,P,D]; float32 for "max"
 
 
 class PartialPools(NamedTuple):
-    """Float32 sums over parts of the context, each relative to its own peak."""
+    """Float32 sums over parts of the context, each relative to its own maximum."""
 
-    peaks: Any  # [B,P,parts]
+    maxima: Any  # [B,P,parts]
     totals: Any  # [B,P,parts]
     sums: Any  # [B,P,parts,D]
 
@@ -75,7 +75,7 @@ class Attention(NamedTuple):
     by_row: Normaliser
     weights: Any  # [rows, queries]
     pooled: Any  # [rows], for "max": whether a row is pooled,
-    focus: Any  # and its unnormalised weight
+    pool_weights: Any  # and its unnormalised weight
 
 
 @triton.jit
@@ -85,18 +85,20 @@ def load_context(operands: Operands, rows: Rows, columns: tl.tensor, WIDTH: tl.c
 
 @triton.jit
 def row_weights(scores: tl.tensor, by_row: Normaliser, rows: Rows, queries: Rows) -> tl.tensor:
-    return normalised(scores, by_row.peak[:, None], by_row.scale[:, None], rows.kept[:, None] & queries.kept[None, :])
+    return normalised(
+        scores, by_row.row_max[:, None], by_row.scale[:, None], rows.kept[:, None] & queries.kept[None, :]
+    )
 
 
 @triton.jit
 def _scan_row(
-    scores: tl.tensor, queries: Rows, peak: tl.tensor, total: tl.tensor, best: tl.tensor
+    scores: tl.tensor, queries: Rows, row_max: tl.tensor, total: tl.tensor, best: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Take one more tile into each row's peak, total and first position of the peak."""
-    higher, decay, weights = advance(peak, scores, queries.kept[None, :], 1)
-    at_peak = queries.kept[None, :] & (scores == higher[:, None])
-    first = tl.min(tl.where(at_peak, queries.positions[None, :], queries.length), 1)
-    return higher, total * decay + tl.sum(weights, 1), tl.where(higher > peak, first, best)
+    """Take one more tile into each row's maximum, total and first position of the maximum."""
+    higher, decay, weights = advance(row_max, scores, queries.kept[None, :], 1)
+    at_max = queries.kept[None, :] & (scores == higher[:, None])
+    first = tl.min(tl.where(at_max, queries.positions[None, :], queries.length), 1)
+    return higher, total * decay + tl.sum(weights, 1), tl.where(higher > row_max, first, best)
 
 
 @triton.jit
@@ -148,7 +150,7 @@ def _attend_columns(
     if PLAN.coattention:
         _write_q2c(outputs.q2c, rows, columns, context, q2c.to(context.dtype), PLAN)
     else:
-        sums = tl.sum(tl.where(tile.pooled[:, None], context, 0.0) * tile.focus[:, None], 0)
+        sums = tl.sum(tl.where(tile.pooled[:, None], context, 0.0) * tile.pool_weights[:, None], 0)
         tl.store(partial.sums + tl.program_id(0).to(tl.int64) * WIDTH + columns, sums, columns < WIDTH)
 
 
@@ -170,28 +172,30 @@ def attend(
     held = hold(operands.scoring.context, rows, PLAN)
     scores = score_tile(operands.scoring, rows, queries, held, PLAN)
     total = zeros(PLAN.rows)
-    peak, total, best = _scan_row(scores, queries, total + LOWEST, total, total.to(tl.int32))
+    row_max, total, best = _scan_row(scores, queries, total + LOWEST, total, total.to(tl.int32))
     if not PLAN.one_tile:
         for start in range(PLAN.queries, query_len, PLAN.queries):
             later = select(operands.query_mask, sample, start, query_len, PLAN.queries)
-            peak, total, best = _scan_row(score_tile(operands.scoring, rows, later, (), PLAN), later, peak, total, best)
-    by_row = Normaliser(tl.where(total == total, peak, total), reciprocal(total))  # a NaN score is the peak
+            row_max, total, best = _scan_row(
+                score_tile(operands.scoring, rows, later, (), PLAN), later, row_max, total, best
+            )
+    by_row = Normaliser(tl.where(total == total, row_max, total), reciprocal(total))  # a NaN score is the maximum
     weights = row_weights(scores, by_row, rows, queries).to(outputs.c2q.data.dtype.element_ty)
     if outputs.weights is not None:
         store_pairs(outputs.weights, rows, queries, weights)
     if saved.by_row is not None:
-        store_normaliser(saved.by_row, rows, by_row.peak, by_row.scale)
+        store_normaliser(saved.by_row, rows, by_row.row_max, by_row.scale)
     if saved.best is not None:
         store_entries(saved.best, rows, best)
 
-    pooled, focus = rows.kept, total  # stand-ins
+    pooled, pool_weights = rows.kept, total  # stand-ins
     if not PLAN.coattention:
         pooled = select(operands.context_mask, sample, tile * PLAN.rows, context_len, PLAN.rows).kept
-        tile_peak, _, focus = advance(tl.full((), LOWEST, tl.float32), by_row.peak, pooled & (total != 0), 0)
-        tl.store(partial.peaks + tl.program_id(0), tile_peak)
-        tl.store(partial.totals + tl.program_id(0), tl.sum(focus, 0))
+        tile_max, _, pool_weights = advance(tl.full((), LOWEST, tl.float32), by_row.row_max, pooled & (total != 0), 0)
+        tl.store(partial.maxima + tl.program_id(0), tile_max)
+        tl.store(partial.totals + tl.program_id(0), tl.sum(pool_weights, 0))
 
-    attention = Attention(rows, queries, by_row, weights, pooled, focus)
+    attention = Attention(rows, queries, by_row, weights, pooled, pool_weights)
     if PLAN.held:
         for index in tl.static_range(tl.constexpr(PLAN.held)):
             _attend_columns(operands, outputs, saved, partial, attention, index * PLAN.columns, held[index], PLAN)
@@ -220,13 +224,13 @@ def pool_context(
     """Coattention's pools over one span of the context, by online softmax."""
     queries, part, columns = pooling_place(operands, context_len, query_len, span, PLAN)
     total = zeros(PLAN.queries)
-    peak = total + LOWEST
+    row_max = total + LOWEST
     sums = zeros(PLAN.queries, PLAN.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
         rows = select(operands.context_mask, queries.sample, start, context_len, PLAN.rows)
         held = hold(operands.scoring.context, rows, PLAN)
         scores = score_tile(operands.scoring, rows, queries, held, PLAN)
-        peak, decay, weights = advance(peak, scores, rows.kept[:, None], 0)
+        row_max, decay, weights = advance(row_max, scores, rows.kept[:, None], 0)
         total = total * decay + tl.sum(weights, 0)
         context = held[0] if PLAN.held else load_context(operands, rows, columns, PLAN.width)
         sums = product(tl.trans(weights.to(context.dtype)), context, sums * decay[:, None], PLAN)
@@ -239,7 +243,7 @@ def pool_context(
         exists[:, None] & (columns < PLAN.width)[None, :],
     )
     if tl.min(columns, 0) == 0:
-        tl.store(partial.peaks + slots, peak, exists)
+        tl.store(partial.maxima + slots, row_max, exists)
         tl.store(partial.totals + slots, total, exists)
 
 
@@ -261,10 +265,10 @@ def merge_pools(
     pool, part = split_index(rest, tl.cdiv(context_len, span))
     columns = chunk * PLAN.columns + tl.arange(0, PLAN.columns)
 
-    peak, total, sums = tl.full((), LOWEST, tl.float32), 0.0, zeros(PLAN.columns)
+    row_max, total, sums = tl.full((), LOWEST, tl.float32), 0.0, zeros(PLAN.columns)
     for start in range(0, parts, PARTS):
         some = select(None, pool, start, parts, PARTS)
-        peak, decay, weights = advance(peak, load_entries(partial.peaks, some), some.kept, 0)
+        row_max, decay, weights = advance(row_max, load_entries(partial.maxima, some), some.kept, 0)
         total = total * decay + tl.sum(weights * load_entries(partial.totals, some), 0)
         addresses = partial.sums + (some.sample * parts + some.positions)[:, None] * WIDTH + columns[None, :]
         more = tl.load(addresses, some.kept[:, None] & (columns < WIDTH)[None, :], other=0.0)
@@ -276,7 +280,7 @@ def merge_pools(
     if saved.pooled is not None:
         tl.store(row_start(saved.pooled, sample, slot, WIDTH) + columns, pooled, (columns < WIDTH) & (part == 0))
     if saved.by_pool is not None:
-        tl.store(saved.by_pool.peak + pool, peak, (part == 0) & (chunk == 0))
+        tl.store(saved.by_pool.row_max + pool, row_max, (part == 0) & (chunk == 0))
         tl.store(saved.by_pool.scale + pool, scale, (part == 0) & (chunk == 0))
     if not PLAN.coattention:
         for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):

@@ -31,7 +31,7 @@ from fastmc._kernels.tiles import (
 )
 from fastmc._kernels.trilinear_similarity import (
     KeyGrads,
-    Unscored,
+    RawQuery,
     add_key_grads,
     add_term_grads,
     hold,
@@ -99,7 +99,7 @@ def _weight_grads(
     """
     WIDTH: tl.constexpr = PLAN.width
     weight_grad = zeros(PLAN.rows, PLAN.queries)
-    focus_grad = zeros(PLAN.rows, PLAN.queries if PLAN.coattention else PLAN.depth)
+    pool_weights_grad = zeros(PLAN.rows, PLAN.queries if PLAN.coattention else PLAN.depth)
     mean_terms = zeros(PLAN.queries, PLAN.depth)
     for first in range(0, WIDTH, PLAN.depth):
         columns = first + tl.arange(0, PLAN.depth)
@@ -111,22 +111,22 @@ def _weight_grads(
             pooled_grad = load(upstream.pooled, queries, columns, WIDTH).to(context.dtype)
             q2c_grad = _q2c_grad(upstream.outputs, rows, columns, context, PLAN)
             weight_grad = product(q2c_grad, tl.trans(pooled), weight_grad, PLAN)
-            focus_grad = product(context, tl.trans(pooled_grad), focus_grad, PLAN)
+            pool_weights_grad = product(context, tl.trans(pooled_grad), pool_weights_grad, PLAN)
             mean_terms += pooled.to(tl.float32) * pooled_grad
         else:
             centred = context - _load_pool(saved.pooled, rows, columns, WIDTH)
-            focus_grad += centred * _load_pool(upstream.pooled, rows, columns, WIDTH)
+            pool_weights_grad += centred * _load_pool(upstream.pooled, rows, columns, WIDTH)
     if upstream.outputs.weights is not None:
         weight_grad += load_pairs(upstream.outputs.weights, rows, queries)
     if not PLAN.coattention:
-        focus_grad = tl.sum(focus_grad, 1)[:, None]
+        pool_weights_grad = tl.sum(pool_weights_grad, 1)[:, None]
     else:
-        focus_grad -= tl.sum(mean_terms, 1)[None, :]
-    return weight_grad, focus_grad
+        pool_weights_grad -= tl.sum(mean_terms, 1)[None, :]
+    return weight_grad, pool_weights_grad
 
 
 @triton.jit
-def _focus(
+def _pool_weights(
     operands: Operands, saved: Saved, rows: Rows, queries: Rows, start: tl.tensor, scores: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     """The pooling weights: [rows, queries] for "coattention", and [rows, 1] for "max"."""
@@ -134,11 +134,11 @@ def _focus(
     if PLAN.coattention:
         by_pool = load_normaliser(saved.by_pool, queries)
         allowed = pools[:, None] & queries.kept[None, :]
-        focus = normalised(scores, by_pool.peak[None, :], by_pool.scale[None, :], allowed)
+        pool_weights = normalised(scores, by_pool.row_max[None, :], by_pool.scale[None, :], allowed)
     else:
-        peak, scale = tl.load(saved.by_pool.peak + rows.sample), tl.load(saved.by_pool.scale + rows.sample)
-        focus = normalised(load_entries(saved.by_row.peak, rows), peak, scale, pools)[:, None]
-    return focus
+        row_max, scale = tl.load(saved.by_pool.row_max + rows.sample), tl.load(saved.by_pool.scale + rows.sample)
+        pool_weights = normalised(load_entries(saved.by_row.row_max, rows), row_max, scale, pools)[:, None]
+    return pool_weights
 
 
 @triton.jit(do_not_specialize=["context_len", "span"])
@@ -206,7 +206,7 @@ def _attended_context_grad(
     queries: Rows,
     columns: tl.tensor,
     weights: tl.tensor,
-    focus: tl.tensor,
+    pool_weights: tl.tensor,
     first_tile: tl.tensor,
     PLAN: tl.constexpr,
 ) -> tl.tensor:
@@ -214,10 +214,12 @@ def _attended_context_grad(
     WIDTH: tl.constexpr = PLAN.width
     once = zeros(PLAN.rows, PLAN.columns)  # the terms that are no sum over the query
     if PLAN.coattention:
-        context_grad = product(focus, load(upstream.pooled, queries, columns, WIDTH).to(focus.dtype), None, PLAN)
+        context_grad = product(
+            pool_weights, load(upstream.pooled, queries, columns, WIDTH).to(pool_weights.dtype), None, PLAN
+        )
     else:
         context_grad = once
-        once = focus * _load_pool(upstream.pooled, rows, columns, WIDTH)
+        once = pool_weights * _load_pool(upstream.pooled, rows, columns, WIDTH)
     if PLAN.concat:
         once += load(upstream.outputs.c2q, rows, columns, WIDTH, 0, 4)
         c2q = product(weights, load(operands.query, queries, columns, WIDTH), None, PLAN)
@@ -242,7 +244,7 @@ def attend_backward(
     operands: Operands,
     saved: Saved,
     upstream: Upstream,
-    source: Unscored,
+    source: RawQuery,
     grads: Grads,
     context_len: int,
     query_len: int,
@@ -260,13 +262,13 @@ def attend_backward(
             start = part * span + done
             rows = select(operands.computed_mask, sample, start, context_len, PLAN.rows)
             scores, weights = _recompute(operands, saved, rows, queries, (), PLAN)
-            focus = _focus(operands, saved, rows, queries, start, scores, PLAN)
-            weight_grad, focus_grad = _weight_grads(operands, saved, upstream, rows, queries, PLAN)
+            pool_weights = _pool_weights(operands, saved, rows, queries, start, scores, PLAN)
+            weight_grad, pool_weights_grad = _weight_grads(operands, saved, upstream, rows, queries, PLAN)
 
             mean = tl.sum(weights * weight_grad, 1) if PLAN.one_tile else load_entries(upstream.row_means, rows)
-            through_pool = focus * focus_grad
+            through_pool = pool_weights * pool_weights_grad
             if PLAN.coattention:
-                focus = focus.to(dtype)
+                pool_weights = pool_weights.to(dtype)
             else:
                 is_best = queries.positions[None, :] == load_entries(saved.best, rows)[:, None]
                 through_pool = tl.where(is_best, through_pool, 0.0)
@@ -287,7 +289,7 @@ def attend_backward(
             for first in range(0, WIDTH, PLAN.columns):
                 columns = first + tl.arange(0, PLAN.columns)
                 grad = _attended_context_grad(
-                    operands, saved, upstream, rows, queries, columns, weights, focus, query_start == 0, PLAN
+                    operands, saved, upstream, rows, queries, columns, weights, pool_weights, query_start == 0, PLAN
                 )
                 if grads.context is not None:
                     _add_to_rows(grads.context, rows, columns, WIDTH, grad, query_start > 0)

@@ -11,19 +11,19 @@ LOWEST = tl.constexpr(-3.4028234663852886e38)  # finite, so that an empty softma
 
 
 class Normaliser(NamedTuple):
-    """A softmax weight is exp(score - peak) * scale. These are tiles, or dense float32 tensors of them."""
+    """A softmax weight is exp(score - row_max) * scale. These are tiles, or dense float32 tensors of them."""
 
-    peak: Any
+    row_max: Any
     scale: Any  # 0 where there is nothing to attend to
 
 
 @triton.jit
 def advance(
-    peak: tl.tensor, scores: tl.tensor, allowed: tl.tensor, AXIS: tl.constexpr
+    row_max: tl.tensor, scores: tl.tensor, allowed: tl.tensor, AXIS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The new peak, the factor for what was summed under the old one, and the tile's unnormalised weights."""
-    higher = tl.maximum(peak, tl.max(tl.where(allowed, scores, LOWEST), AXIS))
-    return higher, tl.exp(peak - higher), tl.where(allowed, tl.exp(scores - tl.expand_dims(higher, AXIS)), 0.0)
+    """The new maximum, the factor for what was summed under the old one, and the tile's unnormalised weights."""
+    higher = tl.maximum(row_max, tl.max(tl.where(allowed, scores, LOWEST), AXIS))
+    return higher, tl.exp(row_max - higher), tl.where(allowed, tl.exp(scores - tl.expand_dims(higher, AXIS)), 0.0)
 
 
 @triton.jit
@@ -32,18 +32,18 @@ def reciprocal(total: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normalised(scores: tl.tensor, peak: tl.tensor, scale: tl.tensor, allowed: tl.tensor) -> tl.tensor:
-    # A huge score that another kernel recomputes can round to far above its own peak.
-    gap = scores - peak
+def normalised(scores: tl.tensor, row_max: tl.tensor, scale: tl.tensor, allowed: tl.tensor) -> tl.tensor:
+    # A huge score that another kernel recomputes can round to far above its own maximum.
+    gap = scores - row_max
     return tl.where(allowed, tl.exp(tl.where(gap > 0, 0.0, gap)) * scale, 0.0)
 
 
 @triton.jit
 def load_normaliser(saved: Normaliser, rows: Rows) -> Normaliser:
-    return Normaliser(load_entries(saved.peak, rows), load_entries(saved.scale, rows))
+    return Normaliser(load_entries(saved.row_max, rows), load_entries(saved.scale, rows))
 
 
 @triton.jit
-def store_normaliser(saved: Normaliser, rows: Rows, peak: tl.tensor, scale: tl.tensor) -> None:
-    store_entries(saved.peak, rows, peak)
+def store_normaliser(saved: Normaliser, rows: Rows, row_max: tl.tensor, scale: tl.tensor) -> None:
+    store_entries(saved.row_max, rows, row_max)
     store_entries(saved.scale, rows, scale)

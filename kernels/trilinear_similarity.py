@@ -55,7 +55,7 @@ class Scoring(NamedTuple):
     terms: Any  # float32 [B,J]
 
 
-class Unscored(NamedTuple):
+class RawQuery(NamedTuple):
     """What keys are made of."""
 
     query: View  # [B,J,D]
@@ -77,7 +77,7 @@ def _key_rows(keys: tl.tensor, queries: Rows, columns: tl.tensor, block: tl.cons
 
 @triton.jit(do_not_specialize=["query_len"])
 def make_keys(
-    source: Unscored, mask: tl.tensor, keys: tl.tensor, terms: tl.tensor, query_len: int, PLAN: tl.constexpr
+    source: RawQuery, mask: tl.tensor, keys: tl.tensor, terms: tl.tensor, query_len: int, PLAN: tl.constexpr
 ) -> None:
     """One program for each KEY_GROUP queries. Padding counts as zeros."""
     WIDTH: tl.constexpr = PLAN.width
@@ -200,7 +200,7 @@ def add_key_grads(
 
 @triton.jit
 def scored_context_grad(
-    source: Unscored, queries: Rows, columns: tl.tensor, score_grad: tl.tensor, row_sums: tl.tensor, PLAN: tl.constexpr
+    source: RawQuery, queries: Rows, columns: tl.tensor, score_grad: tl.tensor, row_sums: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
     """`score_grad @ keys`, with the weights applied after the product, in float32."""
     WIDTH: tl.constexpr = PLAN.width
@@ -212,7 +212,7 @@ def scored_context_grad(
 @triton.jit(do_not_specialize=["context_len", "query_len", "span"])
 def similarity_backward(
     context: View,
-    source: Unscored,
+    source: RawQuery,
     scores_grad: tl.tensor,
     context_grad: View,
     partial: KeyGrads,
@@ -243,7 +243,7 @@ def similarity_backward(
 
 @triton.jit(do_not_specialize=["query_len", "spans"])
 def keys_backward(
-    source: Unscored,
+    source: RawQuery,
     mask: tl.tensor,
     partial: KeyGrads,
     attended: View,

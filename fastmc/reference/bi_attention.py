@@ -35,8 +35,8 @@ def bi_attention(
     values = torch.where(in_context, context, 0)
     if mode == "max" and query.shape[1] > 0:
         best = torch.where(in_query, scores, -torch.inf).max(2, keepdim=True).values
-        focus = masked_softmax(best, in_context & in_query.any(2, keepdim=True), 1)
-        q2c = (focus.mT @ values).repeat(1, context.shape[1], 1)
+        pool_weights = masked_softmax(best, in_context & in_query.any(2, keepdim=True), 1)
+        q2c = (pool_weights.mT @ values).repeat(1, context.shape[1], 1)
     else:  # with no query positions, this gives zeros in either mode
         q2c = weights @ (masked_softmax(scores, in_context, 1).mT @ values)
     c2q, q2c = computed(weights @ query), computed(q2c)

@@ -18,9 +18,9 @@ def _gru_step(weight: Tensor, bias: Tensor | None, projected: Tensor, state: lis
 
 
 def _lstm_step(weight: Tensor, bias: Tensor | None, projected: Tensor, state: list[Tensor]) -> list[Tensor]:
-    write, forget, candidate, read = (projected + F.linear(state[0], weight, bias)).chunk(4, 1)
-    cell = forget.sigmoid() * state[1] + write.sigmoid() * candidate.tanh()
-    return [read.sigmoid() * cell.tanh(), cell]
+    input_gate, forget_gate, candidate, output_gate = (projected + F.linear(state[0], weight, bias)).chunk(4, 1)
+    cell = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+    return [output_gate.sigmoid() * cell.tanh(), cell]
 
 
 def recurrent(
@@ -48,7 +48,7 @@ def recurrent(
 
     histories, finals = [], []
     for index, (w_ih, w_hh, b_ih, b_hh) in enumerate(directions):
-        state = [zeros if given is None else given[index] for given in initial]
+        state = [zeros if start is None else start[index] for start in initial]
         history, state = scan(partial(step, w_hh, b_hh), F.linear(input, w_ih, b_ih), valid, state, index == 1)
         histories.append(history)
         finals.append(state)

@@ -21,8 +21,8 @@ def scan(
     if not steps:
         # One step on nothing keeps every input in the graph, so each gets a zero gradient.
         nowhere = valid.new_zeros((valid.shape[0], 1))
-        shown, state = scan(step, inputs.sum(1, keepdim=True), nowhere, state)
-        return shown[:, :0], state
+        states, state = scan(step, inputs.sum(1, keepdim=True), nowhere, state)
+        return states[:, :0], state
     history = []
     for current, active in reversed(steps) if reverse else steps:
         state = [torch.where(active, new, old) for new, old in zip(step(current, state), state, strict=True)]

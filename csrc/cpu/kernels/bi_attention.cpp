@@ -34,27 +34,27 @@ BiAttentionSample::BiAttentionSample(const BiAttentionPlan& plan, int64_t index,
                       : query,
                   columns, scratch),
       weights(new_matrix(columns, rows.count, scratch)),
-      focus(new_matrix(summaries, rows.count, scratch)),
+      pool_weights(new_matrix(summaries, rows.count, scratch)),
       summary(new_matrix(summaries, width, scratch)),
       best(scratch.take<Ints>(ceil_div(rows.count, kLanes))) {
   gemm_by_rows({columns, rows.count, width}, score_query.folded, score_context, weights);
   for (int64_t lane = 0; lane < rows.count; lane += kLanes) take_softmaxes(lane);
-  for (int64_t k = 0; k < summaries; ++k) softmax_along(focus[k], context_order.count, rows.count);
-  gemm_exact({summaries, width, context_order.count}, focus, context, summary);
+  for (int64_t k = 0; k < summaries; ++k) softmax_along(pool_weights[k], context_order.count, rows.count);
+  gemm_exact({summaries, width, context_order.count}, pool_weights, context, summary);
 }
 
-// Takes the softmax over the query for one vector of rows, and leaves the focus's scores in place.
+// Takes the softmax over the query for one vector of rows, and leaves the pool weights' scores in place.
 void BiAttentionSample::take_softmaxes(int64_t lane) {
   Vec largest = splat(-kInfinity);
   Ints where{};
   softmax_down(weights.from_column(lane), columns, [&](int64_t j, Vec product) {
     const Vec score = product + score_query.term[j];
-    if (coattention) store(focus[j] + lane, score);
+    if (coattention) store(pool_weights[j] + lane, score);
     where = score > largest ? Ints{} + int32_t(j) : where;
     largest = score == score ? max(score, largest) : score;  // NaN wins and stays
     return score;
   });
-  if (!coattention) store(focus[0] + lane, largest);
+  if (!coattention) store(pool_weights[0] + lane, largest);
   best[lane / kLanes] = where;
 }
 

@@ -1,8 +1,8 @@
 // weights = softmax over the query,  c2q = weights Q
-// focus = softmax over the context,  summary = focus C,  q2c = summary, or weights summary
+// pool_weights = softmax over the context,  summary = pool_weights C,  q2c = summary, or weights summary
 //
-// In "max" mode the focus is one row, from each context position's best score. In "coattention" it
-// has a row for each query position.
+// In "max" mode the pool weights are one row, from each context position's best score. In "coattention" there
+// is a row for each query position.
 //
 // A task takes one sample. Its scores are a strip with a row for each kept query position and a lane
 // for each context position, and never leave the cache. So the context is read from memory once, the
@@ -52,10 +52,10 @@ class BiAttentionSample {
   const Matrix context, score_context;  // [rows, width], never read past the width
   const Matrix query;                   // [columns, width]
   const FoldedQuery score_query;
-  const Matrix weights;  // [columns, rows]
-  const Matrix focus;    // [summaries, rows], zero in the padding
-  const Matrix summary;  // [summaries, width]
-  Ints* const best;      // for each row, the column of its first largest score
+  const Matrix weights;       // [columns, rows]
+  const Matrix pool_weights;  // [summaries, rows], zero in the padding
+  const Matrix summary;       // [summaries, width]
+  Ints* const best;           // for each row, the column of its first largest score
 
  private:
   void take_softmaxes(int64_t lane);

@@ -1,4 +1,4 @@
-// The forward steps in reverse, for one sample to a task. The incoming gradient is read once.
+// The forward steps in reverse, for one sample to a task. The outputs' gradient is read once.
 #include <algorithm>
 
 #include "cpu/kernels/bi_attention.h"
@@ -19,22 +19,23 @@ class Backward {
         scores_(new_matrix(sample.columns, sample.rows.count, scratch)) {}
 
   // From the outputs to the weights, the query's values and the summary, for one block of rows.
-  void through_outputs(int64_t first, const Tensors& incoming) {
+  void through_outputs(int64_t first, const Tensors& grad_outputs) {
     const BiAttentionSample& sample = sample_;
     const bool concat = sample.plan.call.concat;
     const Positions rows = sample.rows.slice(first, sample.kBlockRows);
     Scratch scratch;
     const Matrix c2q_grad = new_matrix(rows.count, width_, scratch), q2c_grad = new_matrix(rows.count, width_, scratch);
     if (concat) {
-      split_concatenation(first, rows, {incoming.at[0], sample.index}, c2q_grad, q2c_grad);
+      split_concatenation(first, rows, {grad_outputs.at[0], sample.index}, c2q_grad, q2c_grad);
     } else {
-      read({incoming.at[0], sample.index}, rows, width_, c2q_grad);
-      read({incoming.at[1], sample.index}, rows, width_, q2c_grad);
+      read({grad_outputs.at[0], sample.index}, rows, width_, c2q_grad);
+      read({grad_outputs.at[1], sample.index}, rows, width_, q2c_grad);
       read(Plane(), rows, width_, context_.from_row(first));
     }
 
-    const Plane given(incoming.at[concat ? 1 : 2], sample.index);
-    const Matrix direct = given ? read_strip(given, rows, sample.query_order.kept(), scratch) : Matrix{};
+    const Plane returned_weights_grad(grad_outputs.at[concat ? 1 : 2], sample.index);
+    const Matrix direct =
+        returned_weights_grad ? read_strip(returned_weights_grad, rows, sample.query_order.kept(), scratch) : Matrix{};
     const Matrix weights = sample.weights.from_column(first), weights_grad = scores_.from_column(first);
     const Shape to_weights{sample.columns, rows.count, width_}, to_values{sample.columns, width_, rows.count};
     gemm_by_rows(to_weights, sample.query, c2q_grad, weights_grad, direct);
@@ -53,15 +54,16 @@ class Backward {
     const BiAttentionSample& sample = sample_;
     const int64_t kept = sample.context_order.count;
     Scratch scratch;
-    const Matrix focus_grad = new_matrix(sample.summaries, kept, scratch);
+    const Matrix pool_weights_grad = new_matrix(sample.summaries, kept, scratch);
     const Shape shape{sample.summaries, kept, width_};
-    sample.coattention ? gemm_by_rows(shape, summary_, sample.context, focus_grad)
-                       : dot_rows(shape, summary_, sample.context, first_rows(kept), focus_grad);
-    for (int64_t k = 0; k < sample.summaries; ++k) softmax_along_backward(sample.focus[k], focus_grad[k], kept, kept);
-    if (sample.coattention) return add(scores_, focus_grad, sample.columns, kept);
+    sample.coattention ? gemm_by_rows(shape, summary_, sample.context, pool_weights_grad)
+                       : dot_rows(shape, summary_, sample.context, first_rows(kept), pool_weights_grad);
+    for (int64_t k = 0; k < sample.summaries; ++k)
+      softmax_along_backward(sample.pool_weights[k], pool_weights_grad[k], kept, kept);
+    if (sample.coattention) return add(scores_, pool_weights_grad, sample.columns, kept);
     for (int64_t j = 0; j < sample.columns; ++j) {
       for (int64_t lane = 0; lane < kept; lane += kLanes) {
-        add_to(scores_[j] + lane, sample.best[lane / kLanes] == int32_t(j) ? load(focus_grad[0] + lane) : Vec{});
+        add_to(scores_[j] + lane, sample.best[lane / kLanes] == int32_t(j) ? load(pool_weights_grad[0] + lane) : Vec{});
       }
     }
   }
@@ -73,7 +75,8 @@ class Backward {
     for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows) {
       const Matrix values = context_.from_row(first);
       const int64_t kept = std::clamp<int64_t>(sample.context_order.count - first, 0, sample.kBlockRows);
-      gemm({kept, width_, sample.summaries}, transposed(sample.focus.from_column(first)), summary_, values, values);
+      gemm({kept, width_, sample.summaries}, transposed(sample.pool_weights.from_column(first)), summary_, values,
+           values);
       gemm_into(scored, sample.rows.slice(first, sample.kBlockRows), width_, sample.columns,
                 transposed(scores_.from_column(first)), sample.score_query.folded, separate ? Matrix{} : values);
     }
@@ -98,7 +101,7 @@ class Backward {
 
  private:
   // From the gradient of [c; c2q; c * c2q; c * q2c] to those of c, c2q and q2c.
-  void split_concatenation(int64_t first, Positions rows, Plane incoming, Matrix c2q_grad, Matrix q2c_grad) {
+  void split_concatenation(int64_t first, Positions rows, Plane grad_outputs, Matrix c2q_grad, Matrix q2c_grad) {
     const int64_t width = width_;
     Scratch scratch;
     const Matrix c2q = new_matrix(rows.count, width, scratch);
@@ -106,9 +109,10 @@ class Backward {
     sample_.attend(first, rows.count, c2q, q2c);
     float* copy = new_matrix(1, 4 * width, scratch).data;
     for (int64_t r = 0; r < rows.count; ++r) {
-      if (!incoming.has_float_rows()) read(incoming, rows[r], 4 * width, copy);
-      const float* parts = incoming.has_float_rows() ? reinterpret_cast<const float*>(incoming.row(rows[r])) : copy;
-      ahead_.reach((first + r + kRowsAhead) * 4 * width * incoming.column_bytes);
+      if (!grad_outputs.has_float_rows()) read(grad_outputs, rows[r], 4 * width, copy);
+      const float* parts =
+          grad_outputs.has_float_rows() ? reinterpret_cast<const float*>(grad_outputs.row(rows[r])) : copy;
+      ahead_.reach((first + r + kRowsAhead) * 4 * width * grad_outputs.column_bytes);
       const float *context = sample_.context[first + r], *forth = c2q[r], *back = q2c[r];
       float *to_context = context_[first + r], *to_forth = c2q_grad[r], *to_back = q2c_grad[r];
       const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
@@ -127,7 +131,7 @@ class Backward {
   static constexpr int64_t kRowsAhead = 4;
 
   const BiAttentionSample& sample_;
-  Lookahead& ahead_;  // starts with the incoming gradient
+  Lookahead& ahead_;  // starts with the outputs' gradient
   const int64_t width_;
   // Gradients, shaped as the sample's members. The first two count the uses as values alone.
   const Matrix context_, query_, summary_, scores_;
@@ -136,20 +140,20 @@ class Backward {
 }  // namespace
 
 template <>
-void backward(const BiAttention& call, const Tensors&, const Tensors& incoming, const BiAttention& grads) {
+void backward(const BiAttention& call, const Tensors&, const Tensors& grad_outputs, const BiAttention& grads) {
   Scratch shared;
   BiAttentionPlan plan(call, shared);
   plan.weight.start_gradient(plan.batch, shared);
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
     const Positions rows = plan.rows(b);
     Lookahead ahead;
-    ahead.add({incoming.at[0], b}, rows, incoming.at[0].size[2]);
+    ahead.add({grad_outputs.at[0], b}, rows, grad_outputs.at[0].size[2]);
     ahead.add({grads.context, b}, rows, plan.width);
     if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
     const BiAttentionSample sample(plan, b, scratch);
     Backward pass(sample, ahead, scratch);
     for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows)
-      pass.through_outputs(first, incoming);
+      pass.through_outputs(first, grad_outputs);
     pass.through_summary();
     pass.write_context(grads);
     pass.write_query(grads);

@@ -89,13 +89,13 @@ struct GruCell {
 struct LstmCell {
   static constexpr bool kAddsProjections = true;
   static constexpr int kBlocks = 4;
-  enum Slot { kOld, kOldMemory, kCandidate, kRead, kSigmoids, kSlots = kSigmoids + 2 };
+  enum Slot { kOld, kOldMemory, kCandidate, kOutputGate, kSigmoids, kSlots = kSigmoids + 2 };
 
   static FASTMC_INLINE void open_gates(const Step& s) {
     const float* sums = s.from_state;
     for (int64_t i = 0; i < 2 * s.size; i += kLanes) store(s.slot(kSigmoids) + i, sigmoid(load(sums + i)));
     for (int64_t i = 0; i < s.size; i += kLanes) store(s.slot(kCandidate) + i, tanh(load(sums + 2 * s.size + i)));
-    for (int64_t i = 0; i < s.size; i += kLanes) store(s.slot(kRead) + i, sigmoid(load(sums + 3 * s.size + i)));
+    for (int64_t i = 0; i < s.size; i += kLanes) store(s.slot(kOutputGate) + i, sigmoid(load(sums + 3 * s.size + i)));
   }
 
   static FASTMC_INLINE Vec new_memory(const Step& s, int64_t i, Vec old) {
@@ -108,22 +108,22 @@ struct LstmCell {
       store(s.slot(kOld) + i, load(s.hidden + i));
       store(s.slot(kOldMemory) + i, old);
       store(s.memory + i, memory);
-      store(s.hidden + i, load(s.slot(kRead) + i) * tanh(memory));
+      store(s.hidden + i, load(s.slot(kOutputGate) + i) * tanh(memory));
     }
   }
 
   static FASTMC_INLINE Vec backward(const Step& s) {
     for (int64_t i = s.padded - kLanes; i >= 0; i -= kLanes) {
-      const Vec write = load(s.slot(kSigmoids) + i), forget = load(s.slot(kSigmoids) + s.size + i);
-      const Vec candidate = load(s.slot(kCandidate) + i), read = load(s.slot(kRead) + i);
-      const Vec old = load(s.slot(kOldMemory) + i), shown = tanh(new_memory(s, i, old)), grad = load(s.hidden + i);
-      const Vec memory_grad = load(s.memory + i) + grad * read * (1 - shown * shown);
+      const Vec input_gate = load(s.slot(kSigmoids) + i), forget_gate = load(s.slot(kSigmoids) + s.size + i);
+      const Vec candidate = load(s.slot(kCandidate) + i), output_gate = load(s.slot(kOutputGate) + i);
+      const Vec old = load(s.slot(kOldMemory) + i), tanh_c = tanh(new_memory(s, i, old)), grad = load(s.hidden + i);
+      const Vec memory_grad = load(s.memory + i) + grad * output_gate * (1 - tanh_c * tanh_c);
       store(s.hidden + i, Vec{});
-      store(s.memory + i, memory_grad * forget);
-      store(s.from_state + i, memory_grad * candidate * write * (1 - write));
-      store(s.from_state + s.size + i, memory_grad * old * forget * (1 - forget));
-      store(s.from_state + 2 * s.size + i, memory_grad * write * (1 - candidate * candidate));
-      store(s.from_state + 3 * s.size + i, grad * shown * read * (1 - read));
+      store(s.memory + i, memory_grad * forget_gate);
+      store(s.from_state + i, memory_grad * candidate * input_gate * (1 - input_gate));
+      store(s.from_state + s.size + i, memory_grad * old * forget_gate * (1 - forget_gate));
+      store(s.from_state + 2 * s.size + i, memory_grad * input_gate * (1 - candidate * candidate));
+      store(s.from_state + 3 * s.size + i, grad * tanh_c * output_gate * (1 - output_gate));
     }
     return Vec{};
   }

@@ -30,10 +30,10 @@ class Backward {
         memory_(zero_matrix(stories_, size_, scratch)) {}
 
   // Takes the memory's gradient from after the pass, where the memory is `next`, to before it.
-  void through_pass(int64_t index, const Pass& pass, Matrix next, const Tensors& incoming) {
+  void through_pass(int64_t index, const Pass& pass, Matrix next, const Tensors& grad_outputs) {
     Scratch scratch;
     const Matrix episode = new_matrix(stories_, size_, scratch), gates = zero_matrix(stories_, group_.steps, scratch);
-    for (int64_t m = 0; m < stories_; ++m) read({incoming.at[0], group_.samples[m]}, index, size_, episode[m]);
+    for (int64_t m = 0; m < stories_; ++m) read({grad_outputs.at[0], group_.samples[m]}, index, size_, episode[m]);
     add(memory_, episode, stories_, size_);
     if (original_) {
       through_update_cell(pass, episode);
@@ -42,7 +42,7 @@ class Backward {
       through_update_layer(index, pass, next, episode);
       through_episode<GruCell<Cell::kAgru>>(pass, episode, gates);
     }
-    const Matrix terms = through_gates(index, pass, gates, incoming.at[1], scratch);
+    const Matrix terms = through_gates(index, pass, gates, grad_outputs.at[1], scratch);
     add(fixed_terms_, terms, rows_, size_);
     through_terms(pass.memory, terms, memory_);
   }
@@ -123,9 +123,9 @@ class Backward {
       if (!original_) softmax_along_backward(pass.gates[m], gates[m], kept.count, kept.count);
       for (int64_t t = 0; t < kept.count; ++t) {
         const float gate = pass.gates[m][t], grad = original_ ? gates[m][t] * gate * (1 - gate) : gates[m][t];
-        const float given = direct ? read_one(direct, index, kept[t]) : 0;
-        column[episodes_.first_fact[m] + t][0] = grad + given;
-        out_bias += double(given) + (original_ ? grad : 0);  // a softmax's gradients cancel
+        const float logit_grad = direct ? read_one(direct, index, kept[t]) : 0;
+        column[episodes_.first_fact[m] + t][0] = grad + logit_grad;
+        out_bias += double(logit_grad) + (original_ ? grad : 0);  // a softmax's gradients cancel
       }
     }
     through(kOut, rows_, pass.hidden, column, terms);
@@ -182,7 +182,7 @@ class Backward {
 
 // Returns the group's share of out_bias's gradient.
 double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearBackward* layers, int64_t part,
-                 const Tensors& incoming, const EpisodicMemory& grads) {
+                 const Tensors& grad_outputs, const EpisodicMemory& grads) {
   const int64_t count = plan.call.passes;
   Scratch scratch;
   const Episodes episodes(plan, group, scratch);
@@ -195,7 +195,7 @@ double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearB
   }
   Backward reverse(episodes, layers, part, scratch);
   for (int64_t index = count - 1; index >= 0; --index) {
-    reverse.through_pass(index, passes[index], memories[index + 1], incoming);
+    reverse.through_pass(index, passes[index], memories[index + 1], grad_outputs);
   }
   reverse.finish(grads);
   return reverse.out_bias;
@@ -204,7 +204,7 @@ double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearB
 }  // namespace
 
 template <>
-void backward(const EpisodicMemory& call, const Tensors&, const Tensors& incoming, const EpisodicMemory& grads) {
+void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_outputs, const EpisodicMemory& grads) {
   Scratch shared;
   const EpisodesPlan plan(call, shared);
   LinearBackward* layers = shared.take<LinearBackward>(plan.layer_count);
@@ -223,7 +223,7 @@ void backward(const EpisodicMemory& call, const Tensors&, const Tensors& incomin
     for_each_layer([&](int64_t layer) { layers[layer].start(part); });
     out_bias[part] = 0;
     for_each_group(plan.scan, part, 0, [&](const ScanGroup& group, Matrix) {
-      out_bias[part] += run_group(plan, group, layers, part, incoming, grads);
+      out_bias[part] += run_group(plan, group, layers, part, grad_outputs, grads);
     });
   });
   for_each_layer([&](int64_t layer) { layers[layer].write_gradients(); });

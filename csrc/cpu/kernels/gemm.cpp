@@ -158,11 +158,11 @@ void gemm_into(const Plane& to, const Positions& rows, int64_t columns, int64_t 
 void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Matrix addend) {
   constexpr int64_t kBand = 32;  // narrow, so that the transposed copy stays in the first-level cache
   Scratch scratch;
-  const Matrix turned = new_matrix(shape.depth, kBand, scratch);
+  const Matrix panel = new_matrix(shape.depth, kBand, scratch);
   for (int64_t first = 0; first < shape.columns; first += kBand) {
     const Positions band = first_rows(shape.columns).slice(first, kBand);
-    read_transposed(right, band, shape.depth, turned);
-    gemm({shape.rows, band.count, shape.depth}, left, turned, result.from_column(first),
+    read_transposed(right, band, shape.depth, panel);
+    gemm({shape.rows, band.count, shape.depth}, left, panel, result.from_column(first),
          addend.data ? addend.from_column(first) : addend);
   }
 }

@@ -81,8 +81,8 @@ void decode(const AttentionPlan& plan, const View& output);
 FASTMC_INLINE void apply_mask(float* scores, float scale, const float* mask, DType dtype, int64_t count) {
   const bool is_flag = dtype == DType::kBool;
   for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec score = load(scores + i) * scale, entry = load(mask + i), shown = is_flag ? score : score + entry;
-    store(scores + i, entry == (is_flag ? 0 : -kInfinity) ? splat(-kInfinity) : shown);
+    const Vec score = load(scores + i) * scale, entry = load(mask + i), biased = is_flag ? score : score + entry;
+    store(scores + i, entry == (is_flag ? 0 : -kInfinity) ? splat(-kInfinity) : biased);
   }
 }
 

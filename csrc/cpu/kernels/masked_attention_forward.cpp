@@ -8,9 +8,9 @@ void attend_strip(const AttentionTask& task, int64_t head, Positions rows, Plane
   const AttentionPlan& plan = task.plan;
   const Positions visible = task.visible_keys(rows);
   Scratch scratch;
-  const Matrix turned = new_matrix(plan.width, rows.count, scratch);
-  read_transposed(Plane(plan.call.query, task.sample, head), rows, plan.width, turned);
-  const Matrix weights = task.softmax_strip(head, rows, turned, scratch);
+  const Matrix query_transposed = new_matrix(plan.width, rows.count, scratch);
+  read_transposed(Plane(plan.call.query, task.sample, head), rows, plan.width, query_transposed);
+  const Matrix weights = task.softmax_strip(head, rows, query_transposed, scratch);
   if (plan.call.seed.present()) task.apply_dropout(head, rows, weights, weights);
   write_strip(weights_out, rows, visible, plan.key_length, weights);
   gemm_into(output, rows, plan.value_width, visible.count, transposed(weights), task.value);

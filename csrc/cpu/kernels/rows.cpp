@@ -199,10 +199,10 @@ void write_transposed_sum(const Plane& to, int64_t rows, int64_t width, const Ma
   const int workers = workers_for(8. * rows * width * part_count);
   parallel(ceil_div(rows, kBand), workers, [&](int64_t band, Scratch& scratch) {
     const Positions targets = first_rows(rows).slice(band * kBand, kBand);
-    const Matrix sum = parts[0].from_column(targets.first), turned = new_matrix(kBand, width, scratch);
+    const Matrix sum = parts[0].from_column(targets.first), band_rows = new_matrix(kBand, width, scratch);
     for (int64_t i = 1; i < part_count; ++i) add(sum, parts[i].from_column(targets.first), width, targets.count);
-    read_transposed(sum, first_rows(width), targets.count, turned);
-    write(to, targets, width, turned);
+    read_transposed(sum, first_rows(width), targets.count, band_rows);
+    write(to, targets, width, band_rows);
   });
 }
 

@@ -26,15 +26,15 @@ void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix from_in
 }
 
 template <class CellType>
-void run_group(const ScanGroup& group, int64_t part, const Direction& maps, Matrix records, const ScanOutputs& incoming,
-               const ScanInputs& grads) {
+void run_group(const ScanGroup& group, int64_t part, const Direction& maps, Matrix records,
+               const ScanOutputs& grad_outputs, const ScanInputs& grads) {
   const ScanPlan& plan = group.plan;
   const int64_t size = plan.size, column = group.direction * size;
   const int64_t most_rows = smaller(plan.kChunkRows, group.first_row[group.steps]);
   Scratch scratch;
-  const Matrix hidden = gather({incoming.last_h, group.direction}, group.samples, size, scratch);
-  const Matrix memory = gather({incoming.last_c, group.direction}, group.samples, size, scratch);
-  const Matrix inputs = new_matrix(most_rows, plan.width, scratch), given = new_matrix(most_rows, size, scratch);
+  const Matrix hidden = gather({grad_outputs.last_h, group.direction}, group.samples, size, scratch);
+  const Matrix memory = gather({grad_outputs.last_c, group.direction}, group.samples, size, scratch);
+  const Matrix inputs = new_matrix(most_rows, plan.width, scratch), states_grad = new_matrix(most_rows, size, scratch);
   const Matrix from_state = new_matrix(most_rows, plan.projection + kLanes, scratch);
   const Matrix from_input =
       CellType::kAddsProjections ? from_state : new_matrix(most_rows, plan.projection + kLanes, scratch);
@@ -42,15 +42,15 @@ void run_group(const ScanGroup& group, int64_t part, const Direction& maps, Matr
 
   for (Chunk chunk{group.steps, 0, 0, 0}; chunk.begin > 0;) {
     chunk = group.chunk_until(chunk.begin);
-    if (incoming.states.present()) {
-      group.for_each_row(chunk, incoming.states, [=](const Plane& plane, int64_t at, int64_t row) {
-        read(plane.from_column(column), at, size, given[row]);
+    if (grad_outputs.states.present()) {
+      group.for_each_row(chunk, grad_outputs.states, [=](const Plane& plane, int64_t at, int64_t row) {
+        read(plane.from_column(column), at, size, states_grad[row]);
       });
     }
     for (int64_t t = chunk.end - 1; t >= chunk.begin; --t) {
       const int64_t running = group.running(t), first = group.first_row[t] - chunk.first_row;
       const Matrix record = records.from_row(group.first_row[t]);
-      if (incoming.states.present()) add(hidden, given.from_row(first), running, size);
+      if (grad_outputs.states.present()) add(hidden, states_grad.from_row(first), running, size);
       for (int64_t m = running - 1; m >= 0; --m) {
         const int64_t sample = group.samples[m], position = group.position(m, t);
         const Vec shares =
@@ -70,7 +70,7 @@ void run_group(const ScanGroup& group, int64_t part, const Direction& maps, Matr
   write({grads.c0, group.direction}, group.samples, size, memory);
 }
 
-void scan(const ScanInputs& call, const View& saved, const ScanOutputs& incoming, const ScanInputs& grads) {
+void scan(const ScanInputs& call, const View& saved, const ScanOutputs& grad_outputs, const ScanInputs& grads) {
   Scratch shared;
   const ScanPlan plan(call, saved, true, shared);
   Direction maps[2];
@@ -86,7 +86,7 @@ void scan(const ScanInputs& call, const View& saved, const ScanOutputs& incoming
       maps[direction].of_state.start(part);
       for_each_group(plan, part, direction, [&](const ScanGroup& group, Matrix records) {
         with_cell(call.cell, [&](auto cell) {
-          run_group<decltype(cell)>(group, part, maps[direction], records, incoming, grads);
+          run_group<decltype(cell)>(group, part, maps[direction], records, grad_outputs, grads);
         });
       });
     }
@@ -100,13 +100,13 @@ void scan(const ScanInputs& call, const View& saved, const ScanOutputs& incoming
 }  // namespace
 
 template <>
-void backward(const GatedGru& call, const Tensors& saved, const Tensors& incoming, const GatedGru& grads) {
-  scan(ScanInputs(call), saved.at[0], {call, incoming}, ScanInputs(grads));
+void backward(const GatedGru& call, const Tensors& saved, const Tensors& grad_outputs, const GatedGru& grads) {
+  scan(ScanInputs(call), saved.at[0], {call, grad_outputs}, ScanInputs(grads));
 }
 
 template <>
-void backward(const Recurrent& call, const Tensors& saved, const Tensors& incoming, const Recurrent& grads) {
-  scan(ScanInputs(call), saved.at[0], {call, incoming}, ScanInputs(grads));
+void backward(const Recurrent& call, const Tensors& saved, const Tensors& grad_outputs, const Recurrent& grads) {
+  scan(ScanInputs(call), saved.at[0], {call, grad_outputs}, ScanInputs(grads));
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -31,19 +31,19 @@ void forward(const TrilinearSimilarity& call, const Tensors& outputs, const Tens
   parallel(size.batch, size.workers(), [&](int64_t b, Scratch& scratch) {
     const Positions columns = first_rows(size.query);
     const FoldedQuery query(weight, borrow({call.query, b}, columns, size.width, scratch), size.query, scratch);
-    const Right turned = pack_transposed(query.folded, size.width, size.query, scratch);
+    const Right packed_query = pack_transposed(query.folded, size.width, size.query, scratch);
     for (int64_t j = 0; j < size.query; ++j) query.term[j] += bias;
     for (int64_t first = 0; first < size.context; first += kBlockRows) {
       Scratch block;
       const Positions rows = first_rows(size.context).slice(first, kBlockRows);
       const Matrix context = borrow_exact({call.context, b}, rows, size.width, block);
-      gemm_into({outputs.at[0], b}, rows, size.query, size.width, context, turned, {query.term, 0});
+      gemm_into({outputs.at[0], b}, rows, size.query, size.width, context, packed_query, {query.term, 0});
     }
   });
 }
 
 template <>
-void backward(const TrilinearSimilarity& call, const Tensors&, const Tensors& incoming,
+void backward(const TrilinearSimilarity& call, const Tensors&, const Tensors& grad_outputs,
               const TrilinearSimilarity& grads) {
   Scratch shared;
   const Sizes size(call);
@@ -57,7 +57,7 @@ void backward(const TrilinearSimilarity& call, const Tensors&, const Tensors& in
     for (int64_t first = 0; first < size.context; first += kBlockRows) {
       Scratch block;
       const Positions rows = first_rows(size.context).slice(first, kBlockRows);
-      const Matrix score_grad = borrow({incoming.at[0], b}, rows, size.query, block);
+      const Matrix score_grad = borrow({grad_outputs.at[0], b}, rows, size.query, block);
       const Matrix context = borrow({call.context, b}, rows, size.width, block);
       gemm_into({grads.context, b}, rows, size.width, size.query, score_grad, query.folded);
       gemm({size.query, size.width, rows.count}, transposed(score_grad), context, folded_grad, folded_grad);

@@ -12,7 +12,7 @@ from fastmc._kernels.bi_attention import Operands, Outputs, PartialPools, Saved,
 from fastmc._kernels.bi_attention_backward import Grads, Upstream
 from fastmc._kernels.softmax import Normaliser
 from fastmc._kernels.tiles import View
-from fastmc._kernels.trilinear_similarity import Plan, Scoring, Unscored
+from fastmc._kernels.trilinear_similarity import Plan, Scoring, RawQuery
 from fastmc.backends.calls import BiAttention
 from fastmc.backends.triton import launch as card
 from fastmc.backends.triton import scoring
@@ -86,9 +86,9 @@ def _configs_for(call: BiAttention) -> _Configs:
     return _configs(call.context.shape[2], kind, query_bucket(call.query.shape[1], kind), *options, hopper)
 
 
-def _operands(call: BiAttention, keys: Sequence[Tensor]) -> tuple[Operands, Unscored]:
+def _operands(call: BiAttention, keys: Sequence[Tensor]) -> tuple[Operands, RawQuery]:
     width, context_mask = call.context.shape[2], dense(call.context_mask)
-    source = scoring.unscored(call.query if call.score_query is None else call.score_query, call.weight)
+    source = scoring.raw_query(call.query if call.score_query is None else call.score_query, call.weight)
     operands = Operands(
         Scoring(input_view(call.context if call.score_context is None else call.score_context, width), *keys),
         None if call.score_context is None else input_view(call.context, width),
@@ -116,8 +116,8 @@ def allocate_saved(call: BiAttention) -> list[Tensor]:
 
 
 def _saved(tensors: Sequence[Tensor]) -> Saved:
-    row_peak, row_scale, pool_peak, pool_scale, pooled, *best = tensors[2:]
-    by_row, by_pool = Normaliser(row_peak, row_scale), Normaliser(pool_peak, pool_scale)
+    row_max, row_scale, pool_max, pool_scale, pooled, *best = tensors[2:]
+    by_row, by_pool = Normaliser(row_max, row_scale), Normaliser(pool_max, pool_scale)
     return Saved(by_row, best[0] if best else None, by_pool, view(pooled))
 
 
@@ -133,29 +133,33 @@ def _pooling_grid(call: BiAttention, plan: Plan) -> tuple[int, int, int]:
     return span, cdiv(length, span), others * cdiv(length, span)
 
 
-def _forward_max(call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, kept: Saved) -> None:
+def _forward_max(
+    call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, saved_state: Saved
+) -> None:
     (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
     tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
     partial = _partial_pools(call.context, batch * tiles)
-    launch(attend, batch * tiles, device, configs.attend, operands, results, kept, partial, context_len, query_len)
+    launch(
+        attend, batch * tiles, device, configs.attend, operands, results, saved_state, partial, context_len, query_len
+    )
     span = span_for(context_len, 128, max(batch * chunks, 8))  # few, as each reads all partial pools
-    args = operands, results.q2c, kept, partial, context_len, 1, tiles, span
+    args = operands, results.q2c, saved_state, partial, context_len, 1, tiles, span
     launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
 
 
 def _forward_coattention(
-    call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, kept: Saved
+    call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, saved_state: Saved
 ) -> None:
     (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
-    if kept.pooled is None:
-        kept = kept._replace(pooled=view(call.query.new_empty(call.query.shape)))
+    if saved_state.pooled is None:
+        saved_state = saved_state._replace(pooled=view(call.query.new_empty(call.query.shape)))
     span, spans, programs = _pooling_grid(call, configs.pool.plan)
     partial = _partial_pools(call.context, batch * query_len * spans)
     launch(pool_context, programs, device, configs.pool, operands, partial, context_len, query_len, span)
     programs = batch * query_len * cdiv(width, configs.stream.plan.columns)
-    launch(merge_pools, programs, device, configs.stream, None, None, kept, partial, 1, query_len, spans, 1)
+    launch(merge_pools, programs, device, configs.stream, None, None, saved_state, partial, 1, query_len, spans, 1)
     programs = batch * cdiv(context_len, configs.attend.plan.rows)
-    launch(attend, programs, device, configs.attend, operands, results, kept, None, context_len, query_len)
+    launch(attend, programs, device, configs.attend, operands, results, saved_state, None, context_len, query_len)
 
 
 def forward(call: BiAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
@@ -184,7 +188,9 @@ def _output_grads(call: BiAttention, output_grads: Sequence[Tensor | None]) -> O
     return Outputs(c2q, q2c, dense(output_grads[-1]) if call.need_weights else None)
 
 
-def _pooled_grad(call: BiAttention, configs: _Configs, operands: Operands, kept: Saved, given: Outputs) -> View:
+def _pooled_grad(
+    call: BiAttention, configs: _Configs, operands: Operands, saved_state: Saved, grad_outputs: Outputs
+) -> View:
     context, device = call.context, call.context.device
     (batch, context_len, width), query_len = context.shape, call.query.shape[1]
     if call.mode == "max":
@@ -192,13 +198,13 @@ def _pooled_grad(call: BiAttention, configs: _Configs, operands: Operands, kept:
         span = span_for(context_len, 64, others)
         spans = cdiv(context_len, span)
         partial = floats(context, batch, spans, 1, width)
-        args = operands, given, partial, context_len, span
+        args = operands, grad_outputs, partial, context_len, span
         launch(backward_kernels.max_pool_backward, others * spans, device, configs.stream, *args)
     else:
         span, spans, programs = _pooling_grid(call, configs.pool.plan)
         partial = floats(context, batch, spans, query_len, width)
-        rest = given, view(partial.flatten(0, 1)), context_len, query_len, span
-        launch(backward_kernels.coattention_pool_backward, programs, device, configs.pool, operands, kept, *rest)
+        rest = grad_outputs, view(partial.flatten(0, 1)), context_len, query_len, span
+        launch(backward_kernels.coattention_pool_backward, programs, device, configs.pool, operands, saved_state, *rest)
     return view(partial.squeeze(1) if spans == 1 else partial.sum(1))
 
 
@@ -207,14 +213,18 @@ def backward(
 ) -> None:
     context, device = call.context, call.context.device
     (batch, context_len, width), query_len = context.shape, call.query.shape[1]
-    configs, kept, given = _configs_for(call), _saved(saved), _output_grads(call, output_grads)
+    configs, saved_state, grad_outputs = _configs_for(call), _saved(saved), _output_grads(call, output_grads)
     operands, source = _operands(call, saved[:2])
     config, plan = configs.backward, configs.backward.plan
     row_means = None if plan.one_tile else floats(context, batch, context_len)
-    known = operands, kept, Upstream(given, _pooled_grad(call, configs, operands, kept, given), row_means)
+    kernel_args = (
+        operands,
+        saved_state,
+        Upstream(grad_outputs, _pooled_grad(call, configs, operands, saved_state, grad_outputs), row_means),
+    )
     if not plan.one_tile:
         programs = batch * cdiv(context_len, plan.rows)
-        launch(backward_kernels.mean_weight_grads, programs, device, config, *known, context_len, query_len)
+        launch(backward_kernels.mean_weight_grads, programs, device, config, *kernel_args, context_len, query_len)
 
     span = scoring.backward_span(context_len, call.query, plan)
     spans = cdiv(context_len, span)
@@ -222,7 +232,7 @@ def backward(
     sums = [scoring.context_sums(grad, context, plan.one_tile) for grad in targets]
     partial, attended = scoring.allocate_key_grads(call.query, spans), floats(context, batch * spans, query_len, width)
     buffers = Grads(view(sums[0]), view(sums[1]) if sums[1:] else None, partial, view(attended))
-    args = *known, source, buffers, context_len, query_len, span
+    args = *kernel_args, source, buffers, context_len, query_len, span
     launch(backward_kernels.attend_backward, batch * spans, device, config, *args)
 
     for grad, found in zip(targets, sums, strict=True):

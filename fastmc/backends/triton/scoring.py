@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastmc._kernels.tiles import View
-from fastmc._kernels.trilinear_similarity import KEY_GROUP, KeyGrads, Plan, Unscored, keys_backward, make_keys
+from fastmc._kernels.trilinear_similarity import KEY_GROUP, KeyGrads, Plan, RawQuery, keys_backward, make_keys
 from fastmc.backends.triton.launch import (
     Config,
     cdiv,
@@ -51,8 +51,8 @@ def _query_config(width: int, key_blocks: int) -> Config:
     return Config(Plan(width, "ieee", 0, 16, 0, tile_for(width, 64), key_blocks=key_blocks))
 
 
-def unscored(query: Tensor, weight: Tensor) -> Unscored:
-    return Unscored(input_view(query, query.shape[2]), dense(weight))
+def raw_query(query: Tensor, weight: Tensor) -> RawQuery:
+    return RawQuery(input_view(query, query.shape[2]), dense(weight))
 
 
 def allocate_keys(query: Tensor, blocks: int) -> list[Tensor]:
@@ -62,7 +62,7 @@ def allocate_keys(query: Tensor, blocks: int) -> list[Tensor]:
     return [query.new_empty((batch, blocks * width, padded_len)), floats(query, batch, length)]
 
 
-def fill_keys(source: Unscored, mask: Tensor | None, keys: Tensor, terms: Tensor) -> None:
+def fill_keys(source: RawQuery, mask: Tensor | None, keys: Tensor, terms: Tensor) -> None:
     (batch, rows, padded_len), width = keys.shape, source.query.data.shape[2]
     config = _query_config(width, rows // width)
     launch(make_keys, batch * padded_len // _KEY_GROUP, keys.device, config, source, mask, keys, terms, terms.shape[1])
@@ -79,7 +79,7 @@ def allocate_key_grads(query: Tensor, spans: int) -> KeyGrads:
 
 
 def finish_query(
-    source: Unscored,
+    source: RawQuery,
     mask: Tensor | None,
     partial: KeyGrads,
     attended: View | None,

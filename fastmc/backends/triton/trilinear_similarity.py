@@ -49,7 +49,7 @@ def forward(call: TrilinearSimilarity, outputs: Sequence[Tensor], saved: Sequenc
     batch, context_len, query_len = scores.shape
     programs = batch * cdiv(context_len, config.plan.rows) * cdiv(query_len, config.plan.queries)
     keys = scoring.allocate_keys(call.query, 1)
-    scoring.fill_keys(scoring.unscored(call.query, call.weight), None, *keys)
+    scoring.fill_keys(scoring.raw_query(call.query, call.weight), None, *keys)
     operands = Scoring(input_view(call.context, config.plan.width), *keys)
     launch(
         similarity_forward, programs, scores.device, config, operands, dense(call.bias), scores, context_len, query_len
@@ -69,7 +69,7 @@ def backward(
     config = _configs_for(call)[1]
     span = scoring.backward_span(context_len, call.query, config.plan)
     spans = cdiv(context_len, span)
-    source, partial = scoring.unscored(call.query, call.weight), scoring.allocate_key_grads(call.query, spans)
+    source, partial = scoring.raw_query(call.query, call.weight), scoring.allocate_key_grads(call.query, spans)
     sums = scoring.context_sums(grads.context, call.context, config.plan.one_tile)
     args = input_view(call.context, config.plan.width), source, upstream, view(sums), partial
     launch(similarity_backward, batch * spans, upstream.device, config, *args, context_len, query_len, span)
