@@ -56,7 +56,7 @@ REFUSED = {
         ("query_mask", torch.tensor([8, 1, 1]), ValueError, "length 8"),
         ("dropout_p", float("nan"), ValueError, "0 to 1"),
         ("dropout_p", None, TypeError, "NoneType"),
-        ("scale", torch.tensor(1.0), TypeError, "number"),
+        ("scale", torch.ones(2), TypeError, "number"),
         ("align", "right", ValueError, "bottom_right"),
     ],
 }

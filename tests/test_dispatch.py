@@ -6,6 +6,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from fastmc.backends import cpu, native
 from tests.ops.checking import evaluate
 from tests.ops.examples import example
 
-CPU, OPS = torch.device("cpu"), backends.OPS["cpu"]
+OPS = backends.OPS["cpu"]
 
 
 @pytest.fixture(autouse=True)
@@ -26,14 +27,27 @@ def fresh_choices():
     backends.forget_choices()
 
 
-def chosen(op="gated_gru", device=CPU, dtype=torch.float32, width=8):
-    return backends.choose(op, device, dtype, width)
+def call_of(op, dtype=torch.float32, width=8):
+    """The named call that an example makes."""
+    function, args, options = example(op, width=width)
+    with mock.patch.object(backends, "choose", side_effect=LookupError) as spy, pytest.raises(LookupError):
+        function(*[x.to(dtype) for x in args], **options)
+    return spy.call_args.args[1]
+
+
+def chosen(op="gated_gru", device=None, **how):
+    call = call_of(op, **how)
+    if device:
+        call = call._replace(
+            **{call._fields[0]: SimpleNamespace(device=device, dtype=call[0].dtype, shape=call[0].shape)}
+        )
+    return backends.choose(op, call).backend
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_cpu_kernels_are_the_default_and_float64_is_plain(op):
-    assert [chosen(op, dtype=dtype, width=5000) for dtype in backends.FUSED_DTYPES] == ["cpu"] * 3
-    assert chosen(op, dtype=torch.float64) == "reference"
+def test_cpu_kernels_are_the_default_and_float64_goes_to_torch(op):
+    assert [chosen(op, dtype=dtype, width=300) for dtype in backends.FUSED_DTYPES] == ["cpu"] * 3
+    assert chosen(op, dtype=torch.float64) == "torch"
 
 
 def test_use_backend_nests_restores_and_stays_in_its_thread():
@@ -53,7 +67,7 @@ def test_use_backend_governs_only_its_own_ops():
 
 
 def test_request_that_cannot_be_served_raises():
-    with fastmc.use_backend("cpu"), pytest.raises(ValueError, match="float64 runs on the reference"):
+    with fastmc.use_backend("cpu"), pytest.raises(ValueError, match=r"no kernel takes torch\.float64"):
         chosen(dtype=torch.float64)
     with pytest.raises(ValueError, match="'gpu'"), fastmc.use_backend("gpu"):
         pass
@@ -62,13 +76,13 @@ def test_request_that_cannot_be_served_raises():
 def test_device_with_no_kernel_warns_once():
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert [chosen(op, torch.device("mps")) for op in OPS] == ["reference"] * len(OPS)
+        assert [chosen(op, torch.device("mps")) for op in OPS] == ["torch"] * len(OPS)
     assert ["no kernels for mps" in str(warning.message) for warning in caught] == [True]
 
 
 def test_width_beyond_the_gpu_kernels_falls_back():
     with pytest.warns(RuntimeWarning, match="widths up to 256"):
-        assert chosen("masked_attention", torch.device("cuda"), width=257) == "reference"
+        assert chosen("masked_attention", torch.device("cuda"), width=257) == "torch"
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -82,6 +96,33 @@ def test_fallback_warns_and_compiles_whole(op, monkeypatch):
     with pytest.warns(RuntimeWarning, match="it is broken"):
         got = evaluate(torch.compile(function, fullgraph=True, backend="aot_eager"), args, options)
     torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("options", "deterministic", "expected"),
+    [({}, False, "torch"), ({"dropout_p": 0.1}, False, "cpu"), ({}, True, "cpu")],
+    ids=["plain", "dropout", "deterministic"],
+)
+def test_a_backend_may_hand_a_call_over_unless_a_promise_keeps_it(monkeypatch, options, deterministic, expected):
+    monkeypatch.setattr(cpu, "handover", lambda call: "it is long")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
+    call = call_of("masked_attention")._replace(**options)
+    choice = backends.choose("masked_attention", call)
+    assert choice.backend == expected
+    assert (choice.reason == "it is long") == (expected == "torch")
+    with fastmc.use_backend("cpu"):
+        assert backends.choose("masked_attention", call).backend == "cpu"
+
+
+def test_each_new_kind_of_call_can_say_why_it_went_where_it_did(monkeypatch, capsys):
+    monkeypatch.setattr(backends, "_EXPLAIN", True)
+    x = torch.ones(1, 2, 3)
+    for query in (x, x, x.double()):
+        fastmc.masked_attention(query, query, query)
+    assert capsys.readouterr().err.splitlines() == [
+        "fastmc: masked_attention (1, 1, 2, 3) float32 on cpu runs on 'cpu': its kernels serve the call",
+        "fastmc: masked_attention (1, 1, 2, 3) float64 on cpu runs on 'torch': no kernel takes torch.float64",
+    ]
 
 
 def test_compiled_call_follows_use_backend():
@@ -134,10 +175,36 @@ def test_stale_or_missing_build_is_refused_clearly(monkeypatch):
         native.load("_never_built")
 
 
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda fields: fields[:-1], "has the field need_weights in calls.py, where calls.h has None"),
+        (lambda fields: [*fields, ("window", "int")], "has the field None in calls.py, where calls.h has window"),
+        (lambda fields: [fields[1], fields[0], *fields[2:]], "has the field query in calls.py, where calls.h has key"),
+        (lambda fields: [*fields[:-1], ("need_weights", "int")], "MaskedAttention.need_weights is .*bool.* but int"),
+        (lambda fields: [*fields[:-2], ("causal", ("none",)), fields[-1]], "MaskedAttention.causal is .*top_left"),
+    ],
+    ids=["missing", "extra", "swapped", "retyped", "unknown value"],
+)
+def test_a_call_that_differs_between_python_and_cpp_is_refused(monkeypatch, edit, message):
+    calls = {"MaskedAttention": edit(cpu.module().CALLS["MaskedAttention"])}
+    built = SimpleNamespace(INTERFACE_VERSION=native.INTERFACE_VERSION, CALLS=calls, __file__="other.so")
+    monkeypatch.setitem(sys.modules, "_other", built)
+    with pytest.raises(ImportError, match=message):
+        native.load("_other")
+
+
+def test_a_mismatch_stops_the_import_of_fastmc():
+    code = "import _fastmc_cpu; _fastmc_cpu.CALLS['GatedGRU'].pop(); import fastmc"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode
+    assert "GatedGRU has the field return_states in calls.py" in done.stderr
+
+
 def test_environment_is_read_and_import_is_light():
     code = """
 import sys, torch, fastmc
-print(fastmc.backends.choose("gated_gru", torch.device("cpu"), torch.float32, 8), fastmc.backends.cpu.describe())
+print(fastmc.backends.choose("gated_gru", [torch.ones(1)]).backend, fastmc.backends.cpu.describe())
 with fastmc.use_backend("cpu"):
     x = torch.ones(1, 2, 3, requires_grad=True)
     fastmc.masked_attention(x, x, x).sum().backward()

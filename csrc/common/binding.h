@@ -1,41 +1,49 @@
-// Reads the lists that fastmc/backends/native.py builds into the structs of calls.h.
+// Reads Python's calls and tensors into the structs of calls.h, and describes those structs to Python.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
-#include <initializer_list>
+#include <iterator>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "common/calls.h"
+#include "common/dlpack.h"
 
 namespace fastmc {
 
-// Raise this, and its twin in native.py, whenever what crosses the boundary changes.
-constexpr int kInterfaceVersion = 1;
+// Raise this, and its twin in native.py, when a module's functions change. The calls' fields are compared by name.
+constexpr int kInterfaceVersion = 2;
 
 // None leaves a field at its default, which for a view is absent.
 class Reader {
  public:
+  // From one of the named tuples in calls.py.
   template <class Call>
-  static Call call(const pybind11::list& values) {
+  static Call call(pybind11::handle values) {
     Call result;
     Reader reader(values);
-    result.fields([&](auto&... field) { (reader.next(field), ...); });
-    require(reader.position_ == values.size(), "too many fields");
+    result.for_each_field([&](const char*, auto& field) { reader.next(field); });
+    require(reader.position_ == reader.count_, "too many fields");
     return result;
   }
 
-  static Tensors tensors(const pybind11::list& values) {
-    require(values.size() <= Tensors::kCapacity, "too many tensors");
+  // From a list or a tuple.
+  static Tensors tensors(pybind11::handle values) {
     Tensors result;
     Reader reader(values);
-    for (size_t i = 0; i < values.size(); ++i) reader.next(result.at[i]);
+    require(reader.count_ <= Tensors::kCapacity, "too many tensors");
+    for (Py_ssize_t i = 0; i < reader.count_; ++i) reader.next(result.at[i]);
     return result;
   }
 
  private:
-  explicit Reader(const pybind11::list& values) : values_(values) {}
+  explicit Reader(pybind11::handle values) {
+    require(PyTuple_Check(values.ptr()) || PyList_Check(values.ptr()), "expected a tuple or a list");
+    values_ = PySequence_Fast_ITEMS(values.ptr());
+    count_ = PySequence_Fast_GET_SIZE(values.ptr());
+  }
 
   static void require(bool condition, const char* problem) {
     if (!condition) throw std::invalid_argument(std::string("fastmc: malformed native call: ") + problem);
@@ -43,67 +51,83 @@ class Reader {
 
   template <class Field>
   void next(Field& field) {
-    require(position_ < values_.size(), "too few fields");
-    const pybind11::handle value = PyList_GET_ITEM(values_.ptr(), position_++);
+    require(position_ < count_, "too few fields");
+    const pybind11::handle value = values_[position_++];
     if (!value.is_none()) read(value, field);
   }
 
-  void next(CellWeights& weights) {
-    for (View* view : {&weights.weight_ih, &weights.weight_hh, &weights.bias_ih, &weights.bias_hh}) next(*view);
-  }
-
-  static int64_t integer(PyObject* tuple, Py_ssize_t index) {
-    const int64_t value = PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, index));
-    if (value == -1 && PyErr_Occurred()) throw pybind11::error_already_set();
-    return value;
+  static DType dtype_of(const dlpack::Tensor& tensor) {
+    const auto is = [&](dlpack::TypeCode code, int bits) { return tensor.type_code == code && tensor.bits == bits; };
+    if (is(dlpack::kFloat, 32)) return DType::kFloat32;
+    if (is(dlpack::kFloat, 16)) return DType::kFloat16;
+    if (is(dlpack::kBFloat, 16)) return DType::kBFloat16;
+    if (is(dlpack::kBool, 8)) return DType::kBool;
+    require(is(dlpack::kInt, 64), "unknown dtype");
+    return DType::kInt64;
   }
 
   static void read(pybind11::handle value, View& view) {
-    require(PyTuple_Check(value.ptr()) && PyTuple_GET_SIZE(value.ptr()) == 4, "expected a view");
-    PyObject* sizes = PyTuple_GET_ITEM(value.ptr(), 2);
-    PyObject* strides = PyTuple_GET_ITEM(value.ptr(), 3);
-    require(PyTuple_Check(sizes) && PyTuple_Check(strides), "expected sizes and strides");
-    const Py_ssize_t rank = PyTuple_GET_SIZE(sizes);
-    require(rank >= 1 && rank <= kMaxRank && PyTuple_GET_SIZE(strides) == rank, "unsupported rank");
-    const int64_t dtype = integer(value.ptr(), 1);
-    require(dtype >= 0 && dtype <= int64_t(DType::kInt64), "unknown dtype");
-    view.data = reinterpret_cast<void*>(integer(value.ptr(), 0));
-    view.dtype = DType(dtype);
-    view.rank = int32_t(rank);
-    bool empty = false;
-    for (int i = 0; i < rank; ++i) {
-      view.size[i] = integer(sizes, i);
-      view.stride[i] = integer(strides, i);
-      empty |= view.size[i] == 0;
+    require(PyObject_TypeCheck(value.ptr(), dlpack::torch.tensor_type), "expected a tensor");
+    dlpack::Tensor tensor;
+    if (dlpack::torch.api->describe(value.ptr(), &tensor)) throw pybind11::error_already_set();
+    require(tensor.rank >= 1 && tensor.rank <= kMaxRank, "unsupported rank");
+    require(tensor.data || tensor.empty(), "a tensor has no memory");
+    view.data = tensor.empty() ? nullptr : tensor.address();
+    view.dtype = dtype_of(tensor);
+    view.rank = tensor.rank;
+    for (int i = 0; i < tensor.rank; ++i) {
+      view.size[i] = tensor.sizes[i];
+      view.stride[i] = tensor.strides[i];
     }
-    require(view.data || empty, "a tensor has no memory");
   }
 
-  static int index_of(pybind11::handle value, std::initializer_list<const char*> names) {
-    require(PyUnicode_Check(value.ptr()), "expected an option's name");
-    int index = 0;
-    for (const char* name : names) {
-      if (PyUnicode_CompareWithASCIIString(value.ptr(), name) == 0) return index;
-      ++index;
+  template <class Option>
+  static void read(pybind11::handle value, Option& option) {
+    if constexpr (std::is_enum_v<Option>) {
+      require(PyUnicode_Check(value.ptr()), "expected an option's name");
+      const auto& names = names_of(option);
+      size_t index = 0;
+      while (index < std::size(names) && PyUnicode_CompareWithASCIIString(value.ptr(), names[index]) != 0) ++index;
+      if (index == std::size(names)) throw std::invalid_argument("fastmc: unknown option " + value.cast<std::string>());
+      option = Option(index);
+    } else {
+      option = value.cast<Option>();
     }
-    throw std::invalid_argument("fastmc: unknown option " + value.cast<std::string>());
   }
 
-  static void read(pybind11::handle value, bool& flag) { flag = value.cast<bool>(); }
-  static void read(pybind11::handle value, int64_t& number) { number = value.cast<int64_t>(); }
-  static void read(pybind11::handle value, double& number) { number = value.cast<double>(); }
-  static void read(pybind11::handle value, BiAttentionMode& mode) {
-    mode = BiAttentionMode(index_of(value, {"max", "coattention"}));
-  }
-  static void read(pybind11::handle value, Cell& cell) {
-    cell = Cell(index_of(value, {"dmn", "agru", "augru", "gru", "lstm"}));
-  }
-  static void read(pybind11::handle value, Causal& causal) {
-    causal = Causal(index_of(value, {"none", "top_left", "bottom_right"}));
-  }
-
-  const pybind11::list& values_;
-  size_t position_ = 0;
+  PyObject** values_;
+  Py_ssize_t count_, position_ = 0;
 };
+
+// A field's type as Python names it, or the names that an enumerated option takes.
+template <class Field>
+pybind11::object python_type(const Field& field) {
+  if constexpr (std::is_enum_v<Field>) {
+    pybind11::list names;
+    for (const char* name : names_of(field)) names.append(name);
+    return pybind11::tuple(names);
+  } else {
+    return pybind11::str(std::is_same_v<Field, View>     ? "Tensor"
+                         : std::is_same_v<Field, bool>   ? "bool"
+                         : std::is_same_v<Field, double> ? "float"
+                                                         : "int");
+  }
+}
+
+// Gives a module INTERFACE_VERSION, and CALLS: for each call that it takes, the name and type of each field.
+template <class... Calls>
+void export_interface(pybind11::module_& module) {
+  dlpack::import_torch();
+  pybind11::dict calls;
+  const auto describe = [&](auto call) {
+    pybind11::list fields;
+    call.for_each_field(
+        [&](const char* name, const auto& field) { fields.append(pybind11::make_tuple(name, python_type(field))); });
+    calls[call.kName] = fields;
+  };
+  (describe(Calls()), ...);
+  module.attr("CALLS") = calls;
+  module.attr("INTERFACE_VERSION") = kInterfaceVersion;
+}
 
 }  // namespace fastmc

@@ -1,93 +1,179 @@
-// Each op's parameters. fastmc/backends/calls.py gives the shapes and the rules, in the same order.
+// Each op's parameters, by name. fastmc/backends/calls.py has the same lists, with the shapes and the rules.
 //
-// `fields` lists a struct's members for the Reader. The same struct carries the gradients, with an
-// absent view wherever none is wanted.
+// A module exports these lists, and Python refuses to load it unless every name, type and position matches.
+// The same struct carries a call's gradients, with an absent view wherever none is wanted.
 #pragma once
 
 #include "common/view.h"
 
 namespace fastmc {
 
+// An option that takes one of a few names. `names_of` gives Python's spelling of each value, in order.
 enum class BiAttentionMode { kMax, kCoattention };
-enum class Cell { kDmn, kAgru, kAugru, kGru, kLstm };
 enum class Causal { kNone, kTopLeft, kBottomRight };
+enum class Cell { kDmn, kAgru, kAugru, kGru, kLstm };
+enum class MemoryVariant { kDmn, kDmnPlus };
 
-struct TrilinearSimilarity {
-  View context, query, weight, bias;
+inline const auto& names_of(BiAttentionMode) {
+  static constexpr const char* kNames[] = {"max", "coattention"};
+  return kNames;
+}
+inline const auto& names_of(Causal) {
+  static constexpr const char* kNames[] = {"none", "top_left", "bottom_right"};
+  return kNames;
+}
+inline const auto& names_of(Cell) {
+  static constexpr const char* kNames[] = {"dmn", "agru", "augru", "gru", "lstm"};
+  return kNames;
+}
+inline const auto& names_of(MemoryVariant) {
+  static constexpr const char* kNames[] = {"dmn", "dmn+"};
+  return kNames;
+}
 
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(context, query, weight, bias);
+// Makes a struct from a list of FIELD(type, name). `for_each_field` calls visit(name, member) on each.
+#define FASTMC_DECLARE_FIELD(Type, name) Type name{};
+#define FASTMC_VISIT_FIELD(Type, name) visit(#name, name);
+#define FASTMC_CALL(Name, FIELDS)          \
+  struct Name {                            \
+    static constexpr char kName[] = #Name; \
+    FIELDS(FASTMC_DECLARE_FIELD)           \
+    template <class Visit>                 \
+    void for_each_field(Visit&& visit) {   \
+      FIELDS(FASTMC_VISIT_FIELD)           \
+    }                                      \
   }
-};
 
-struct BiAttention {
-  View context, query, weight, context_mask, query_mask, score_context, score_query;
-  BiAttentionMode mode{};
-  bool zero_padding = false, concat = false, need_weights = false;
+#define FASTMC_TRILINEAR_SIMILARITY(FIELD) \
+  FIELD(View, context)                     \
+  FIELD(View, query)                       \
+  FIELD(View, weight)                      \
+  FIELD(View, bias)
+FASTMC_CALL(TrilinearSimilarity, FASTMC_TRILINEAR_SIMILARITY);
 
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(context, query, weight, context_mask, query_mask, score_context, score_query, mode, zero_padding, concat,
-          need_weights);
-  }
-};
+#define FASTMC_BI_ATTENTION(FIELD) \
+  FIELD(View, context)             \
+  FIELD(View, query)               \
+  FIELD(View, weight)              \
+  FIELD(View, context_mask)        \
+  FIELD(View, query_mask)          \
+  FIELD(View, score_context)       \
+  FIELD(View, score_query)         \
+  FIELD(BiAttentionMode, mode)     \
+  FIELD(bool, zero_padding)        \
+  FIELD(bool, concat)              \
+  FIELD(bool, need_weights)
+FASTMC_CALL(BiAttention, FASTMC_BI_ATTENTION);
 
+#define FASTMC_GATED_GRU(FIELD) \
+  FIELD(View, input)            \
+  FIELD(View, gate)             \
+  FIELD(View, weight_ih)        \
+  FIELD(View, weight_hh)        \
+  FIELD(View, bias_ih)          \
+  FIELD(View, bias_hh)          \
+  FIELD(View, mask)             \
+  FIELD(View, h0)               \
+  FIELD(Cell, mode)             \
+  FIELD(bool, return_states)
+FASTMC_CALL(GatedGRU, FASTMC_GATED_GRU);
+
+#define FASTMC_RECURRENT(FIELD)  \
+  FIELD(View, input)             \
+  FIELD(View, mask)              \
+  FIELD(View, h0)                \
+  FIELD(View, c0)                \
+  FIELD(View, weight_ih)         \
+  FIELD(View, weight_hh)         \
+  FIELD(View, bias_ih)           \
+  FIELD(View, bias_hh)           \
+  FIELD(View, reverse_weight_ih) \
+  FIELD(View, reverse_weight_hh) \
+  FIELD(View, reverse_bias_ih)   \
+  FIELD(View, reverse_bias_hh)   \
+  FIELD(Cell, cell)              \
+  FIELD(bool, bidirectional)
+FASTMC_CALL(Recurrent, FASTMC_RECURRENT);
+
+#define FASTMC_EPISODIC_MEMORY(FIELD) \
+  FIELD(View, facts)                  \
+  FIELD(View, question)               \
+  FIELD(View, mask)                   \
+  FIELD(View, gate_weight)            \
+  FIELD(View, gate_bias)              \
+  FIELD(View, out_weight)             \
+  FIELD(View, out_bias)               \
+  FIELD(View, bilinear)               \
+  FIELD(View, weight_ih)              \
+  FIELD(View, weight_hh)              \
+  FIELD(View, bias_ih)                \
+  FIELD(View, bias_hh)                \
+  FIELD(View, update_weight_ih)       \
+  FIELD(View, update_weight_hh)       \
+  FIELD(View, update_bias_ih)         \
+  FIELD(View, update_bias_hh)         \
+  FIELD(int64_t, passes)              \
+  FIELD(MemoryVariant, variant)
+FASTMC_CALL(EpisodicMemory, FASTMC_EPISODIC_MEMORY);
+
+#define FASTMC_MASKED_ATTENTION(FIELD) \
+  FIELD(View, query)                   \
+  FIELD(View, key)                     \
+  FIELD(View, value)                   \
+  FIELD(View, attn_mask)               \
+  FIELD(View, key_mask)                \
+  FIELD(View, query_mask)              \
+  FIELD(View, seed)                    \
+  FIELD(double, dropout_p)             \
+  FIELD(double, scale)                 \
+  FIELD(Causal, causal)                \
+  FIELD(bool, need_weights)
+FASTMC_CALL(MaskedAttention, FASTMC_MASKED_ATTENTION);
+
+// The weights of one recurrent cell, wherever a call keeps them.
 struct CellWeights {
   View weight_ih, weight_hh, bias_ih, bias_hh;
 };
 
-struct GatedGru {
-  View input, gate;
-  CellWeights weights;
-  View mask, h0;
-  Cell mode{};
-  bool return_states = false;
-
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(input, gate, weights, mask, h0, mode, return_states);
-  }
-};
-
-struct Recurrent {
-  View input, mask, h0, c0;
-  CellWeights weights, reverse_weights;
-  Cell cell{};
-
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(input, mask, h0, c0, weights, reverse_weights, cell);
-  }
-};
-
-struct EpisodicMemory {
-  View facts, question, mask, gate_weight, gate_bias, out_weight, out_bias, bilinear;
-  CellWeights episode, update;
-  int64_t passes = 0;
-
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(facts, question, mask, gate_weight, gate_bias, out_weight, out_bias, bilinear, episode, update, passes);
-  }
-};
-
-struct MaskedAttention {
-  View query, key, value, attn_mask, key_mask, query_mask, seed;
-  double dropout_p = 0, scale = 0;
-  Causal causal{};
-  bool need_weights = false;
-
-  template <class Visit>
-  void fields(Visit&& visit) {
-    visit(query, key, value, attn_mask, key_mask, query_mask, seed, dropout_p, scale, causal, need_weights);
-  }
-};
+template <class Call>
+constexpr CellWeights cell_weights(const Call& call) {
+  return {call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh};
+}
+constexpr CellWeights reverse_weights(const Recurrent& call) {
+  return {call.reverse_weight_ih, call.reverse_weight_hh, call.reverse_bias_ih, call.reverse_bias_hh};
+}
+constexpr CellWeights update_weights(const EpisodicMemory& call) {
+  return {call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh};
+}
 
 // A call's outputs, their gradients or its saved tensors, in order. The rest are absent.
 struct Tensors {
   static constexpr int kCapacity = 4;
   View at[kCapacity];
+};
+
+// These give names to an op's outputs, or to their gradients.
+
+struct BiAttentionOutputs {
+  constexpr BiAttentionOutputs(const BiAttention& call, const Tensors& all)
+      : concatenated(call.concat ? all.at[0] : View()),
+        c2q(call.concat ? View() : all.at[0]),
+        q2c(call.concat ? View() : all.at[1]),
+        weights(all.at[call.concat ? 1 : 2]) {}
+
+  View concatenated, c2q, q2c, weights;
+};
+
+struct EpisodicMemoryOutputs {
+  constexpr explicit EpisodicMemoryOutputs(const Tensors& all) : memories(all.at[0]), logits(all.at[1]) {}
+
+  View memories, logits;
+};
+
+struct AttentionOutputs {
+  constexpr explicit AttentionOutputs(const Tensors& all) : output(all.at[0]), weights(all.at[1]) {}
+
+  View output, weights;
 };
 
 }  // namespace fastmc

@@ -15,7 +15,7 @@ struct Kernel {
 struct KernelTable {
   Kernel<TrilinearSimilarity> trilinear_similarity;
   Kernel<BiAttention> bi_attention;
-  Kernel<GatedGru> gated_gru;
+  Kernel<GatedGRU> gated_gru;
   Kernel<Recurrent> recurrent;
   Kernel<EpisodicMemory> episodic_memory;
   Kernel<MaskedAttention> masked_attention;

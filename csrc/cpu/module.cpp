@@ -8,6 +8,8 @@
 #include "common/binding.h"
 #include "cpu/huge_pages.h"
 #include "cpu/kernel_table.h"
+#include "cpu/records.h"
+#include "cpu/signature.h"
 #include "cpu/threads.h"
 
 namespace py = pybind11;
@@ -51,19 +53,18 @@ void use_instruction_set(const std::string& name) {
 
 template <class Call>
 void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
-  module.def((op + "_forward").c_str(),
-             [kernel](const py::list& fields, const py::list& results, const py::list& kept) {
-               const Call call = Reader::call<Call>(fields);
-               const Tensors outputs = Reader::tensors(results), saved = Reader::tensors(kept);
-               const py::gil_scoped_release unlocked;
-               for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
-               for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
-               (active.load()->kernels->*kernel).forward(call, outputs, saved);
-             });
+  module.def((op + "_forward").c_str(), [kernel](py::handle fields, py::handle output_list, py::handle saved_list) {
+    const Call call = Reader::call<Call>(fields);
+    const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
+    const py::gil_scoped_release unlocked;
+    for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
+    for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
+    (active.load()->kernels->*kernel).forward(call, outputs, saved);
+  });
   module.def((op + "_backward").c_str(),
-             [kernel](const py::list& fields, const py::list& kept, const py::list& incoming, const py::list& results) {
-               const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(results);
-               const Tensors saved = Reader::tensors(kept), output_grads = Reader::tensors(incoming);
+             [kernel](py::handle fields, py::handle saved_list, py::handle output_grad_list, py::handle grad_fields) {
+               const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(grad_fields);
+               const Tensors saved = Reader::tensors(saved_list), output_grads = Reader::tensors(output_grad_list);
                const py::gil_scoped_release unlocked;
                (active.load()->kernels->*kernel).backward(call, saved, output_grads, grads);
              });
@@ -74,7 +75,13 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
 
 PYBIND11_MODULE(_fastmc_cpu, module) {
   using namespace fastmc;
-  module.attr("INTERFACE_VERSION") = kInterfaceVersion;
+  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, EpisodicMemory, MaskedAttention>(module);
+  export_signature(module);
+  py::dict slots;
+  for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell)
+    slots[names_of(Cell())[cell]] = record_slots(Cell(cell));
+  module.attr("RECORD_SLOTS") = slots;
+  module.attr("RECORD_LINE") = kRecordLine;
   module.def("borrow_threads", &borrow_threads);
   module.def("poison_scratch", &Scratch::poison);
   module.def("use_instruction_set", &use_instruction_set);

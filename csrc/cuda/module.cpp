@@ -7,28 +7,37 @@ namespace {
 
 namespace py = pybind11;
 
-// `new_workspace(count)` gives a float32 tensor. Torch's allocator keeps its memory for the stream's work
-// after `owner` lets go of it.
-Allocate allocator(const py::function& new_workspace, py::object& owner) {
-  return [&](int64_t count) {
-    owner = new_workspace(count);
-    return reinterpret_cast<float*>(owner.attr("data_ptr")().cast<uintptr_t>());
-  };
-}
+// Takes a launch's temporary memory from torch, on the query's device. Torch's allocator keeps that memory for the
+// stream's work after the workspace lets go of it.
+class Workspace {
+ public:
+  explicit Workspace(py::handle call) : call_(call) {}
 
-void forward(const py::list& call, const py::list& outputs, const py::list& saved, const py::function& new_workspace,
-             const Device& device, uintptr_t stream) {
-  py::object workspace;
+  Allocate allocator() {
+    return [this](int64_t count) {
+      const py::object float32 = py::module_::import("torch").attr("float32");
+      tensor_ = call_.attr("query").attr("new_empty")(count, py::arg("dtype") = float32);
+      return static_cast<float*>(Reader::tensors(py::make_tuple(tensor_)).at[0].data);
+    };
+  }
+
+ private:
+  py::handle call_;
+  py::object tensor_;
+};
+
+void forward(py::handle call, py::handle outputs, py::handle saved, const Device& device, uintptr_t stream) {
+  Workspace workspace(call);
   attention_forward(Reader::call<MaskedAttention>(call), Reader::tensors(outputs), Reader::tensors(saved),
-                    {device, reinterpret_cast<void*>(stream)}, allocator(new_workspace, workspace));
+                    {device, reinterpret_cast<void*>(stream)}, workspace.allocator());
 }
 
-void backward(const py::list& call, const py::list& saved, const py::list& output_grads, const py::list& grads,
-              const py::function& new_workspace, const Device& device, uintptr_t stream) {
-  py::object workspace;
+void backward(py::handle call, py::handle saved, py::handle output_grads, py::handle grads, const Device& device,
+              uintptr_t stream) {
+  Workspace workspace(call);
   attention_backward(Reader::call<MaskedAttention>(call), Reader::tensors(saved), Reader::tensors(output_grads),
                      Reader::call<MaskedAttention>(grads), {device, reinterpret_cast<void*>(stream)},
-                     allocator(new_workspace, workspace));
+                     workspace.allocator());
 }
 
 // (arithmetic, role, width, threads, most shared bytes, address) for each kernel in the tables.
@@ -55,7 +64,8 @@ py::list kernels() {
 }  // namespace
 
 PYBIND11_MODULE(_fastmc_cuda, module) {
-  module.attr("INTERFACE_VERSION") = kInterfaceVersion;
+  export_interface<MaskedAttention>(module);
+  module.attr("ROW_STATISTICS") = sizeof(RowStatistics) / sizeof(float);
   module.attr("RUNTIME_VERSION") = runtime_version();
   module.attr("ARCHITECTURES") = FASTMC_ARCHITECTURES;
   py::class_<Device>(module, "Device", py::module_local())

@@ -3,11 +3,15 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
 from typing import Any
 
+import torch
 from torch.nn import Linear, Module
+from torch.nn.utils import parametrize
 
+from fastmc import private
 from fastmc.adapters.samples import Samples
 
 Arguments = tuple[Any, ...]
@@ -18,6 +22,7 @@ class Adapter(ABC):
 
     name: str  # shown in reports and stored in pickles, so it never changes
     class_names: tuple[str, ...] = ()  # such classes are reported even if they are not recognised
+    is_probed = True  # whether a module is compared with its replacement before the swap
 
     @abstractmethod
     def recognises(self, module: Any) -> bool:
@@ -82,8 +87,9 @@ class OutsideAdapter(Adapter):
             rest, given = names[len(args) :], {**defaults, **options}
             if len(args) <= len(names) and all(x in rest for x in options) and all(x in given for x in rest):
                 bound = (*args, *[given[name] for name in rest], *absent)
-                if self.covers(module, bound) and self.layer_obstacle(module) is None:
-                    return self.run(module, bound)
+                with _weights_read_once(module):
+                    if self.covers(module, bound) and self.layer_obstacle(module) is None:
+                        return self.run(module, bound)
             return own_forward(module, *args, **options)
 
         return (original,), {"forward": forward}
@@ -94,10 +100,16 @@ def adapter_of(module: Module) -> Adapter | None:
     return getattr(type(module), "_fastmc_adapter", None)
 
 
+def _weights_read_once(module: Module) -> AbstractContextManager[None]:
+    """An adapter looks at a weight's shape before it uses the weight, and a parametrized one may be random."""
+    if torch.compiler.is_compiling() or not any(map(parametrize.is_parametrized, module.modules())):
+        return nullcontext()
+    return parametrize.cached()
+
+
 def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(forward).parameters.values())[1:]
 
 
 def _is_hooked(layer: Module) -> bool:
-    hooks = layer._forward_hooks, layer._forward_pre_hooks, layer._backward_hooks, layer._backward_pre_hooks
-    return any(len(table) > 0 for table in hooks) or "forward" in layer.__dict__
+    return private.has_call_hooks(layer) or "forward" in layer.__dict__

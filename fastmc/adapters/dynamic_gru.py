@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape, shape_at
-from fastmc.nn.packing import Packing
 from fastmc.ops.gated_gru import gated_gru
+from fastmc.ops.packing import Packing
 from fastmc.ops.recurrent import Weights
 
 
@@ -67,7 +67,7 @@ class _DeepCTR(PackedGatedGRU):
 
     def weights(self, module: Any) -> Weights:
         cell = module.rnn
-        return cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh
+        return Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
 
     def run(self, module: Any, args: Arguments) -> PackedSequence:
         return self.scan(module, args, args[0].data.dtype)[0]
@@ -80,7 +80,7 @@ class _FuxiCTR(PackedGatedGRU):
     def weights(self, module: Any) -> Weights:
         layers = module.gru_cell.x2h, module.gru_cell.h2h
         bias_ih, bias_hh = (None if layer.bias is None else _reset_first(layer.bias) for layer in layers)
-        return _reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh
+        return Weights(_reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         # Without indices the original's last state gains a dimension, an accident that copies may have fixed.

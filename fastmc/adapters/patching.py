@@ -15,12 +15,22 @@ from fastmc.adapters import (
     interest_layers,
     linear_attention,
     torch_modules,
+    transformer,
 )
 from fastmc.adapters.adapter import Adapter, adapter_of
 from fastmc.adapters.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
 
-_FAMILIES = (torch_modules, linear_attention, coattention, attention_gru, dynamic_gru, interest_layers, augru)
+_FAMILIES = (
+    torch_modules,
+    transformer,
+    linear_attention,
+    coattention,
+    attention_gru,
+    dynamic_gru,
+    interest_layers,
+    augru,
+)
 _ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for family in _FAMILIES for adapter in family.ADAPTERS}
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
 
@@ -69,6 +79,8 @@ def _objection(module: Module, adapter: Adapter) -> str | None:
     try:
         if obstacle := adapter.obstacle(module):
             return obstacle
+        if not adapter.is_probed:
+            return None
         difference = mismatch(module, adapter, _replacement(adapter.name, type(module)))
     except Exception as error:  # an edited class can break any assumption, and is then no match
         difference = f"the probe failed ({describe(error)})"

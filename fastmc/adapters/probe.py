@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
 from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.samples import Samples
 from fastmc.adapters.stand_in import Snapshot, stand_in
 from fastmc.backends import use_backend
+from fastmc.private import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
 _CPU = torch.device("cpu")
 # Steps and scale. The second shows clipping, and edits that start late in a sequence.

@@ -1,12 +1,14 @@
 """A throwaway copy of a module, for the probe to run on."""
 
 import copy
-from collections import OrderedDict, deque
+from collections import deque
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module, Parameter
+
+from fastmc import private
 
 _CONTAINERS = (list, dict, set, deque)
 
@@ -16,7 +18,6 @@ def stand_in(module: Module, device: torch.device, dtype: torch.dtype) -> Module
 
     `deepcopy` would follow hooks and back references into the whole model, and refuses pruned weights.
     """
-    hook_tables = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
     copies: dict[int, Any] = {}
 
     def copied(x: Any) -> Any:
@@ -29,14 +30,11 @@ def stand_in(module: Module, device: torch.device, dtype: torch.dtype) -> Module
     for layer in module.modules():
         copies[id(layer)] = object.__new__(type(layer))
     for layer in module.modules():
-        state = {name: copied(value) for name, value in vars(layer).items() if name != "_compiled_call_impl"}
-        for table in ("_parameters", "_buffers", "_modules"):
-            state[table] = {name: copied(value) for name, value in state[table].items()}
-        vars(copies[id(layer)]).update(state, **{name: OrderedDict() for name in hook_tables})
+        vars(copies[id(layer)]).update(private.copied_state(layer, copied))
     result: Module = copies[id(module)]
     for layer in result.modules():
         if isinstance(layer, torch.nn.RNNBase):
-            layer._init_flat_weights()
+            private.relist_rnn_weights(layer)
     return result
 
 
@@ -63,9 +61,9 @@ class Snapshot:
     def _read(self) -> dict[str, tuple[Any, int]]:
         """Each value, with a number that moves when it is changed in place."""
         return {
-            f"{path}.{name}".lstrip("."): (x, x._version if isinstance(x, Tensor) else _size(x))
+            f"{path}.{name}".lstrip("."): (x, private.edit_count(x) if isinstance(x, Tensor) else _size(x))
             for path, layer in self._module.named_modules()
-            for name, x in {**vars(layer), **layer._buffers}.items()
+            for name, x in {**vars(layer), **dict(layer.named_buffers(recurse=False))}.items()
         }
 
 

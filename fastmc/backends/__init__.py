@@ -1,37 +1,49 @@
-"""The choice of backend. `docs/architecture.md` describes what a backend provides."""
+"""The one place where a call's backend is chosen. `docs/architecture.md` describes what a backend provides."""
 
 import functools
 import importlib
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
 
+from fastmc import private
+from fastmc.backends import cpu, cuda, signature, triton
+
 _FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru")
+# The backends with kernels of our own, and the ops that each has.
 OPS: dict[str, tuple[str, ...]] = {
     "cpu": (*_FLOW_OPS, "episodic_memory", "masked_attention", "recurrent"),
-    "triton": (*_FLOW_OPS, "gate_scores"),
+    "triton": _FLOW_OPS,
     "cuda": ("masked_attention",),
 }
-NAMES = ("reference", *OPS)
+PLAIN = ("reference", "torch")  # the backends that are written in PyTorch, and serve every call
+NAMES = (*PLAIN, *OPS)
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _FOR_DEVICE = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
-_GPU_MAX_WIDTH = {"bi_attention": 1024, "gated_gru": 1024, "gate_scores": 1024, "masked_attention": 256}
+_EXPLAIN = os.environ.get("FASTMC_EXPLAIN", "0") not in ("", "0")
 
 
 class Backend(Protocol):
-    """The package `fastmc.backends.<name>`. Importing it never fails."""
+    """The package `fastmc.backends.<name>`. It imports no kernel, and the compiler may trace its answers."""
 
     def describe(self) -> str:
         """One line for `fastmc info`."""
 
     def refusal(self, device: torch.device) -> str | None:
-        """Why tensors on `device` cannot run here, or None if they can."""
+        """Why no tensor on `device` can run here, or None."""
+
+    def limit(self, call: Any) -> str | None:
+        """Why the kernels cannot serve this call, for its sizes or options, or None."""
+
+    def handover(self, call: Any) -> str | None:
+        """Why stock torch is the faster choice for a call that the kernels could serve, or None."""
 
 
 class Launcher(Protocol):
@@ -55,13 +67,21 @@ class Launcher(Protocol):
         """
 
 
+_BACKENDS = cast(dict[str, Backend], {"cpu": cpu, "triton": triton, "cuda": cuda})
+
+
 def backend(name: str) -> Backend:
-    return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
+    return _BACKENDS[name]
 
 
 @functools.cache
 def launcher(name: str, op: str) -> Launcher:
-    return cast(Launcher, importlib.import_module(f"{__name__}.{name}.{op}"))
+    module = cast(Launcher, importlib.import_module(f"{__name__}.{name}.{op}"))
+    if name == "triton":
+        from fastmc.backends.triton.replay import ReplayingLauncher
+
+        return ReplayingLauncher(module)
+    return module
 
 
 class _Request(threading.local):
@@ -70,83 +90,111 @@ class _Request(threading.local):
 
 
 _FROM_ENVIRONMENT = os.environ.get("FASTMC_BACKEND", "")
-_request = _Request()
+request = _Request()  # its `name` is the backend that this thread has forced, or an empty string
 _warned: set[str] = set()
 
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run this thread's ops on "reference", "cpu", "triton" or "cuda".
+    """Run this thread's ops on "reference", "torch", "cpu", "triton" or "cuda".
 
     Ops that the backend does not implement stay automatic. A call that it implements but cannot
     serve raises. A backward pass always uses the backend of its forward pass.
     """
     if name not in NAMES:
         raise ValueError(f"use_backend: name is {name!r}, but must be one of {NAMES}")
-    previous, _request.name = _request.name, name
+    previous, request.name = request.name, name
     try:
         yield
     finally:
-        _request.name = previous
+        request.name = previous
 
 
-def requested() -> str:
-    """The backend that this thread has forced, or an empty string."""
-    return _request.name
+class Choice(NamedTuple):
+    backend: str
+    reason: str
 
 
-def choose(op: str, device: torch.device, dtype: torch.dtype, width: int) -> str:
-    """The name of the backend for a call."""
-    # The branch turns a symbolic width into a guard and a constant.
-    if op in _GPU_MAX_WIDTH and width > _GPU_MAX_WIDTH[op]:
-        return _choose_once(op, _request.name, device, dtype, True)
-    return _choose_once(op, _request.name, device, dtype, False)
+def choose(op: str, call: Any) -> Choice:
+    """Where a call goes: to our kernel if one serves it and is not the slower choice, and otherwise to "torch".
+
+    This reads no tensor's values, so it is repeatable and never waits for a GPU.
+    """
+    choice = _choose(op, call)
+    if _EXPLAIN and not torch.compiler.is_compiling():
+        first = call[0]
+        where = f"{op} {tuple(first.shape)} {str(first.dtype).removeprefix('torch.')} on {first.device}"
+        print(f"fastmc: {where} runs on {choice.backend!r}: {choice.reason}", file=sys.stderr)
+    return choice
 
 
-def _choose_once(op: str, requested: str, device: torch.device, dtype: torch.dtype, wide: bool) -> str:
-    return _resolve(op, requested, device, dtype, wide)
+def _choose(op: str, call: Any) -> Choice:
+    device, requested = call[0].device, request.name
+    if requested and requested not in NAMES:
+        raise ValueError(f"FASTMC_BACKEND is {requested!r}, but must be one of {NAMES}")
+    if getattr(call, "proj_size", 0):
+        return Choice("torch", "only torch has an LSTM with projections")
+    if requested in PLAIN:
+        return Choice(requested, "it was requested")
+    if op in OPS.get(requested, ()):
+        if reason := _obstacle(requested, call):
+            raise ValueError(f"{op}: the {requested!r} backend was requested, but {reason}")
+        return Choice(requested, "it was requested")
+    if device.type == "meta":
+        return Choice("reference", "meta tensors have no values to compute")
+    if call[0].dtype not in FUSED_DTYPES:
+        return Choice("torch", f"no kernel takes {call[0].dtype}")
+
+    reason = f"it has no kernels for {device.type} tensors"
+    for name in _FOR_DEVICE.get(device.type, ()):
+        if op not in OPS[name]:
+            continue
+        if obstacle := _obstacle(name, call):
+            reason = obstacle
+        elif not (handover := _BACKENDS[name].handover(call)):
+            return Choice(name, "its kernels serve the call")
+        elif getattr(call, "dropout_p", 0) > 0:
+            return Choice(name, "only our kernels draw one dropout mask for a seed on every device")
+        elif _is_deterministic():
+            return Choice(name, "deterministic algorithms are on, and our kernels give repeatable bits")
+        else:
+            return Choice("torch", handover)
+    _warn_once(op, reason)
+    return Choice("torch", reason)
 
 
-# The mark of `torch.compiler.assume_constant_result`, which would cost every user a second to import
-# Dynamo. The compiler calls a marked function instead of tracing it, so imports and warnings work.
-_choose_once._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def _obstacle(name: str, call: Any) -> str | None:
+    if call[0].dtype not in FUSED_DTYPES:
+        return f"no kernel takes {call[0].dtype}"
+    return _BACKENDS[name].limit(call) or _refusal(name, call[0].device)
+
+
+@private.constant_while_compiling
+def _refusal(name: str, device: torch.device) -> str | None:
+    return refusal(name, device)
 
 
 @functools.cache
-def _resolve(op: str, requested: str, device: torch.device, dtype: torch.dtype, wide: bool) -> str:
-    if requested and requested not in NAMES:
-        raise ValueError(f"FASTMC_BACKEND is {requested!r}, but must be one of {NAMES}")
-    if requested == "reference":
-        return requested
-    if op in OPS.get(requested, ()):
-        if reason := _obstacle(requested, op, device, dtype, wide):
-            raise ValueError(f"{op}: the {requested!r} backend was requested, but {reason}")
-        return requested
-    if dtype not in FUSED_DTYPES or device.type == "meta":
-        return "reference"
-    reason = f"it has no kernels for {device.type} tensors"
-    for name in _FOR_DEVICE.get(device.type, ()):
-        if op in OPS[name] and not (reason := _obstacle(name, op, device, dtype, wide)):
-            return name
-    if reason and reason not in _warned:
+def refusal(name: str, device: torch.device) -> str | None:
+    """Why backend `name` cannot run on `device`, or None. The backend is asked once."""
+    return _BACKENDS[name].refusal(device)
+
+
+@private.constant_while_compiling
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()  # Dynamo recompiles when this changes
+
+
+@private.constant_while_compiling
+def _warn_once(op: str, reason: str) -> bool:
+    if reason not in _warned:
         _warned.add(reason)
-        warnings.warn(f"fastmc runs {op} on plain PyTorch: {reason}", RuntimeWarning, stacklevel=6)
-    return "reference"
-
-
-def _obstacle(name: str, op: str, device: torch.device, dtype: torch.dtype, wide: bool) -> str | None:
-    if dtype not in FUSED_DTYPES:
-        return f"{dtype} runs on the reference alone"
-    if wide and name != "cpu":
-        return f"the GPU kernels of {op} take widths up to {_GPU_MAX_WIDTH[op]}"
-    return backend(name).refusal(device)
+        warnings.warn(f"fastmc runs {op} on plain PyTorch: {reason}", RuntimeWarning, stacklevel=7)
+    return True
 
 
 def forget_choices() -> None:
-    """Decide and warn afresh, after a test has changed what a backend accepts."""
-    _resolve.cache_clear()
+    """Plan and warn afresh, after a test has changed what a backend accepts."""
+    signature.clear_caches()
+    refusal.cache_clear()
     _warned.clear()
-
-
-# Loaded at once, because the module can only notice a fork that comes after it.
-backend("cpu")

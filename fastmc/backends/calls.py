@@ -1,17 +1,27 @@
 """What a backend receives: one checked, normalised call for each op.
 
+Calls are built by keyword, and list their tensors before their options. csrc/common/calls.h has the same lists,
+and a native module loads only if they match. A new field goes at the end of its group, with a default.
+
 In every call:
 
 - All tensors are on one device, with any strides and alignment.
-- The first tensor's dtype is the call's dtype, and the dtype of every output. Fields marked "wide"
-  may be float32 instead, each on its own.
+- The first tensor's dtype is the call's dtype, and the dtype of every output. Fields marked "mixed"
+  may be float32 beside half-precision data, each on its own.
 - A padding mask is None, bool [B,T] with any pattern, or int64 lengths [B] of unchecked range.
+- A field whose name ends in "mask" is copied for the backward pass, since its owner may change it.
 - Batches and lengths may be 0. Widths are at least 1.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor
+
+BiAttentionMode = Literal["max", "coattention"]
+GatedMode = Literal["dmn", "agru", "augru"]
+Cell = Literal["gru", "lstm"]
+MemoryVariant = Literal["dmn", "dmn+"]
+Causal = Literal["none", "top_left", "bottom_right"]
 
 
 class TrilinearSimilarity(NamedTuple):
@@ -19,8 +29,8 @@ class TrilinearSimilarity(NamedTuple):
 
     context: Tensor  # [B,T,D]
     query: Tensor  # [B,J,D]
-    weight: Tensor  # [3D], wide
-    bias: Tensor | None  # [1], wide
+    weight: Tensor  # [3D], mixed
+    bias: Tensor | None  # [1], mixed
 
 
 class BiAttention(NamedTuple):
@@ -28,12 +38,12 @@ class BiAttention(NamedTuple):
 
     context: Tensor  # [B,T,D]
     query: Tensor  # [B,J,D]
-    weight: Tensor  # [3D], wide
+    weight: Tensor  # [3D], mixed
     context_mask: Tensor | None
     query_mask: Tensor | None
     score_context: Tensor | None  # [B,T,D]
     score_query: Tensor | None  # [B,J,D]
-    mode: str  # "max" or "coattention"
+    mode: BiAttentionMode
     zero_padding: bool
     concat: bool
     need_weights: bool
@@ -43,14 +53,14 @@ class GatedGRU(NamedTuple):
     """Outputs: last state [B,H]; then states [B,T,H] if asked for."""
 
     input: Tensor  # [B,T,I]
-    gate: Tensor  # [B,T], wide
-    weight_ih: Tensor  # [KH,I], wide. K is 2 (reset, new) for "agru", else 3 (reset, update, new)
-    weight_hh: Tensor  # [KH,H], wide
-    bias_ih: Tensor | None  # [KH], wide
-    bias_hh: Tensor | None  # [KH], wide
+    gate: Tensor  # [B,T], mixed
+    weight_ih: Tensor  # [KH,I], mixed. K is 2 (reset, new) for "agru", else 3 (reset, update, new)
+    weight_hh: Tensor  # [KH,H], mixed
+    bias_ih: Tensor | None  # [KH], mixed
+    bias_hh: Tensor | None  # [KH], mixed
     mask: Tensor | None
-    h0: Tensor | None  # [B,H], wide
-    mode: str  # "dmn", "agru" or "augru"
+    h0: Tensor | None  # [B,H], mixed
+    mode: GatedMode
     return_states: bool
 
 
@@ -59,31 +69,56 @@ class Recurrent(NamedTuple):
 
     input: Tensor  # [B,T,I]
     mask: Tensor | None
-    h0: Tensor | None  # [N,B,H], wide, as are all below
+    h0: Tensor | None  # [N,B,H], mixed, as are all below
     c0: Tensor | None  # [N,B,H]
     weight_ih: Tensor  # [KH,I], in torch's order of blocks
     weight_hh: Tensor  # [KH,H]
     bias_ih: Tensor | None  # [KH]
     bias_hh: Tensor | None  # [KH]
-    reverse_weight_ih: Tensor | None  # None for one direction
+    reverse_weight_ih: Tensor | None  # these four are for a bidirectional layer
     reverse_weight_hh: Tensor | None
     reverse_bias_ih: Tensor | None
     reverse_bias_hh: Tensor | None
-    cell: str  # "gru" or "lstm"
+    cell: Cell
+    bidirectional: bool
 
-    @property
-    def bidirectional(self) -> bool:
-        return self.reverse_weight_hh is not None
+
+class RecurrentStack(NamedTuple):
+    """All the layers of a GRU or LSTM module, with its tensors as the caller gave them.
+
+    Outputs: the last layer's states, laid out as `input`; last h [layers * N, B, *]; then last c for an LSTM.
+    Lengths may be on the CPU beside an input that is not, and autocast has not been applied.
+    """
+
+    input: Tensor  # [B,T,I] with `batch_first`, else [T,B,I]; or the rows [R,I] of a PackedSequence
+    mask: Tensor | None
+    batch_sizes: Tensor | None  # these three come from a PackedSequence
+    sorted_indices: Tensor | None
+    unsorted_indices: Tensor | None
+    h0: Tensor | None  # [layers * N, B, *], in the caller's order of samples
+    c0: Tensor | None
+    weights: tuple[Tensor, ...]  # in torch's order: by layer, then by direction
+    cell: Cell
+    hidden_size: int
+    proj_size: int  # 0 for no projection
+    layers: int
+    bidirectional: bool
+    bias: bool
+    dropout: float  # between layers; 0 outside training
+    training: bool
+    batch_first: bool
+    packed: bool
 
 
 class EpisodicMemory(NamedTuple):
     """Outputs: the memory after each pass [B,P,H]; the gates' logits [B,P,T], -1e4 in the padding.
 
-    DMN+ has no `bilinear`, and its update is a ReLU layer for each pass, on [memory; episode; question].
+    DMN+ updates the memory with a ReLU layer for each pass, on [memory; episode; question]. It has no
+    `bilinear`, `update_weight_hh` or `update_bias_hh`.
     """
 
     facts: Tensor  # [B,T,H]
-    question: Tensor  # [B,H], wide, as are all below
+    question: Tensor  # [B,H], mixed, as are all below
     mask: Tensor | None
     gate_weight: Tensor  # [H,7H+2]; [H,4H] for DMN+
     gate_bias: Tensor  # [H]
@@ -99,17 +134,14 @@ class EpisodicMemory(NamedTuple):
     update_bias_ih: Tensor  # [3H]; [PH] for DMN+
     update_bias_hh: Tensor | None
     passes: int
-
-    @property
-    def variant(self) -> str:
-        return "dmn+" if self.bilinear is None else "dmn"
+    variant: MemoryVariant
 
 
 class GateScores(NamedTuple):
     """Outputs: scores [B,T], -1e4 in the padding. The last three fields come together or not at all."""
 
     facts: Tensor  # [B,T,H], called c below
-    question: Tensor  # [B,H], q; wide, as are all below
+    question: Tensor  # [B,H], q; mixed, as are all below
     memory: Tensor  # [B,H], m
     mask: Tensor | None
     weight_pairs: Tensor  # [G,4H], on c*q, c*m, |c-q|, |c-m|
@@ -127,11 +159,11 @@ class MaskedAttention(NamedTuple):
     query: Tensor  # [B,heads,L,d]
     key: Tensor  # [B,kv_heads,S,d]; query head h uses key head h // (heads // kv_heads)
     value: Tensor  # [B,kv_heads,S,dv]
-    attn_mask: Tensor | None  # [B,heads,L,S], often expanded; bool or floating, wide
+    attn_mask: Tensor | None  # [B,heads,L,S], often expanded; bool or floating, mixed
     key_mask: Tensor | None
     query_mask: Tensor | None
     seed: Tensor | None  # int64 [2], contiguous, each below 2**31; None without dropout
     dropout_p: float
     scale: float
-    causal: str  # "none", "top_left" or "bottom_right"
+    causal: Causal
     need_weights: bool

@@ -1,17 +1,19 @@
-"""The way into the two C++ modules, which know nothing of torch."""
+"""Loads the two C++ modules, and refuses one whose idea of the calls is not Python's."""
 
 import importlib
-from collections.abc import Iterable
+from itertools import zip_longest
 from types import ModuleType
-from typing import Any
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-import torch
+from torch import Tensor
 
-INTERFACE_VERSION = 1  # kInterfaceVersion in csrc/common/binding.h
+from fastmc.backends import calls
 
-# DType in csrc/common/view.h
-_DTYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3, torch.int64: 4}
-_OPTIONS = frozenset({type(None), bool, int, float, str})  # quicker to recognise than tensors
+INTERFACE_VERSION = 2  # kInterfaceVersion in csrc/common/binding.h
+
+
+class StaleBuildError(ImportError):
+    """A native module was built from other sources than the Python beside it."""
 
 
 def load(name: str) -> ModuleType:
@@ -20,17 +22,25 @@ def load(name: str) -> ModuleType:
         module = importlib.import_module(name)
     except ModuleNotFoundError:
         raise ImportError(f"{name} is not built; reinstall fastmc with its compiler on PATH") from None
-    found = getattr(module, "INTERFACE_VERSION", None)
-    if found != INTERFACE_VERSION:
-        raise ImportError(
-            f"{module.__file__} is a stale build (interface {found}, expected {INTERFACE_VERSION}); reinstall fastmc"
-        )
+    if problem := _mismatch(module):
+        raise StaleBuildError(f"{module.__file__} is a stale build ({problem}); reinstall fastmc")
     return module
 
 
-def fields(values: Iterable[Any]) -> list[object]:
-    """`values` with each tensor as a view: (address, dtype, sizes, strides).
+def _mismatch(module: ModuleType) -> str | None:
+    if (found := getattr(module, "INTERFACE_VERSION", None)) != INTERFACE_VERSION:
+        return f"interface {found}, expected {INTERFACE_VERSION}"
+    for call, native_fields in module.CALLS.items():
+        fields = get_type_hints(getattr(calls, call)).items() if hasattr(calls, call) else ()
+        for (name, hint), (native_name, native_type) in zip_longest(fields, native_fields, fillvalue=(None, None)):
+            if name != native_name:
+                return f"{call} has the field {name} in calls.py, where calls.h has {native_name}"
+            if not _same_type(hint, native_type):
+                return f"{call}.{name} is {hint} in calls.py, but {native_type} in calls.h"
+    return None
 
-    The caller keeps the tensors alive during the call. `Reader` in csrc/common/binding.h checks the views.
-    """
-    return [(x.data_ptr(), _DTYPES[x.dtype], x.shape, x.stride()) if type(x) not in _OPTIONS else x for x in values]
+
+def _same_type(hint: Any, native_type: str | tuple[str, ...] | None) -> bool:
+    if get_origin(hint) is Literal:  # the native module must know each value
+        return isinstance(native_type, tuple) and set(get_args(hint)) <= set(native_type)
+    return native_type == ("Tensor" if hint == Tensor | None else hint.__name__)

@@ -57,9 +57,7 @@ def _cases() -> Iterator[tuple[str, str, Case]]:
     for variant in ("dmn", "dmn+"):
         memory = fastmc.nn.EpisodicMemory(36, 2, variant)
         memory.register_forward_hook(lambda module, args, outputs: outputs[0])  # the padding's -1e4 would hide errors
-        case = _call(memory, steps, torch.randn(4, 36), _keeps(9))
-        yield "episodic_memory", variant, case
-        yield "gate_scores", variant, case  # the module's route on a GPU
+        yield "episodic_memory", variant, _call(memory, steps, torch.randn(4, 36), _keeps(9))
     for kind in (fastmc.nn.GRU, fastmc.nn.LSTM):
         yield (
             "recurrent",

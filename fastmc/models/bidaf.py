@@ -48,7 +48,7 @@ class BiDAF(torch.nn.Module):
         check_sizes("BiDAF", word_size=word_size, char_filters=char_filters)
         check_choice("BiDAF", "cell", cell, ("lstm", "gru"))
         check_choice("BiDAF", "head", head, ("span", "cloze"))
-        check_probability("BiDAF", "dropout", dropout)
+        dropout = check_probability("BiDAF", "dropout", dropout)
         if not (words or chars):
             raise ValueError("BiDAF: words and chars are both off, but it needs one to read with")
         self.c2q, self.q2c, self.dropout = c2q, q2c, dropout

@@ -29,9 +29,9 @@ class BiAttention(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_positive("BiAttention", "width", width)
+        width = check_positive("BiAttention", "width", width)
         check_choice("BiAttention", "mode", mode, MODES)
-        check_probability("BiAttention", "dropout", dropout)
+        dropout = check_probability("BiAttention", "dropout", dropout)
         self.width, self.mode, self.dropout, self.zero_padding = width, mode, dropout, zero_padding
         self.weight = empty_parameter(3 * width, device=device, dtype=dtype)
         self.reset_parameters()

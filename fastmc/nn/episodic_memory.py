@@ -1,17 +1,22 @@
-"""`EpisodicMemory`."""
+"""The episodic memory module of Dynamic Memory Networks."""
 
-from typing import Any
+from typing import get_args
 
 import torch
 from torch import Tensor
 
-from fastmc.backends import calls
+from fastmc.backends.calls import MemoryVariant
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.gated_gru import GatedGRU
-from fastmc.ops.arguments import Arguments, check_choice, check_positive
-from fastmc.ops.episodic_memory import episodic_memory
+from fastmc.ops.arguments import check_choice, check_positive
+from fastmc.ops.episodic_memory import Linear, episodic_memory
+from fastmc.ops.recurrent import Weights
 
-VARIANTS = ("dmn", "dmn+")
+VARIANTS = get_args(MemoryVariant)
+
+
+def _cell_weights(cell: torch.nn.GRUCell | GatedGRU) -> Weights:
+    return Weights(weight_ih=cell.weight_ih, weight_hh=cell.weight_hh, bias_ih=cell.bias_ih, bias_hh=cell.bias_hh)
 
 
 class EpisodicMemory(torch.nn.Module):
@@ -34,8 +39,8 @@ class EpisodicMemory(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_positive("EpisodicMemory", "hidden_size", hidden_size)
-        check_positive("EpisodicMemory", "passes", passes)
+        hidden_size = check_positive("EpisodicMemory", "hidden_size", hidden_size)
+        passes = check_positive("EpisodicMemory", "passes", passes)
         check_choice("EpisodicMemory", "variant", variant, VARIANTS)
         self.hidden_size, self.passes, self.variant = hidden_size, passes, variant
         size, original = hidden_size, variant == "dmn"
@@ -63,40 +68,27 @@ class EpisodicMemory(torch.nn.Module):
         `facts` is [B,T,H] and `question` [B,H]. With `return_memories`, the memory after each pass
         comes back, as [B,passes,H].
         """
-        check = Arguments("EpisodicMemory", "facts", facts)
-        facts = check.sequence("facts", facts, "[B,T,H]")
-        batch, length, _ = facts.shape
-        check.shaped("facts", facts, (batch, length, self.hidden_size), "the module's hidden_size")
-        question = check.required("question", question, (batch, self.hidden_size), "one question for each story")
-        call = self._call(check, facts, question, check.padding("mask", mask, batch, length))
-        memories, logits = episodic_memory(call)
-        return memories if return_memories else memories[:, -1].contiguous(), logits
-
-    def _call(self, check: Arguments, facts: Tensor, question: Tensor, mask: Tensor | None) -> calls.EpisodicMemory:
-        def checked(layer: torch.nn.Module, prefix: str, **shapes: tuple[int, ...]) -> list[Any]:
-            why = "the shape that the module was built with"
-            return [check.required(prefix + name, getattr(layer, name), shape, why) for name, shape in shapes.items()]
-
-        def linear(layer: torch.nn.Module, name: str, outputs: int, inputs: int) -> list[Any]:
-            return checked(layer, f"{name}.", weight=(outputs, inputs), bias=(outputs,))
-
-        def cell(layer: torch.nn.Module, name: str, rows: int) -> list[Any]:
-            return checked(
-                layer, f"{name}.", weight_ih=(rows, size), weight_hh=(rows, size), bias_ih=(rows,), bias_hh=(rows,)
-            )
-
-        size, original = self.hidden_size, self.variant == "dmn"
-        fields = linear(self.gate_hidden, "gate_hidden", size, 7 * size + 2 if original else 4 * size)
-        fields += linear(self.gate_out, "gate_out", 1, size)
-        if isinstance(self.update, torch.nn.ModuleList):
-            layers = [linear(self.update[index], f"update.{index}", size, 3 * size) for index in range(self.passes)]
-            weight, bias = (torch.cat([layer[part] for layer in layers]) for part in range(2))
-            fields += [None, *cell(self.episode, "episode", 2 * size), weight, None, bias, None]
+        update, bilinear = self.update, None
+        update_weights: Weights | Linear
+        if isinstance(update, torch.nn.ModuleList):
+            weights, biases = zip(*[(layer.weight, layer.bias) for layer in update], strict=True)
+            update_weights = Linear(torch.cat(weights), torch.cat(biases))
         else:
-            fields += checked(self, "", bilinear=(size, size))
-            fields += [*cell(self.episode, "episode", 3 * size), *cell(self.update, "update", 3 * size)]
-        fields.append(self.passes)
-        return calls.EpisodicMemory(facts, question, mask, *fields)
+            update_weights, bilinear = _cell_weights(update), self.bilinear
+        gate_hidden, gate_out = self.gate_hidden, self.gate_out
+        memories, logits = episodic_memory(
+            facts,
+            question,
+            mask,
+            variant=self.variant,
+            passes=self.passes,
+            gate_hidden=Linear(gate_hidden.weight, gate_hidden.bias),
+            gate_out=Linear(gate_out.weight, gate_out.bias),
+            bilinear=bilinear,
+            episode=_cell_weights(self.episode),
+            update=update_weights,
+        )
+        return memories if return_memories else memories[:, -1].clone(memory_format=torch.contiguous_format), logits
 
     def extra_repr(self) -> str:
         return f"{self.hidden_size}, passes={self.passes}, variant={self.variant!r}"

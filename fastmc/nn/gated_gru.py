@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastmc.nn.factory import Device, empty_parameter
-from fastmc.nn.packing import Packing
 from fastmc.ops.arguments import check_choice, check_positive
 from fastmc.ops.gated_gru import MODES, gated_gru
+from fastmc.ops.packing import Packing
 
 
 class GatedGRU(torch.nn.Module):
@@ -29,8 +29,8 @@ class GatedGRU(torch.nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        check_positive("GatedGRU", "input_size", input_size)
-        check_positive("GatedGRU", "hidden_size", hidden_size)
+        input_size = check_positive("GatedGRU", "input_size", input_size)
+        hidden_size = check_positive("GatedGRU", "hidden_size", hidden_size)
         check_choice("GatedGRU", "mode", mode, MODES)
         self.input_size, self.hidden_size, self.bias, self.mode = input_size, hidden_size, bias, mode
         rows = (2 if mode == "agru" else 3) * hidden_size

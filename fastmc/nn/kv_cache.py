@@ -17,7 +17,7 @@ class KVCache:
     """
 
     def __init__(self, capacity: int) -> None:
-        check_positive("KVCache", "capacity", capacity)
+        capacity = check_positive("KVCache", "capacity", capacity)
         self._capacity = capacity
         self.reset()
 

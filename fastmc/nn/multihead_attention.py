@@ -1,16 +1,29 @@
-"""`MultiheadAttention`."""
+"""Torch's multi-head attention module on the fused op, with an optional cache for decoding."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import private
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
 
 _NAME = "MultiheadAttention"
+
+
+class _Weights(NamedTuple):
+    """The parameters as one call sees them. Each is read once, in torch's order: a parametrized one may be random."""
+
+    joint: Tensor | None  # for the query, key and value together
+    in_bias: Tensor | None
+    bias_k: Tensor | None
+    bias_v: Tensor | None
+    out_weight: Tensor
+    out_bias: Tensor | None
+    separate: tuple[Tensor, ...]  # for the query, key and value, when their widths differ
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -34,6 +47,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     ) -> tuple[Tensor, Tensor | None]:
         """The output and the weights, as from torch. `is_causal` needs no `attn_mask` here.
 
+        Beside an `attn_mask`, `is_causal` is only a hint, as in torch, and the mask is always obeyed.
+
         With a `cache`, `key`, `value` and `key_padding_mask` describe the new steps, and the query attends
         to all steps so far. If `key` and `value` are None, it attends to what the cache already holds.
         """
@@ -43,25 +58,28 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
-        inputs = self._checked_inputs(check, query, key, value, cache)
+        inputs, parameters = self._checked_inputs(check, query, key, value, cache), self._read_weights()
+        check.mixed("out_proj.weight", parameters.out_weight)
+        has_extra_keys = parameters.bias_k is not None or self.add_zero_attn
         batch, rows = self._sizes(query)
         new_steps = self._sizes(inputs[1])[1] if len(inputs) == 3 else 0
         if cache is not None:
             self._check_cached_call(check, cache, rows, new_steps, key_padding_mask, is_causal)
+            if has_extra_keys:
+                raise ValueError(f"{_NAME}: a cache cannot be used with add_bias_kv or add_zero_attn")
         columns = new_steps + (0 if cache is None else cache.steps)
         key_mask, key_offsets = _padding(check, key_padding_mask, (batch, new_steps)[3 - query.dim() :])
         if attn_mask is not None:
             attn_mask = _scores_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
             if cache is None:
-                # Beside a mask, `is_causal` is a hint. Torch acts on it in this case alone, and then drops the mask.
-                is_causal = is_causal and key_padding_mask is None and not need_weights
+                is_causal = not has_extra_keys and _is_causal_mask(attn_mask)
                 attn_mask = None if is_causal else attn_mask
-        elif is_causal and self._has_extra_keys():
+        elif is_causal and has_extra_keys:
             attn_mask, is_causal = query.new_ones((rows, columns), dtype=torch.bool).tril(), False
         if key_offsets is not None:
             attn_mask = _offset(attn_mask, key_offsets)
 
-        queries, *keys_and_values = self._project(inputs, key_mask)
+        queries, *keys_and_values = self._project(inputs, parameters, key_mask)
         query_mask = None
         if cache is None:
             keys, values = keys_and_values
@@ -73,8 +91,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             keys, values, key_mask = cache.read()
             if keys.shape[0] != batch:
                 raise ValueError(f"{_NAME}: query has a batch of {batch}, but the cache has {keys.shape[0]} samples")
-        if self._has_extra_keys():
-            keys, values = self._extended(keys, self.bias_k), self._extended(values, self.bias_v)
+        if has_extra_keys:
+            keys, values = self._extended(keys, parameters.bias_k), self._extended(values, parameters.bias_v)
             key_mask, attn_mask = _widened(key_mask, keys.shape[2]), _widened(attn_mask, keys.shape[2])
         result = masked_attention(
             queries,
@@ -93,8 +111,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.dim() == 3 else weights.squeeze(0)
         merged = attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).reshape(query.shape)
-        # Torch reads these parameters without calling the layer, so its hooks do not run.
-        return F.linear(merged, self.out_proj.weight, self.out_proj.bias), weights
+        return F.linear(merged, parameters.out_weight, parameters.out_bias), weights
 
     def _sizes(self, x: Tensor) -> tuple[int, int]:
         """The batch and the length."""
@@ -102,8 +119,13 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return 1, x.shape[0]
         return (x.shape[0], x.shape[1]) if self.batch_first else (x.shape[1], x.shape[0])
 
-    def _has_extra_keys(self) -> bool:
-        return self.bias_k is not None or self.add_zero_attn
+    def _read_weights(self) -> _Weights:
+        joint, in_bias, bias_k, bias_v = self.in_proj_weight, self.in_proj_bias, self.bias_k, self.bias_v
+        # Torch reads this layer's parameters without calling it, so its hooks do not run.
+        out_proj = self.out_proj
+        out_weight, out_bias = out_proj.weight, out_proj.bias
+        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joint is None else ()
+        return _Weights(joint, in_bias, bias_k, bias_v, out_weight, out_bias, separate)
 
     def _checked_inputs(
         self, check: Arguments, query: Tensor, key: Tensor | None, value: Tensor | None, cache: KVCache | None
@@ -114,14 +136,13 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 f"{_NAME}: query has shape {tuple(query.shape)}, but must have 2 or 3 dimensions, "
                 f"the last of embed_dim {self.embed_dim}"
             )
-        check.wide("out_proj.weight", self.out_proj.weight)
         if key is None and value is None and cache is not None:
             return [query]
         if key is None or value is None:
             raise TypeError(f"{_NAME}: key or value is None, but both must be tensors, or both None beside a cache")
-        if key is not query or value is not query or not self._qkv_same_embed_dim:
-            check.wide("key", key)
-            check.wide("value", value)
+        if key is not query or value is not query or not self.kdim == self.vdim == self.embed_dim:
+            check.mixed("key", key)
+            check.mixed("value", value)
             if key.dim() != query.dim() or key.shape[-1] != self.kdim or self._sizes(key)[0] != self._sizes(query)[0]:
                 raise check.wrong_shape("key", key, f"its own batch and a width of {self.kdim}", "the module's kdim")
             check.shaped("value", value, (*key.shape[:-1], self.vdim), "a value of width vdim for each key")
@@ -132,8 +153,6 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     ) -> None:
         if not isinstance(cache, KVCache):
             raise TypeError(f"{_NAME}: cache is a {type(cache).__name__}, but must be a KVCache")
-        if self._has_extra_keys():
-            raise ValueError(f"{_NAME}: a cache cannot be used with add_bias_kv or add_zero_attn")
         if is_causal and rows != new_steps:
             raise ValueError(f"{_NAME}: is_causal with a cache needs a new key per query: got {new_steps} for {rows}")
         if padding is not None:
@@ -141,21 +160,19 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if padding.dtype != torch.bool:
                 raise TypeError(f"{_NAME}: key_padding_mask has dtype {padding.dtype}, but a cache needs bool")
 
-    def _project(self, inputs: list[Tensor], key_mask: Tensor | None) -> list[Tensor]:
+    def _project(self, inputs: list[Tensor], parameters: _Weights, key_mask: Tensor | None) -> list[Tensor]:
         """Each input as [B,heads,L,d], with one product for the inputs that are the same tensor."""
-        size, weight, bias = self.embed_dim, self.in_proj_weight, self.in_proj_bias
+        size, weight, bias = self.embed_dim, parameters.joint, parameters.in_bias
         query, *rest = inputs
-        if self._qkv_same_embed_dim and rest and rest[0] is query and rest[1] is query:
+        if weight is not None and rest and rest[0] is query and rest[1] is query:
             return [self._heads(x) for x in F.linear(query, weight, bias).chunk(3, -1)]
-        joint = self._qkv_same_embed_dim and len(rest) == 2 and rest[0] is rest[1]
+        joint = weight is not None and len(rest) == 2 and rest[0] is rest[1]
         rest, blocks = (rest[:1], [size, 2 * size]) if joint else (rest, [size] * 3)
         if key_mask is not None and rest and torch.is_grad_enabled():
             # A weight's gradient would otherwise multiply zero by whatever lies in the padding.
             flags = (key_mask if self.batch_first else key_mask.T).reshape(*rest[0].shape[:-1], 1)
             rest = [torch.where(flags, x, 0) for x in rest]
-        weights: Sequence[Tensor] = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
-        if self._qkv_same_embed_dim:
-            weights = weight.split(blocks)
+        weights = parameters.separate if weight is None else weight.split(blocks)
         biases = [None] * 3 if bias is None else bias.split(blocks)
         projected = [F.linear(*operands) for operands in zip([query, *rest], weights, biases, strict=False)]
         return [self._heads(x) for x in ([projected[0], *projected[1].chunk(2, -1)] if joint else projected)]
@@ -197,6 +214,20 @@ def _scores_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int
         raise check.wrong_shape("attn_mask", mask, f"{shared} or {separate}", "an entry for each score")
     mask = mask if mask.dim() == 2 else mask.unflatten(0, shape[:2])
     return ~mask if mask.dtype == torch.bool else mask
+
+
+def _is_causal_mask(mask: Tensor) -> bool:
+    """Whether `mask` hides the future and does nothing else, so that the kernels can skip it.
+
+    Looking is cheap on a CPU. It would wait for a GPU, and a graph or a transform has no values to look at.
+    """
+    if not mask.is_cpu or mask.dim() != 2 or mask.requires_grad or type(mask) is not Tensor:
+        return False
+    if torch.compiler.is_compiling() or private.is_intercepted():
+        return False
+    if mask.dtype == torch.bool:
+        return mask.equal(torch.ones_like(mask).tril_())
+    return mask.equal(torch.full_like(mask, -torch.inf).triu_(1))
 
 
 def _offset(mask: Tensor | None, offsets: Tensor) -> Tensor:

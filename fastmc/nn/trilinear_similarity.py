@@ -20,7 +20,7 @@ class TrilinearSimilarity(torch.nn.Module):
         self, width: int, bias: bool = True, *, device: Device = None, dtype: torch.dtype | None = None
     ) -> None:
         super().__init__()
-        check_positive("TrilinearSimilarity", "width", width)
+        width = check_positive("TrilinearSimilarity", "width", width)
         self.width = width
         self.weight = empty_parameter(3 * width, device=device, dtype=dtype)
         self.bias = empty_parameter(1, device=device, dtype=dtype) if bias else None

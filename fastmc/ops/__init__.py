@@ -1,4 +1,4 @@
-"""The fused ops. Each file checks and normalises its op's arguments; `fused` does the rest."""
+"""The fused ops. Each op's file checks its arguments and builds its call; `planning` and `fused` do the rest."""
 
 from fastmc.ops.bi_attention import bi_attention
 from fastmc.ops.gated_gru import gated_gru

@@ -1,17 +1,20 @@
-"""Checks and autocast for the arguments of one call."""
+"""Checks and conversions for the arguments of one call."""
 
-from collections.abc import Sequence
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+Conversion = Callable[[Any], Tensor]
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype of the enclosing autocast region, if there is one for the device of `x`."""
-    kind = "cpu" if x.is_cpu else x.device.type
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 
@@ -20,24 +23,42 @@ def check_choice(op: str, name: str, value: object, choices: Sequence[str]) -> N
         raise ValueError(f"{op}: {name} is {value!r}, but must be one of {tuple(choices)}")
 
 
-def check_probability(op: str, name: str, value: float) -> None:
-    if not isinstance(value, (int, float)):
-        raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be a number from 0 to 1")
-    if not 0 <= value <= 1:
+def as_number(op: str, name: str, value: Any, expected: str) -> float:
+    """Whatever torch takes for a float: a Python or NumPy number, or a 0-d tensor that needs no gradient."""
+    if isinstance(value, Tensor):
+        if value.dim() > 0 or value.requires_grad:
+            found = "requires a gradient" if value.requires_grad else f"has shape {tuple(value.shape)}"
+            raise TypeError(f"{op}: {name} is a tensor that {found}, but must be {expected}")
+    elif not isinstance(value, (int, float, torch.SymFloat, torch.SymInt, numbers.Real)):
+        raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be {expected}")
+    return float(value)
+
+
+def check_probability(op: str, name: str, value: Any) -> float:
+    probability = as_number(op, name, value, "a number from 0 to 1")
+    if not 0 <= probability <= 1:
         raise ValueError(f"{op}: {name} is {value}, but must be from 0 to 1")
+    return probability
 
 
-def check_positive(op: str, name: str, value: int) -> None:
-    if not isinstance(value, int):
+def check_positive(op: str, name: str, value: Any) -> int:
+    """Whatever torch takes for a size: a Python or NumPy integer, or a 0-d integer tensor."""
+    is_tensor = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INTEGERS
+    if not is_tensor and not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an integer")
     if value < 1:
         raise ValueError(f"{op}: {name} is {value}, but must be at least 1")
+    return int(value)
 
 
 class Arguments:
-    """Checks a call's tensors against its first one, which sets the device and dtype."""
+    """Checks a call's tensors against its first one, which sets the device and dtype.
 
-    __slots__ = ("_autocast", "_first", "_name", "device", "dtype", "op")
+    It also notes each conversion under the argument's name, so that a plan can repeat the conversions without
+    the checks.
+    """
+
+    __slots__ = ("_first", "_name", "autocast", "conversions", "device", "dtype", "op")
 
     def __init__(self, op: str, name: str, first: Tensor) -> None:
         self.op, self._name, self._first = op, name, first
@@ -46,9 +67,19 @@ class Arguments:
         self.device, self.dtype = first.device, first.dtype
         if self.dtype not in _FLOATS:
             raise TypeError(f"{op}: {name} has dtype {self.dtype}, but must be float32, float16, bfloat16 or float64")
-        self._autocast = None if self.dtype == torch.float64 else autocast_dtype(first)
-        if self._autocast is not None:
-            self.dtype = self._autocast
+        self.autocast = None if self.dtype == torch.float64 else autocast_dtype(first)
+        if self.autocast is not None:
+            self.dtype = self.autocast
+        self.conversions: list[tuple[str, Any, Conversion, Tensor]] = []  # name, value, function, its result
+
+    def convert(self, name: str, x: Tensor | None, function: Conversion) -> Tensor:
+        """`function(x)`. A plan keeps the function, so it must not hold on to any tensor."""
+        result = function(x)
+        self.conversions.append((name, x, function, result))
+        return result
+
+    def _cast(self, name: str, x: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.convert(name, x, lambda x: x.to(dtype=dtype))
 
     def tensor(self, name: str, x: Tensor) -> None:
         """Check that `x` is an ordinary tensor on the call's device."""
@@ -64,8 +95,8 @@ class Arguments:
         self.tensor(name, x)
         if x.dtype == self.dtype:
             return x
-        if self._autocast is not None and x.dtype in _FLOATS[:3]:
-            return x.to(self.dtype)
+        if self.autocast is not None and x.dtype in _FLOATS[:3]:
+            return self._cast(name, x, self.dtype)
         raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but {self._name} needs {self.dtype}")
 
     def sequence(self, name: str, x: Tensor, layout: str) -> Tensor:
@@ -75,13 +106,13 @@ class Arguments:
             raise ValueError(f"{self.op}: {name} has shape {tuple(shape)}, but must be {layout}, at least 1 wide")
         return x
 
-    def wide(self, name: str, x: Tensor) -> Tensor:
+    def mixed(self, name: str, x: Tensor) -> Tensor:
         """`x` in the call's dtype or, beside half inputs, in float32. Autocast does not narrow it."""
         self.tensor(name, x)
         if x.dtype == self.dtype or (x.dtype == torch.float32 and self.dtype != torch.float64):
             return x
-        if self._autocast is not None and x.dtype in _FLOATS[:3]:
-            return x.float()
+        if self.autocast is not None and x.dtype in _FLOATS[:3]:
+            return self._cast(name, x, torch.float32)
         expected = f"{self.dtype} or torch.float32" if self.dtype.itemsize == 2 else self.dtype
         raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but {self._name} needs {expected}")
 
@@ -89,8 +120,8 @@ class Arguments:
         return None if x is None else self.required(name, x, shape, why)
 
     def required(self, name: str, x: Tensor, shape: tuple[int, ...], why: str) -> Tensor:
-        """A `wide` tensor of a known shape."""
-        return self.shaped(name, self.wide(name, x), shape, why)
+        """A `mixed` tensor of a known shape."""
+        return self.shaped(name, self.mixed(name, x), shape, why)
 
     def shaped(self, name: str, x: Tensor, shape: tuple[int, ...], why: str) -> Tensor:
         if x.shape != shape:
@@ -101,13 +132,16 @@ class Arguments:
         first = f"{self._name} {tuple(self._first.shape)}"
         return ValueError(f"{self.op}: {name} has shape {tuple(x.shape)}, but {first} needs {expected}: {why}")
 
-    def padding(self, name: str, mask: Tensor | None, batch: int, length: int) -> Tensor | None:
-        """A padding mask as bool [B,T] or int64 lengths [B]."""
+    def padding(self, name: str, mask: Tensor | None, batch: int, length: int, *, move: bool = True) -> Tensor | None:
+        """A padding mask as bool [B,T] or int64 lengths [B]. Without `move`, lengths on the CPU stay there."""
         if mask is None:
             return None
-        if not self._first.is_cpu and isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 1:
-            mask = mask.to(self.device, non_blocking=True)  # packing has taught people to keep lengths on the CPU
-        self.tensor(name, mask)
+        # Packing has taught people to keep lengths on the CPU.
+        if self._first.is_cpu or not (isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 1):
+            self.tensor(name, mask)
+        elif move:
+            device = self.device
+            mask = self.convert(name, mask, lambda mask: _sent(mask, device))
         dtype = mask.dtype
         if dtype != torch.bool and dtype not in _INTEGERS:
             raise TypeError(
@@ -116,10 +150,15 @@ class Arguments:
             )
         shape = mask.shape
         if len(shape) == 2 and shape[0] == batch and shape[1] == length:
-            return mask if dtype == torch.bool else mask != 0
+            return mask if dtype == torch.bool else self._cast(name, mask, torch.bool)
         if len(shape) == 1 and shape[0] == batch and dtype != torch.bool:
-            return mask if dtype == torch.int64 else mask.long()
+            return mask if dtype == torch.int64 else self._cast(name, mask, torch.int64)
         raise self.wrong_shape(name, mask, f"{(batch, length)} or {(batch,)}", "a flag per position or integer lengths")
 
     def _not_a_tensor(self, name: str, x: object) -> TypeError:
         return TypeError(f"{self.op}: {name} is a {type(x).__name__}, but must be a tensor")
+
+
+def _sent(lengths: Tensor, device: torch.device) -> Tensor:
+    """Lengths copied to a GPU with no wait. The clone is unpinned, so the copy has read it when this returns."""
+    return lengths.clone().to(device, non_blocking=True)

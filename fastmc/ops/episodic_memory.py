@@ -1,20 +1,19 @@
-"""`episodic_memory`, the op inside `nn.EpisodicMemory`, which checks its arguments.
+"""The op inside `nn.EpisodicMemory`: all the passes over the facts."""
 
-On a CPU one kernel takes all the passes. A GPU takes them one at a time, with `gate_scores` and `gated_gru`.
-"""
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from collections.abc import Callable, Sequence
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import backends
-from fastmc.backends.calls import EpisodicMemory, GateScores
+from fastmc.backends.calls import EpisodicMemory, MemoryVariant
+from fastmc.ops.arguments import Arguments
 from fastmc.ops.fused import FusedOp
-from fastmc.ops.gate_scores import gate_scores
-from fastmc.ops.gated_gru import gated_gru
-from fastmc.reference.masks import kept, masked_softmax
+from fastmc.ops.recurrent import Weights
+
+
+class Linear(NamedTuple):
+    weight: Tensor
+    bias: Tensor
 
 
 def _shapes(call: EpisodicMemory) -> list[tuple[int, ...]]:
@@ -22,55 +21,85 @@ def _shapes(call: EpisodicMemory) -> list[tuple[int, ...]]:
     return [(batch, call.passes, size), (batch, call.passes, length)]
 
 
-_OP = FusedOp("episodic_memory", EpisodicMemory, _shapes)
+def _flops(call: EpisodicMemory) -> int:
+    """As the layers are written: each fact meets the gate and the episode's GRU in every pass."""
+    batch, length, size = call.facts.shape
+    on_facts = call.gate_weight, call.out_weight, call.bilinear, call.weight_ih, call.weight_hh
+    update = (6 if call.variant == "dmn" else 3) * size * size
+    return 2 * batch * call.passes * (length * sum(x.numel() for x in on_facts if x is not None) + update)
 
 
-def episodic_memory(call: EpisodicMemory) -> Sequence[Tensor]:
-    if call.facts.is_cpu and backends.requested() != "triton":
-        return _OP(call, call.facts.shape[2])
-    return _pass_by_pass(call)
+def _build(
+    facts: Tensor,
+    question: Tensor,
+    mask: Tensor | None,
+    gate_weight: Tensor,
+    gate_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    bilinear: Tensor | None,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor,
+    bias_hh: Tensor,
+    update_weight_ih: Tensor,
+    update_weight_hh: Tensor | None,
+    update_bias_ih: Tensor,
+    update_bias_hh: Tensor | None,
+    passes: int,
+    variant: MemoryVariant,
+) -> tuple[EpisodicMemory, Arguments]:
+    check = Arguments("EpisodicMemory", "facts", facts)
+    facts = check.sequence("facts", facts, "[B,T,H]")
+    (batch, length, _), size, original = facts.shape, weight_hh.shape[-1], variant == "dmn"
+    check.shaped("facts", facts, (batch, length, size), "the module's hidden_size")
+    rows, update = (3 * size, (3 * size, size)) if original else (2 * size, (passes * size, 3 * size))
+
+    def weight(name: str, x: Tensor | None, *shape: int) -> Tensor:
+        return check.required(name, x, shape, "the shape that the module was built with")  # type: ignore[arg-type]
+
+    call = EpisodicMemory(
+        facts=facts,
+        question=check.required("question", question, (batch, size), "one question for each story"),
+        mask=check.padding("mask", mask, batch, length),
+        gate_weight=weight("gate_weight", gate_weight, size, 7 * size + 2 if original else 4 * size),
+        gate_bias=weight("gate_bias", gate_bias, size),
+        out_weight=weight("out_weight", out_weight, 1, size),
+        out_bias=weight("out_bias", out_bias, 1),
+        bilinear=weight("bilinear", bilinear, size, size) if original else None,
+        weight_ih=weight("weight_ih", weight_ih, rows, size),
+        weight_hh=weight("weight_hh", weight_hh, rows, size),
+        bias_ih=weight("bias_ih", bias_ih, rows),
+        bias_hh=weight("bias_hh", bias_hh, rows),
+        update_weight_ih=weight("update_weight_ih", update_weight_ih, *update),
+        update_weight_hh=weight("update_weight_hh", update_weight_hh, *update) if original else None,
+        update_bias_ih=weight("update_bias_ih", update_bias_ih, update[0]),
+        update_bias_hh=weight("update_bias_hh", update_bias_hh, update[0]) if original else None,
+        passes=passes,
+        variant=variant,
+    )
+    return call, check
 
 
-def _scorer(call: EpisodicMemory, question: Tensor, valid: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from the memory to the facts' scores, with what no pass changes worked out once."""
-    facts, bilinear, output_layer = call.facts, call.bilinear, (call.out_weight.squeeze(0), call.out_bias)
-    batch, _, size = facts.shape
-    if bilinear is None:
-        rest = call.gate_weight, call.gate_bias.expand(batch, size), *output_layer, None, None, None
-        return lambda memory: gate_scores(GateScores(facts, question, memory, valid, *rest))
-
-    # The features are c, m, q, the four pairs, c.Wq and c.Wm. Those of m and q are one row per story.
-    on_facts, on_memory, on_question, on_pairs, on_match = call.gate_weight.split([size, size, size, 4 * size, 2], 1)
-    question_offset, question_key = F.linear(question, on_question, call.gate_bias), F.linear(question, bilinear)
-
-    def score(memory: Tensor) -> Tensor:
-        offset = torch.addmm(question_offset, memory, on_memory.T)
-        keys = torch.stack([question_key, F.linear(memory, bilinear)], 1)
-        rest = on_pairs, offset, *output_layer, on_facts, on_match, keys
-        return gate_scores(GateScores(facts, question, memory, valid, *rest))
-
-    return score
+_OP = FusedOp("episodic_memory", EpisodicMemory, _build, shapes=_shapes, flops=_flops)
 
 
-def _updated(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor, question: Tensor) -> Tensor:
-    if call.update_weight_hh is None:
-        weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
-        return F.linear(torch.cat([memory, episode, question], 1), weight, bias).relu()
-    cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
-    return torch.gru_cell(episode, memory, *cell)
+def episodic_memory(
+    facts: Tensor,
+    question: Tensor,
+    mask: Tensor | None,
+    *,
+    variant: str,
+    passes: int,
+    gate_hidden: Linear,
+    gate_out: Linear,
+    episode: Weights,
+    update: Weights | Linear,
+    bilinear: Tensor | None = None,
+) -> Sequence[Tensor]:
+    """The memory after each pass [B,P,H], and the gates' logits [B,P,T].
 
-
-def _pass_by_pass(call: EpisodicMemory) -> list[Tensor]:
-    facts, gru = call.facts, (call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)
-    valid, original = kept(call.mask, facts, "EpisodicMemory: mask"), call.bilinear is not None
-    # Memories stay in the parameters' dtype, which may be wider than that of the facts.
-    memory = question = call.question.to(call.out_weight.dtype)
-    score, memories, logits = _scorer(call, question, valid), [], []
-    for index in range(call.passes):
-        scores = score(memory)
-        gate = scores.sigmoid() if original else masked_softmax(scores, valid, 1)
-        episode = gated_gru(facts, gate, *gru, mask=valid, mode="dmn" if original else "agru")
-        memory = _updated(call, index, memory, episode.to(question.dtype), question)
-        memories.append(memory)
-        logits.append(scores)
-    return [torch.stack(memories, 1).to(facts.dtype), torch.stack(logits, 1)]
+    `update` is a GRU cell for "dmn", and for "dmn+" the ReLU layers of all the passes, concatenated.
+    """
+    cell = update if isinstance(update, Weights) else (update.weight, None, update.bias, None)
+    return _OP(facts, question, mask, *gate_hidden, *gate_out, bilinear, *episode, *cell, passes, variant)

@@ -1,15 +1,15 @@
-"""`gated_gru`."""
+"""The attention-gated GRU of Dynamic Memory Networks and DIEN."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 
-from fastmc.backends.calls import GatedGRU
+from fastmc.backends.calls import GatedGRU, GatedMode
 from fastmc.ops.arguments import Arguments, check_choice
 from fastmc.ops.fused import FusedOp
 
-MODES = ("dmn", "agru", "augru")
+MODES = get_args(GatedMode)
 
 
 def _shapes(call: GatedGRU) -> list[tuple[int, ...]]:
@@ -17,11 +17,59 @@ def _shapes(call: GatedGRU) -> list[tuple[int, ...]]:
     return [(batch, size), (batch, steps, size)] if call.return_states else [(batch, size)]
 
 
-_OP = FusedOp("gated_gru", GatedGRU, _shapes)
+def _flops(call: GatedGRU) -> int:
+    return 2 * call.gate.numel() * (call.weight_ih.numel() + call.weight_hh.numel())
 
 
-def _without_update(x: Tensor, size: int) -> Tensor:
-    return torch.cat([x[:size], x[2 * size :]])
+def _without_update(x: Tensor) -> Tensor:
+    reset, _, new = x.chunk(3)
+    return torch.cat([reset, new])
+
+
+def _build(
+    input: Tensor,
+    gate: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None,
+    bias_hh: Tensor | None,
+    mask: Tensor | None,
+    h0: Tensor | None,
+    mode: GatedMode,
+    return_states: bool,
+) -> tuple[GatedGRU, Arguments]:
+    check = Arguments("gated_gru", "input", input)
+    check_choice("gated_gru", "mode", mode, MODES)
+    input, weight_hh = check.sequence("input", input, "[B,T,I]"), check.mixed("weight_hh", weight_hh)
+    batch, steps, width = input.shape
+    rows, size = weight_hh.shape if weight_hh.dim() == 2 else (0, 0)
+    if size == 0 or (rows != 3 * size and (mode != "agru" or rows != 2 * size)):
+        expected = "[3H,H] or [2H,H]" if mode == "agru" else "[3H,H]"
+        raise ValueError(f"gated_gru: weight_hh has shape {tuple(weight_hh.shape)}, but mode {mode!r} needs {expected}")
+    weight_ih = check.required("weight_ih", weight_ih, (rows, width), "a row for each row of weight_hh")
+    bias_ih = check.optional("bias_ih", bias_ih, (rows,), "an entry for each row of weight_hh")
+    bias_hh = check.optional("bias_hh", bias_hh, (rows,), "an entry for each row of weight_hh")
+    if mode == "agru" and rows == 3 * size:
+        weight_ih = check.convert("weight_ih", weight_ih, _without_update)
+        weight_hh = check.convert("weight_hh", weight_hh, _without_update)
+        bias_ih = None if bias_ih is None else check.convert("bias_ih", bias_ih, _without_update)
+        bias_hh = None if bias_hh is None else check.convert("bias_hh", bias_hh, _without_update)
+    call = GatedGRU(
+        input=input,
+        gate=check.required("gate", gate, (batch, steps), "one gate for each step"),
+        weight_ih=weight_ih,
+        weight_hh=weight_hh,
+        bias_ih=bias_ih,
+        bias_hh=bias_hh,
+        mask=check.padding("mask", mask, batch, steps),
+        h0=check.optional("h0", h0, (batch, size), "one state for each sample"),
+        mode=mode,
+        return_states=bool(return_states),
+    )
+    return call, check
+
+
+_OP = FusedOp("gated_gru", GatedGRU, _build, shapes=_shapes, flops=_flops)
 
 
 def gated_gru(
@@ -56,32 +104,5 @@ def gated_gru(
     Returns:
         The last state [B,H], or `(states [B,T,H], last)`.
     """
-    check = Arguments("gated_gru", "input", input)
-    check_choice("gated_gru", "mode", mode, MODES)
-    input, weight_hh = check.sequence("input", input, "[B,T,I]"), check.wide("weight_hh", weight_hh)
-    batch, steps, width = input.shape
-    rows, size = weight_hh.shape if weight_hh.dim() == 2 else (0, 0)
-    if size == 0 or (rows != 3 * size and (mode != "agru" or rows != 2 * size)):
-        expected = "[3H,H] or [2H,H]" if mode == "agru" else "[3H,H]"
-        raise ValueError(f"gated_gru: weight_hh has shape {tuple(weight_hh.shape)}, but mode {mode!r} needs {expected}")
-    weight_ih = check.required("weight_ih", weight_ih, (rows, width), "a row for each row of weight_hh")
-    bias_ih = check.optional("bias_ih", bias_ih, (rows,), "an entry for each row of weight_hh")
-    bias_hh = check.optional("bias_hh", bias_hh, (rows,), "an entry for each row of weight_hh")
-    if mode == "agru" and rows == 3 * size:
-        weight_ih, weight_hh = _without_update(weight_ih, size), _without_update(weight_hh, size)
-        bias_ih = None if bias_ih is None else _without_update(bias_ih, size)
-        bias_hh = None if bias_hh is None else _without_update(bias_hh, size)
-    call = GatedGRU(
-        input,
-        check.required("gate", gate, (batch, steps), "one gate for each step"),
-        weight_ih,
-        weight_hh,
-        bias_ih,
-        bias_hh,
-        check.padding("mask", mask, batch, steps),
-        check.optional("h0", h0, (batch, size), "one state for each sample"),
-        mode,
-        bool(return_states),
-    )
-    outputs = _OP(call, size)
+    outputs = _OP(input, gate, weight_ih, weight_hh, bias_ih, bias_hh, mask, h0, mode, return_states)
     return (outputs[1], outputs[0]) if return_states else outputs[0]

@@ -1,4 +1,4 @@
-"""`masked_attention`."""
+"""Scaled dot-product attention with padding masks."""
 
 import math
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmc.backends.calls import MaskedAttention
-from fastmc.ops.arguments import Arguments, check_choice, check_probability
+from fastmc.backends.calls import Causal, MaskedAttention
+from fastmc.ops.arguments import Arguments, as_number, check_choice, check_probability
 from fastmc.ops.fused import FusedOp
 
 ALIGNMENTS = ("top_left", "bottom_right")
@@ -19,7 +19,9 @@ def _shapes(call: MaskedAttention) -> list[tuple[int, ...]]:
     return [output, (batch, heads, rows, call.key.shape[2])] if call.need_weights else [output]
 
 
-_OP = FusedOp("masked_attention", MaskedAttention, _shapes, follow_layout=True)
+def _flops(call: MaskedAttention) -> int:
+    batch, heads, rows, width = call.query.shape
+    return 2 * batch * heads * rows * call.key.shape[2] * (width + call.value.shape[3])
 
 
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
@@ -39,7 +41,9 @@ def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) ->
         )
 
 
-def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+def _broadcast(
+    check: Arguments, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
+) -> tuple[Tensor, Tensor, Tensor]:
     """4-D operands with one batch size, and key and value heads that are equal and divide the query's."""
     batch, heads = query.shape[:2]
     for name, x in (("key", key), ("value", value)):
@@ -50,9 +54,28 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> t
             expected = f"a divisor of {heads}" if enable_gqa else f"{heads} or 1 unless enable_gqa is set"
             raise ValueError(f"masked_attention: {name} has {x.shape[1]} heads, but must have {expected}")
         batch, heads = x.shape[0] if batch == 1 else batch, x.shape[1] if heads == 1 else heads
-    if key.shape[1] != value.shape[1]:
-        key, value = (x.repeat_interleave(heads // x.shape[1], 1) if x.shape[1] != heads else x for x in (key, value))
-    return query.expand(batch, heads, -1, -1), key.expand(batch, -1, -1, -1), value.expand(batch, -1, -1, -1)
+    key_heads = key.shape[1] if key.shape[1] == value.shape[1] else heads
+    return (
+        _spread(check, "query", query, batch, heads),
+        _spread(check, "key", key, batch, key_heads),
+        _spread(check, "value", value, batch, key_heads),
+    )
+
+
+def _spread(check: Arguments, name: str, x: Tensor, batch: int, heads: int) -> Tensor:
+    """`x` with its samples and heads repeated to the given counts."""
+    if x.shape[1] not in (1, heads):
+        x = check.convert(name, x, lambda x: x.repeat_interleave(heads // x.shape[1], 1))
+    return x if x.shape[:2] == (batch, heads) else check.convert(name, x, lambda x: x.expand(batch, heads, -1, -1))
+
+
+def _with_heads(x: Tensor) -> Tensor:
+    return x.unsqueeze(1)
+
+
+def _without_heads(y: Tensor) -> Tensor:
+    """Never a view, nor a tensor that backward reads: SDPA's 3-D result may be changed in place."""
+    return y.squeeze(1).clone() if y.requires_grad or torch.compiler.is_compiling() else y.squeeze_(1)
 
 
 def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -66,11 +89,72 @@ def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor
     if mask.dtype not in (torch.bool, torch.float32):
         if not mask.is_floating_point():
             raise TypeError(f"masked_attention: attn_mask has dtype {mask.dtype}, but must be bool or floating")
-        mask = check.wide("attn_mask", mask)
+        mask = check.mixed("attn_mask", mask)
     trailing = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.dim() > len(shape) or any(have != 1 and have != need for have, need in trailing):
         raise check.wrong_shape("attn_mask", mask, f"one that broadcasts to {shape}", "an entry for each score")
-    return mask.expand(shape)
+    return mask if mask.shape == shape else check.convert("attn_mask", mask, lambda mask: mask.expand(shape))
+
+
+def _build(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+    key_mask: Tensor | None,
+    query_mask: Tensor | None,
+    align: Causal,
+    need_weights: bool,
+) -> tuple[MaskedAttention, Arguments]:
+    check = Arguments("masked_attention", "query", query)
+    check_choice("masked_attention", "align", align, ALIGNMENTS)
+    dropout_p = check_probability("masked_attention", "dropout_p", dropout_p)
+    if scale is not None:
+        scale = as_number("masked_attention", "scale", scale, "a number or None")
+    query, key, value = check.data("query", query), check.data("key", key), check.data("value", value)
+    _check_sizes(check, query, key, value)
+    one_head = query.dim() == 3
+    if one_head:
+        if enable_gqa and (key.shape[0] not in (1, query.shape[0]) or value.shape[0] not in (1, query.shape[0])):
+            raise ValueError("masked_attention: enable_gqa needs [B,heads,L,d] inputs: add a batch dimension")
+        query = check.convert("query", query, _with_heads)
+        key, value = check.convert("key", key, _with_heads), check.convert("value", value, _with_heads)
+    if key.shape[:2] != query.shape[:2] or value.shape[:2] != query.shape[:2]:
+        query, key, value = _broadcast(check, query, key, value, enable_gqa)
+    (batch, heads, rows, width), columns, device = query.shape, key.shape[2], check.device
+    if attn_mask is not None:
+        attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
+        attn_mask = check.convert("attn_mask", attn_mask, _with_heads) if one_head else attn_mask
+    call = MaskedAttention(
+        query=query,
+        key=key,
+        value=value,
+        attn_mask=attn_mask,
+        key_mask=check.padding("key_mask", key_mask, batch, columns),
+        query_mask=check.padding("query_mask", query_mask, batch, rows),
+        seed=check.convert("seed", None, lambda _: torch.randint(2**31, (2,), device=device)) if dropout_p else None,
+        dropout_p=dropout_p,
+        scale=1 / math.sqrt(width) if scale is None else scale,
+        causal=align if is_causal else "none",
+        need_weights=bool(need_weights),
+    )
+    return call, check
+
+
+_OP = FusedOp(
+    "masked_attention",
+    MaskedAttention,
+    _build,
+    shapes=_shapes,
+    flops=_flops,
+    follow_layout=True,
+    # With dropout, the reference would draw another mask than SDPA did.
+    needs_second_order=lambda call: not call.need_weights and call.dropout_p == 0,
+)
 
 
 def masked_attention(
@@ -107,41 +191,9 @@ def masked_attention(
     Returns:
         [B,heads,L,dv], or `(that, weights [B,heads,L,S])`; without `heads` for 3-D inputs.
     """
-    check = Arguments("masked_attention", "query", query)
-    check_choice("masked_attention", "align", align, ALIGNMENTS)
-    check_probability("masked_attention", "dropout_p", dropout_p)
-    if scale is not None and not isinstance(scale, (int, float, torch.SymFloat)):
-        raise TypeError(f"masked_attention: scale is a {type(scale).__name__}, but must be a number or None")
-    query, key, value = check.data("query", query), check.data("key", key), check.data("value", value)
-    _check_sizes(check, query, key, value)
-    one_head = query.dim() == 3
-    if one_head:
-        if enable_gqa and (key.shape[0] not in (1, query.shape[0]) or value.shape[0] not in (1, query.shape[0])):
-            raise ValueError("masked_attention: enable_gqa needs [B,heads,L,d] inputs: add a batch dimension")
-        query, key, value = query.unsqueeze(1), key.unsqueeze(1), value.unsqueeze(1)
-    batch, heads, rows, width = query.shape
-    key_batch, key_heads, columns, _ = key.shape
-    value_batch, value_heads, _, value_width = value.shape
-    if key_batch != batch or value_batch != batch or key_heads != heads or value_heads != heads:
-        query, key, value = _broadcast(query, key, value, enable_gqa)
-        batch, heads = query.shape[:2]
-    if attn_mask is not None:
-        attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
-        attn_mask = attn_mask.unsqueeze(1) if one_head else attn_mask
-    call = MaskedAttention(
-        query,
-        key,
-        value,
-        attn_mask,
-        check.padding("key_mask", key_mask, batch, columns),
-        check.padding("query_mask", query_mask, batch, rows),
-        torch.randint(2**31, (2,), device=check.device) if dropout_p > 0 else None,
-        float(dropout_p),
-        1 / math.sqrt(width) if scale is None else float(scale),
-        align if is_causal else "none",
-        bool(need_weights),
+    outputs = _OP(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, key_mask, query_mask, align, need_weights
     )
-    outputs = _OP(call, max(width, value_width))
-    if one_head:
-        outputs = [y.squeeze(1) for y in outputs]
+    if query.dim() == 3:
+        outputs = [_without_heads(y) for y in outputs]
     return (outputs[0], outputs[1]) if need_weights else outputs[0]

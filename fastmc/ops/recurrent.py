@@ -1,33 +1,79 @@
-"""`recurrent`, the op inside `nn.GRU` and `nn.LSTM`: one layer, in one direction or both."""
+"""One GRU or LSTM layer, in one direction or both."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from fastmc.backends.calls import Recurrent
+from fastmc.backends.calls import Cell, Recurrent
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.fused import FusedOp
 
-# weight_ih, weight_hh, bias_ih, bias_hh
-Weights = tuple[Tensor, Tensor, Tensor | None, Tensor | None]
+
+class Weights(NamedTuple):
+    """A recurrent cell's parameters, named as in `torch.nn.GRUCell`."""
+
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None = None
+    bias_hh: Tensor | None = None
 
 
 def _shapes(call: Recurrent) -> list[tuple[int, ...]]:
     (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
-    directions = 1 if call.reverse_weight_hh is None else 2
+    directions = 2 if call.bidirectional else 1
     return [(batch, steps, directions * size), *[(directions, batch, size)] * (2 if call.cell == "lstm" else 1)]
 
 
-_OP = FusedOp("recurrent", Recurrent, _shapes, follow_layout=True)
+def _flops(call: Recurrent) -> int:
+    batch, steps, _ = call.input.shape
+    return (4 if call.bidirectional else 2) * batch * steps * (call.weight_ih.numel() + call.weight_hh.numel())
 
 
-def _check_weights(check: Arguments, weights: Weights, rows: int, width: int, size: int) -> Weights:
-    return (
-        check.required("weight_ih", weights[0], (rows, width), "a column for each input feature"),
-        check.required("weight_hh", weights[1], (rows, size), "a block of rows for each gate"),
-        check.optional("bias_ih", weights[2], (rows,), "an entry for each row of weight_hh"),
-        check.optional("bias_hh", weights[3], (rows,), "an entry for each row of weight_hh"),
+def _build(
+    input: Tensor,
+    mask: Tensor | None,
+    h0: Tensor | None,
+    c0: Tensor | None,
+    cell: Cell,
+    bidirectional: bool,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None,
+    bias_hh: Tensor | None,
+    reverse_weight_ih: Tensor | None,
+    reverse_weight_hh: Tensor | None,
+    reverse_bias_ih: Tensor | None,
+    reverse_bias_hh: Tensor | None,
+) -> tuple[Recurrent, Arguments]:
+    check = Arguments(cell.upper(), "input", input)
+    input = check.sequence("input", input, "[B,T,I]")
+    (batch, steps, width), size = input.shape, weight_hh.shape[-1]
+    rows = (4 if cell == "lstm" else 3) * size
+    state = (2 if bidirectional else 1, batch, size), "one state for each direction and sample"
+    on_input = (rows, width), "a column for each input feature"
+    on_state = (rows, size), "a block of rows for each gate"
+    bias = (rows,), "an entry for each row of weight_hh"
+    call = Recurrent(
+        input=input,
+        mask=check.padding("mask", mask, batch, steps),
+        h0=check.optional("h0", h0, *state),
+        c0=check.optional("c0", c0, *state),
+        weight_ih=check.required("weight_ih", weight_ih, *on_input),
+        weight_hh=check.required("weight_hh", weight_hh, *on_state),
+        bias_ih=check.optional("bias_ih", bias_ih, *bias),
+        bias_hh=check.optional("bias_hh", bias_hh, *bias),
+        reverse_weight_ih=check.optional("reverse_weight_ih", reverse_weight_ih, *on_input),
+        reverse_weight_hh=check.optional("reverse_weight_hh", reverse_weight_hh, *on_state),
+        reverse_bias_ih=check.optional("reverse_bias_ih", reverse_bias_ih, *bias),
+        reverse_bias_hh=check.optional("reverse_bias_hh", reverse_bias_hh, *bias),
+        cell=cell,
+        bidirectional=bidirectional,
     )
+    return call, check
+
+
+_OP = FusedOp("recurrent", Recurrent, _build, shapes=_shapes, flops=_flops, follow_layout=True)
 
 
 def recurrent(
@@ -42,19 +88,6 @@ def recurrent(
 
     `cell` is "gru" or "lstm", and `input` is [B,T,I]. The states are time-major in memory if it is.
     """
-    check = Arguments(cell.upper(), "input", input)
-    input = check.sequence("input", input, "[B,T,I]")
-    (batch, steps, width), size = input.shape, directions[0][1].shape[1]
-    rows, state = (4 if cell == "lstm" else 3) * size, (len(directions), batch, size)
-    onward = _check_weights(check, directions[0], rows, width, size)
-    back = _check_weights(check, directions[1], rows, width, size) if len(directions) == 2 else (None, None, None, None)
-    fields = (
-        input,
-        check.padding("mask", mask, batch, steps),
-        check.optional("h0", h0, state, "one state for each direction and sample"),
-        check.optional("c0", c0, state, "one state for each direction and sample"),
-        *onward,
-        *back,
-        cell,
-    )
-    return _OP(Recurrent._make(fields), size)
+    bidirectional = len(directions) == 2
+    reverse = directions[1] if bidirectional else (None, None, None, None)
+    return _OP(input, mask, h0, c0, cell, bidirectional, *directions[0], *reverse)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from fastmc import private
 from fastmc.recipes import checkpoint
 from fastmc.recipes.batches import Encoded, collate, shuffled
 from fastmc.recipes.checkpoint import Checkpoint, Progress
@@ -77,7 +78,7 @@ class Learner:
         self.optimizer.step()
         if self.average:
             with torch.no_grad():  # early on, a short memory forgets the random start
-                torch._foreach_lerp_(self.average, parameters, 1 - min(settings.averaging, (1 + step) / (10 + step)))
+                private.lerp_each(self.average, parameters, 1 - min(settings.averaging, (1 + step) / (10 + step)))
         return loss
 
     @contextmanager

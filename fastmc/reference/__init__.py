@@ -1,6 +1,6 @@
-"""Every op in plain PyTorch: the oracle for the kernels, and the fallback where there are none.
+"""Every op in plain PyTorch: the oracle for the kernels, and the route for second derivatives and `torch.func`.
 
-Each function takes the fields of its call in `fastmc.backends.calls`, in order, with all floating
+Each function takes the fields of its call in `fastmc.backends.calls`, by name, with all floating
 tensors in one dtype, and returns the op's list of outputs.
 """
 

@@ -14,7 +14,8 @@ def _features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor 
     pairs = [facts * question, facts * memory, (facts - question).abs(), (facts - memory).abs()]
     if bilinear is None:
         return torch.cat(pairs, 2)
-    matches = [(facts @ bilinear * x).sum(2, keepdim=True) for x in (question, memory)]
+    mapped = facts @ bilinear
+    matches = [(mapped * x).sum(2, keepdim=True) for x in (question, memory)]
     return torch.cat([facts, memory, question, *pairs, *matches], 2)
 
 
@@ -36,6 +37,7 @@ def episodic_memory(
     update_bias_ih: Tensor,
     update_bias_hh: Tensor | None,
     passes: int,
+    variant: str,
 ) -> list[Tensor]:
     valid = kept(mask, facts, "EpisodicMemory: mask")
     facts, gru = torch.where(valid.unsqueeze(2), facts, 0), (weight_ih, weight_hh, bias_ih, bias_hh)
@@ -43,12 +45,13 @@ def episodic_memory(
     for index in range(passes):
         hidden = F.linear(_features(facts, question, memory, bilinear), gate_weight, gate_bias).tanh()
         scores = torch.where(valid, F.linear(hidden, out_weight, out_bias).squeeze(2), PADDING_SCORE)
-        if update_weight_hh is None:
+        if variant == "dmn+":
             [episode] = gated_gru(facts, masked_softmax(scores, valid, 1), *gru, valid, None, "agru", False)
             layer = update_weight_ih.chunk(passes)[index], update_bias_ih.chunk(passes)[index]
             memory = F.linear(torch.cat([memory, episode, question], 1), *layer).relu()
         else:
             [episode] = gated_gru(facts, scores.sigmoid(), *gru, valid, None, "dmn", False)
+            assert update_weight_hh is not None
             cell = update_weight_ih, update_weight_hh, update_bias_ih, update_bias_hh
             step = episode.unsqueeze(1)  # one step with its gate open is a GRU cell
             [memory] = gated_gru(step, torch.ones_like(step[..., 0]), *cell, None, memory, "dmn", False)

@@ -4,12 +4,7 @@ import torch
 from torch import Tensor
 
 from fastmc.reference.dropout import dropout
-from fastmc.reference.masks import kept, masked_softmax
-
-
-def _end(valid: Tensor) -> Tensor:
-    """One past the last kept position, as [B,1,1,1]."""
-    return (valid.flip(1).cumsum(1) > 0).sum(1)[:, None, None, None]
+from fastmc.reference.masks import causal_mask, kept, masked_softmax
 
 
 def masked_attention(
@@ -34,10 +29,7 @@ def masked_attention(
 
     scores, allowed = query @ key.mT * scale, rows & columns
     if causal != "none":
-        last_key = torch.arange(query.shape[2], device=query.device).unsqueeze(1)
-        if causal == "bottom_right":
-            last_key = last_key + _end(in_key) - _end(in_query)
-        allowed = allowed & (torch.arange(key.shape[2], device=query.device) <= last_key)
+        allowed = allowed & causal_mask(causal, query, key, in_query, in_key)
     if attn_mask is not None and attn_mask.is_floating_point():
         scores, allowed = scores + attn_mask, allowed & (attn_mask != -torch.inf)
     elif attn_mask is not None:

@@ -1,4 +1,4 @@
-"""Padding masks as booleans, and the softmax that respects them."""
+"""Masks as booleans, and the softmax that respects them."""
 
 from typing import Any
 
@@ -36,6 +36,30 @@ def kept(mask: Tensor | None, sequence: Tensor, name: str, dim: int = 1) -> Tens
     if mask.is_cpu:
         mask = torch.ops.fastmc.checked_lengths(mask, length, name)
     return torch.arange(length, device=sequence.device) < mask.unsqueeze(1)
+
+
+def _end(keep: Tensor | None, length: int) -> Tensor | int:
+    """One past each sample's last kept position, as [B,1,1,1]."""
+    return length if keep is None else (keep.flip(1).cumsum(1) > 0).sum(1)[:, None, None, None]
+
+
+def causal_mask(
+    align: str, query: Tensor, key: Tensor, kept_queries: Tensor | None, kept_keys: Tensor | None
+) -> Tensor:
+    """Bool [B or 1,1,L,S]: the keys [B,heads,S,d] that are not in the future of each query [B,heads,L,d]."""
+    rows, columns = query.shape[2], key.shape[2]
+    last_key = torch.arange(rows, device=query.device)[None, None, :, None]
+    if align == "bottom_right":
+        last_key = last_key + _end(kept_keys, columns) - _end(kept_queries, rows)
+    return torch.arange(columns, device=query.device) <= last_key
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """A view of `mask` with a size of 1 along each dimension that only repeats its entries."""
+    for dim, stride in enumerate(mask.stride()):
+        if stride == 0 and mask.shape[dim] > 1:
+            mask = mask.narrow(dim, 0, 1)
+    return mask
 
 
 def masked_softmax(scores: Tensor, allowed: Tensor, dim: int) -> Tensor:

@@ -37,13 +37,16 @@ def recurrent(
     reverse_bias_ih: Tensor | None,
     reverse_bias_hh: Tensor | None,
     cell: str,
+    bidirectional: bool,
 ) -> list[Tensor]:
     valid = kept(mask, input, f"{cell.upper()}: mask")
     input = torch.where(valid.unsqueeze(2), input, 0)
     zeros = input.new_zeros((input.shape[0], weight_hh.shape[1]))
     step, initial = (_lstm_step, [h0, c0]) if cell == "lstm" else (_gru_step, [h0])
     directions = [(weight_ih, weight_hh, bias_ih, bias_hh)]
-    if reverse_weight_ih is not None and reverse_weight_hh is not None:
+    if bidirectional:
+        assert reverse_weight_ih is not None
+        assert reverse_weight_hh is not None
         directions.append((reverse_weight_ih, reverse_weight_hh, reverse_bias_ih, reverse_bias_hh))
 
     histories, finals = [], []

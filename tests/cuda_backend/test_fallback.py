@@ -29,7 +29,7 @@ def cpu_tensors_count_as_cuda():
 
 def assert_falls_back(reason, width=12):
     call = example("masked_attention", width=width)
-    with fastmc.use_backend("reference"):
+    with fastmc.use_backend("torch"):
         expected = evaluate(*call)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

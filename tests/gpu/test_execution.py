@@ -4,7 +4,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-import fastmc
 from fastmc import backends
 from tests.ops.checking import assert_same_bits, evaluate, on
 from tests.ops.examples import example
@@ -28,7 +27,7 @@ def train(function, args, options):
 def test_default_backend_is_the_gpus_own(card, op):
     function, args, options = call_on(card, op)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends._request, "name", "")
+        patch.setattr(backends.request, "name", "")
         train(function, args, options)
     assert card.launches[op, "backward"] == 1
 
@@ -80,8 +79,6 @@ def test_never_waits_for_the_card(card, op, form):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def test_autocast(card, op, dtype):
     function, args, options = call_on(card, op)
-    if op == "gate_scores":  # its module does the casting
-        function, args = fastmc.nn.EpisodicMemory(64, 1, device="cuda"), args[:2]
     args = [x.to(dtype).float() for x in args]  # so that the cast changes no comparison
     with torch.autocast("cuda", dtype):
         outputs, grads = evaluate(function, args, options)

@@ -20,7 +20,8 @@ attention = pytest.mark.parametrize("op", ["masked_attention"])
         *(("bi_attention", (16, 400, short, 200), {"mode": "max"}) for short in (30, 50, 150)),
         *(("bi_attention", (300, 200, short, 128), {"mode": "coattention"}) for short in (30, 50, 150)),
         *(("gated_gru", (40, 70, 0, size), {"return_states": True}) for size in (36, 80, 128, 200, 1024)),
-        ("gate_scores", (128, 70, 0, 80), {}),
+        *(("episodic_memory", (batch, 70, 0, size), {}) for batch, size in ((128, 80), (9, 200))),
+        *(("recurrent", (40, 70, 0, size), {}) for size in (36, 100, 128, 300)),
     ],
     ids=str,
 )

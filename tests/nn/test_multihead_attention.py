@@ -61,11 +61,14 @@ def test_shared_and_unbatched_inputs_match_torch(target, batch_first):
 
 
 @pytest.mark.parametrize("extra", [False, True])
-def test_causal_hint_is_read_as_torch_reads_it(extra):
+def test_mask_beside_the_causal_hint_is_always_obeyed(extra):
     ours, theirs = pair(add_zero_attn=extra)
-    x = torch.randn(5, 3, 8)
-    for padding, need_weights, mask in product((None, PADDING), (False, True), (LATER, LATER.triu(3))):
-        assert_same_results(ours, theirs, x, x, x, padding, need_weights, mask, is_causal=True)
+    x, band = torch.randn(5, 3, 8), LATER | LATER.T.tril(-4)
+    for padding, need_weights, mask in product(
+        (None, PADDING), (False, True), (LATER, LATER.triu(3), band, additive(LATER))
+    ):
+        args = x, x, x, padding, need_weights, mask
+        assert_close(results(ours, *args, is_causal=True), results(theirs, *args))
     assert_close(ours(x, x, x, PADDING, is_causal=True), theirs(x, x, x, PADDING, attn_mask=LATER))
 
 

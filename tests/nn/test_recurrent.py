@@ -99,13 +99,13 @@ def test_unbatched_mask_is_flags_or_one_length():
     [
         ("LSTM", {"proj_size": 3}),
         ("GRU", {}),
+        ("LSTM", {}),
         pytest.param("GRU", {"device": "cuda"}, marks=needs_gpu),
         pytest.param("LSTM", {"device": "cuda"}, marks=needs_gpu),
     ],
 )
 def test_handover_to_torch_gives_the_same_results(launches, monkeypatch, kind, options):
-    if not options:
-        monkeypatch.setattr(fastmc.nn.GRU, "_fuses", lambda *_: False)  # the GPU's route, on a CPU
+    monkeypatch.setattr(fastmc.backends.request, "name", "torch")
     ours, theirs = pair(kind, batch_first=True, dtype=torch.float64, **DEEP, **options)
     x, hx = torch.randn(4, 6, 5).to(ours.weight_hh_l0), state_for(ours, 4)
     assert_same_results(ours, theirs, x, hx)
@@ -116,6 +116,19 @@ def test_handover_to_torch_gives_the_same_results(launches, monkeypatch, kind, o
         spoiled = x.masked_fill(~flags[..., None], torch.nan)
         assert_close(results(ours, spoiled, hx, mask=mask), results(theirs, spoiled, hx, flags, call=sample_by_sample))
     assert not launches
+
+
+@each_kind
+def test_torch_takes_a_masked_time_major_batch_in_one_gather_and_one_scatter(kind):
+    module, x, mask = pair(kind, **DEEP)[0], torch.randn(6, 4, 5), holes(4, 6)
+    expected = results(module, x, mask=mask)
+    with fastmc.use_backend("torch"):
+        assert_close(results(module, x, mask=mask), expected)
+        with torch.profiler.profile() as profile:
+            module(x, mask=mask)
+    names = [event.name for event in profile.events()]
+    assert (names.count("aten::index_select"), names.count("aten::index_copy_")) == (1, 1)
+    assert names.count(f"aten::{kind.lower()}") == 1
 
 
 @pytest.mark.parametrize("proj_size", [0, 3])

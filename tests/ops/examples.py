@@ -6,11 +6,8 @@ import torch
 from torch import randn
 
 import fastmc
-from fastmc.backends.calls import EpisodicMemory, GateScores
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.episodic_memory import episodic_memory
-from fastmc.ops.gate_scores import gate_scores
-from fastmc.ops.recurrent import recurrent
+from fastmc.ops.episodic_memory import Linear, episodic_memory
+from fastmc.ops.recurrent import Weights, recurrent
 from tests.ops.checking import holes
 
 
@@ -29,13 +26,6 @@ def flow_operands(batch, long, short, width):
     return [randn(batch, long, width), randn(batch, short, width), randn(3 * width) * width**-0.5]
 
 
-def score_gates(facts, question, memory, *weights, mask=None):
-    """The scores with 0 for the padding's -1e4, which would widen the error bound."""
-    mask = Arguments("gate_scores", "facts", facts).padding("mask", mask, *facts.shape[:2])
-    scores = gate_scores(GateScores(facts, question, memory, mask, *weights, *[None] * (7 - len(weights))))
-    return scores.masked_fill(scores < -9000, 0)
-
-
 def memory_weights(size, variant="dmn", passes=2):
     features = 7 * size + 2 if variant == "dmn" else 4 * size
     gate = [randn(size, features) * features**-0.5, randn(size), randn(1, size) * size**-0.5, randn(1)]
@@ -47,11 +37,17 @@ def memory_weights(size, variant="dmn", passes=2):
 
 def remember(facts, question, *weights, mask=None, passes=2):
     """The memories, and the logits with 0 for the padding's -1e4."""
-    check = Arguments("episodic_memory", "facts", facts)
+    layers = {"gate_hidden": Linear(*weights[:2]), "gate_out": Linear(*weights[2:4])}
     if len(weights) == 10:
-        weights = *weights[:4], None, *weights[4:9], None, weights[9], None
-    mask = check.padding("mask", mask, *facts.shape[:2])
-    memories, logits = episodic_memory(EpisodicMemory(check.data("facts", facts), question, mask, *weights, passes))
+        layers |= {"variant": "dmn+", "episode": Weights(*weights[4:8]), "update": Linear(*weights[8:])}
+    else:
+        layers |= {
+            "variant": "dmn",
+            "bilinear": weights[4],
+            "episode": Weights(*weights[5:9]),
+            "update": Weights(*weights[9:]),
+        }
+    memories, logits = episodic_memory(facts, question, mask, passes=passes, **layers)
     return memories, logits.masked_fill(logits < -9000, 0)
 
 
@@ -76,12 +72,6 @@ def example(op, batch=3, long=7, short=5, width=12):
     if op == "episodic_memory":
         args = [randn(batch, long, width), randn(batch, width), *memory_weights(width)]
         return Example(remember, args, {"mask": holes(batch, long)})
-    if op == "gate_scores":
-        small = (7 * width) ** -0.5
-        args = [randn(batch, long, width), randn(batch, width), randn(batch, width), randn(width, 4 * width) * small]
-        args += [randn(batch, width), randn(width) * width**-0.5, randn(1)]
-        args += [randn(width, width) * small, randn(width, 2) * small, randn(batch, 2, width) * width**-0.5]
-        return Example(score_gates, args, {"mask": holes(batch, long)})
     assert op == "masked_attention"
     args = [randn(batch, 2, length, width) for length in (long, short, short)]
     return Example(fastmc.masked_attention, args, {"key_mask": holes(batch, short)})
@@ -93,6 +83,5 @@ OPS = [
     "gated_gru",
     "recurrent",
     "episodic_memory",
-    "gate_scores",
     "masked_attention",
 ]

@@ -5,6 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fastmc
+from fastmc import backends
 from tests.ops.checking import agrees, assert_same_bits, each_dtype, evaluate, lengths, on, upstream
 from tests.ops.examples import OPS, example
 
@@ -127,6 +128,35 @@ def test_same_call_gives_same_bits(target, op):
 
 
 @each_op
+def test_repeated_calls_read_their_own_tensors(target, op):
+    """A signature's first call is checked, its second recorded, and its later ones replayed."""
+    calls = [on(target, *example(op, long=3, short=3)) for _ in range(3)]
+    function, args, options = calls[0]
+    aliased = [args[0] if x.shape == args[0].shape else x for x in args]
+    for _ in range(2):
+        evaluate(function, aliased, options)
+        function(*aliased, **options)
+    repeated = [(evaluate(*call), function(*call[1], **call[2])) for call in calls[1:]]
+    for call, got in zip(calls[1:], repeated, strict=True):
+        backends.forget_choices()
+        assert_same_bits(got, (evaluate(*call), function(*call[1], **call[2])))
+
+
+@each_masked_op
+@pytest.mark.parametrize("form", ["flags", "lengths"])
+def test_masks_may_come_from_inference_mode_and_be_reused(target, op, form):
+    function, args, masks = on(target, *example(op, long=3, short=2))
+    masks = masks if form == "flags" else {name: mask.sum(1) for name, mask in masks.items()}
+    _, expected = evaluate(function, args, masks)
+    with torch.inference_mode():
+        masks = tree_map(torch.clone, masks)
+    outputs = tree_leaves(function(*[x.requires_grad_() for x in args], **masks))
+    with torch.inference_mode():
+        tree_map(torch.Tensor.zero_, masks)
+    assert_same_bits(list(torch.autograd.grad(outputs, args, [upstream(y) for y in outputs])), expected)
+
+
+@each_op
 def test_each_input_alone_can_need_a_gradient(target, op):
     function, args, options = on(target, *example(op, long=3))
     _, expected = evaluate(function, args, options)
@@ -182,7 +212,7 @@ def test_inference_mode(target, op):
         assert_same_bits(function(*[x.clone() for x in args], **options), expected)
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op != "gate_scores"])  # its module does the casting
+@each_op
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
 def test_autocast_gives_the_regions_dtype(target, op, dtype):
     function, args, options = on(target, *example(op))

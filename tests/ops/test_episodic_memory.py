@@ -1,4 +1,4 @@
-"""The episodic memory: as one op, and as `nn.EpisodicMemory` on either of its routes."""
+"""The episodic memory: as one op, and as `nn.EpisodicMemory`."""
 
 import pytest
 import torch
@@ -8,7 +8,6 @@ from tests.ops.checking import agrees, each_dtype, holes, on
 from tests.ops.examples import memory_weights, remember
 
 pytestmark = pytest.mark.op("episodic_memory")
-each_route = pytest.mark.parametrize("op", ["episodic_memory", "gate_scores"])
 each_variant = pytest.mark.parametrize("variant", ["dmn", "dmn+"])
 
 
@@ -40,9 +39,8 @@ def test_either_output_alone_can_have_a_gradient(target, variant, output):
     agrees(target, lambda *args: remember(*args)[output], *args)
 
 
-@each_route
 @each_variant
-def test_nan_in_a_fact_reaches_its_own_memory_alone(target, op, variant):
+def test_nan_in_a_fact_reaches_its_own_memory_alone(target, variant):
     facts, question = on(target, torch.randn(3, 4, 16), torch.randn(3, 16))
     facts[1, 2, 5] = torch.nan
     memory, _ = EpisodicMemory(16, 2, variant, device=target.device)(facts, question)
@@ -50,19 +48,17 @@ def test_nan_in_a_fact_reaches_its_own_memory_alone(target, op, variant):
 
 
 @pytest.mark.once
-@each_route
 @each_variant
-def test_module_compiles_whole(target, op, variant):
+def test_module_compiles_whole(target, variant):
     module = EpisodicMemory(8, 2, variant, device=target.device)
     args = on(target, torch.randn(3, 4, 8), torch.randn(3, 8), torch.tensor([4, 0, 2]))
     torch.compiler.reset()
     got = torch.compile(module, fullgraph=True, backend="aot_eager")(*args)
-    assert target.launches[op, "forward"], "the compiled call fell back to the reference"
+    assert target.launches["episodic_memory", "forward"], "the compiled call fell back to the reference"
     torch.testing.assert_close(got, module(*args))
 
 
-@each_route
-def test_parametrized_layer_is_read_through_its_parametrization(target, op):
+def test_parametrized_layer_is_read_through_its_parametrization(target):
     module = EpisodicMemory(8, 2, device=target.device)
     args = on(target, torch.randn(3, 4, 8), torch.randn(3, 8))
     expected = module(*args)
@@ -73,9 +69,8 @@ def test_parametrized_layer_is_read_through_its_parametrization(target, op):
     assert all(parameter.grad.any() for parameter in module.gate_hidden.parameters())
 
 
-@each_route
 @each_variant
-def test_module(target, op, variant):
+def test_module(target, variant):
     module = EpisodicMemory(20, 2, variant)
 
     def run(parameters, facts, question, mask):
@@ -86,12 +81,11 @@ def test_module(target, op, variant):
 
     agrees(target, run, dict(module.named_parameters()), torch.randn(4, 6, 20), torch.randn(4, 20), holes(4, 6))
     launches = {name: count for (name, way), count in target.launches.items() if way == "backward"}
-    assert launches == ({op: 1} if op == "episodic_memory" else {op: 2, "gated_gru": 2})
+    assert launches == {"episodic_memory": 1}
 
 
-@each_route
 @each_variant
-def test_first_pass_scores_equal_the_layers_on_the_concatenated_features(target, op, variant):
+def test_first_pass_scores_equal_the_layers_on_the_concatenated_features(target, variant):
     module = EpisodicMemory(10, 1, variant, device=target.device)
     facts, question, mask = on(target, torch.randn(3, 5, 10), torch.randn(3, 10), holes(3, 5))
     asked = question[:, None].expand_as(facts)
@@ -102,14 +96,13 @@ def test_first_pass_scores_equal_the_layers_on_the_concatenated_features(target,
     torch.testing.assert_close(module(facts, question, mask)[1][:, 0], expected)
 
 
-@each_route
 @each_variant
-def test_module_under_autocast(target, op, variant):
+def test_module_under_autocast(target, variant):
     module = EpisodicMemory(16, 2, variant, device=target.device)
     facts, question = on(target, torch.randn(3, 4, 16), torch.randn(3, 16))
     with torch.autocast(target.device, torch.bfloat16):
         got = module(facts, question)
-    assert target.launches[op, "forward"], "the call under autocast fell back to the reference"
+    assert target.launches["episodic_memory", "forward"], "the call under autocast fell back to the reference"
     assert [y.dtype for y in got] == [torch.bfloat16] * 2
     torch.testing.assert_close(got, module(facts, question), check_dtype=False, rtol=0, atol=0.05)
     got[0].sum().backward()

@@ -10,7 +10,7 @@ import torch
 
 import fastmc
 from tests.ops.checking import DTYPES, agrees
-from tests.ops.examples import OPS, cell_weights, example, memory_weights, remember, run_layer, score_gates
+from tests.ops.examples import OPS, cell_weights, example, memory_weights, remember, run_layer
 
 hypothesis = pytest.importorskip("hypothesis")
 st = hypothesis.strategies
@@ -122,13 +122,6 @@ def episodic_memory(d):
     weights = map(d.wide, memory_weights(size, d.one_of("dmn", "dmn+"), passes))
     args = [d.data(batch, steps, size), d.data(batch, size), *weights]
     return remember, args, {"mask": d.mask(batch, steps), "passes": passes}
-
-
-def gate_scores(d):
-    _, (facts, *rest), _ = example("gate_scores", d.batch(), d.length(), 0, d.width())
-    # All in one dtype: narrowing the question alone could flip the sign of its distance from a fact.
-    probes = [d.laid_out(x) for x in (facts, *rest[:2])]
-    return score_gates, [*probes, *map(d.wide, rest[2 : d.one_of(6, 9)])], {"mask": d.mask(*facts.shape[:2])}
 
 
 def masked_attention(d):

@@ -26,11 +26,11 @@ def test_opcheck(target, op, dtype):
     function, args, options = on(target, *example(op, long=3, short=2), dtype=dtype)
     # opcheck sees wrong strides only with transposed inputs.
     args[0] = args[0].transpose(-2, -3).contiguous().transpose(-2, -3)
-    with mock.patch.object(FusedOp, "__call__", autospec=True, side_effect=FusedOp.__call__) as spy:
+    with mock.patch.object(FusedOp, "runner", autospec=True, side_effect=FusedOp.runner) as spy:
         function(*args, **options)
-    fused, call, _ = spy.call_args.args
-    call = [x.detach().requires_grad_() if is_float(x) else x for x in call]
-    torch.library.opcheck(fused.forward_op, (*call, target.backend, True))
+    fused, call, *_ = spy.call_args.args
+    call = call._make(x.detach().requires_grad_() if is_float(x) else x for x in call)
+    torch.library.opcheck(fused.registered.forward_op, tuple(fused.registered.arguments(call, target.backend, True)))
     assert target.launches[op, "backward"]
 
 

@@ -35,6 +35,7 @@ class Target:
     def active(self):
         """Force the backend, count its launches, and fill every fresh tensor with NaN."""
         self.launches.clear()
+        backends.forget_choices()
         with ExitStack() as stack:
             stack.enter_context(self.prepare())
             stack.enter_context(fastmc.use_backend(self.backend))

@@ -19,21 +19,21 @@ class Backward {
         scores_(new_matrix(sample.columns, sample.rows.count, scratch)) {}
 
   // From the outputs to the weights, the query's values and the summary, for one block of rows.
-  void through_outputs(int64_t first, const Tensors& grad_outputs) {
+  void through_outputs(int64_t first, const BiAttentionOutputs& grad_outputs) {
     const BiAttentionSample& sample = sample_;
     const bool concat = sample.plan.call.concat;
     const Positions rows = sample.rows.slice(first, sample.kBlockRows);
     Scratch scratch;
     const Matrix c2q_grad = new_matrix(rows.count, width_, scratch), q2c_grad = new_matrix(rows.count, width_, scratch);
     if (concat) {
-      split_concatenation(first, rows, {grad_outputs.at[0], sample.index}, c2q_grad, q2c_grad);
+      split_concatenation(first, rows, {grad_outputs.concatenated, sample.index}, c2q_grad, q2c_grad);
     } else {
-      read({grad_outputs.at[0], sample.index}, rows, width_, c2q_grad);
-      read({grad_outputs.at[1], sample.index}, rows, width_, q2c_grad);
+      read({grad_outputs.c2q, sample.index}, rows, width_, c2q_grad);
+      read({grad_outputs.q2c, sample.index}, rows, width_, q2c_grad);
       read(Plane(), rows, width_, context_.from_row(first));
     }
 
-    const Plane returned_weights_grad(grad_outputs.at[concat ? 1 : 2], sample.index);
+    const Plane returned_weights_grad(grad_outputs.weights, sample.index);
     const Matrix direct =
         returned_weights_grad ? read_strip(returned_weights_grad, rows, sample.query_order.kept(), scratch) : Matrix{};
     const Matrix weights = sample.weights.from_column(first), weights_grad = scores_.from_column(first);
@@ -140,14 +140,16 @@ class Backward {
 }  // namespace
 
 template <>
-void backward(const BiAttention& call, const Tensors&, const Tensors& grad_outputs, const BiAttention& grads) {
+void backward(const BiAttention& call, const Tensors&, const Tensors& grad_list, const BiAttention& grads) {
+  const BiAttentionOutputs grad_outputs(call, grad_list);
+  const View& first_read = call.concat ? grad_outputs.concatenated : grad_outputs.c2q;
   Scratch shared;
   BiAttentionPlan plan(call, shared);
   plan.weight.start_gradient(plan.batch, shared);
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
     const Positions rows = plan.rows(b);
     Lookahead ahead;
-    ahead.add({grad_outputs.at[0], b}, rows, grad_outputs.at[0].size[2]);
+    ahead.add({first_read, b}, rows, first_read.size[2]);
     ahead.add({grads.context, b}, rows, plan.width);
     if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
     const BiAttentionSample sample(plan, b, scratch);

@@ -1,3 +1,5 @@
+#include <initializer_list>
+
 #include "cpu/kernels/bi_attention.h"
 #include "cpu/kernels/entries.h"
 
@@ -27,12 +29,11 @@ FASTMC_INLINE void concatenate(const float* context, const float* c2q, const flo
   put(row + 3 * width, [=](int64_t i, auto... count) { return load(context + i, count...) * load(q2c + i, count...); });
 }
 
-void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scratch& scratch) {
+void write_sample(const BiAttentionSample& sample, const BiAttentionOutputs& outputs, Scratch& scratch) {
   const BiAttention& call = sample.plan.call;
   const int64_t width = sample.width;
-  const bool streaming = should_stream(outputs.at[0]);
-  const Plane output(outputs.at[0], sample.index);
-  const View& weights = outputs.at[call.concat ? 1 : 2];
+  const bool streaming = call.concat && should_stream(outputs.concatenated);
+  const Plane output(outputs.concatenated, sample.index);
   const Matrix c2q = new_matrix(sample.kBlockRows, width, scratch);
   Matrix q2c = new_matrix(sample.kBlockRows, width, scratch);
   float* row = scratch.take<float>(4 * width + kLanes);
@@ -40,11 +41,11 @@ void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scrat
   for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows) {
     const Positions rows = sample.rows.slice(first, sample.kBlockRows);
     sample.attend(first, rows.count, c2q, q2c);
-    write_strip({weights, sample.index}, rows, sample.query_order.kept(), sample.plan.query_length,
+    write_strip({outputs.weights, sample.index}, rows, sample.query_order.kept(), sample.plan.query_length,
                 sample.weights.from_column(first));
     if (!call.concat) {
-      write(output, rows, width, c2q);
-      write({outputs.at[1], sample.index}, rows, width, q2c);
+      write({outputs.c2q, sample.index}, rows, width, c2q);
+      write({outputs.q2c, sample.index}, rows, width, q2c);
       continue;
     }
     for (int64_t r = 0; r < rows.count; ++r) {
@@ -59,13 +60,16 @@ void write_sample(const BiAttentionSample& sample, const Tensors& outputs, Scrat
     }
   }
   if (streaming) end_streaming();
-  for (const View& tensor : outputs.at) sample.zero_skipped(tensor, tensor.size[2]);
+  for (const View* tensor : {&outputs.concatenated, &outputs.c2q, &outputs.q2c, &outputs.weights}) {
+    sample.zero_skipped(*tensor, tensor->size[2]);
+  }
 }
 
 }  // namespace
 
 template <>
-void forward(const BiAttention& call, const Tensors& outputs, const Tensors&) {
+void forward(const BiAttention& call, const Tensors& output_list, const Tensors&) {
+  const BiAttentionOutputs outputs(call, output_list);
   Scratch shared;
   const BiAttentionPlan plan(call, shared);
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {

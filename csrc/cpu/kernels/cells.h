@@ -10,6 +10,7 @@
 
 #include "common/calls.h"
 #include "cpu/kernels/maths.h"
+#include "cpu/records.h"
 
 namespace fastmc::FASTMC_ISA {
 
@@ -32,6 +33,7 @@ struct GruCell {
   static constexpr bool kHasUpdate = kCell != Cell::kAgru, kAddsProjections = false;
   static constexpr int kBlocks = kHasUpdate ? 3 : 2;
   enum Slot { kOld, kCandidate, kStateTerm, kSigmoids, kSlots = kSigmoids + kBlocks - 1 };
+  static_assert(kSlots == record_slots(kCell));
 
   static FASTMC_INLINE Vec share(const Step& s, int64_t i) {
     if constexpr (!kHasUpdate) return splat(1);
@@ -90,6 +92,7 @@ struct LstmCell {
   static constexpr bool kAddsProjections = true;
   static constexpr int kBlocks = 4;
   enum Slot { kOld, kOldMemory, kCandidate, kOutputGate, kSigmoids, kSlots = kSigmoids + 2 };
+  static_assert(kSlots == record_slots(Cell::kLstm));
 
   static FASTMC_INLINE void open_gates(const Step& s) {
     const float* sums = s.from_state;

@@ -16,7 +16,7 @@ View narrow(View view, int dim, int64_t first, int64_t count) {
 
 EpisodesPlan::EpisodesPlan(const EpisodicMemory& call, Scratch& scratch)
     : call(call),
-      original(call.bilinear.present()),
+      original(call.variant == MemoryVariant::kDmn),
       inputs(call),
       scan(inputs, View(), false, scratch),
       size(scan.size),
@@ -44,7 +44,7 @@ EpisodesPlan::Weights EpisodesPlan::weights(const EpisodicMemory& holder, int64_
   if (layer == kFacts) return {block(0), {}};
   if (layer == kBilinear) return {holder.bilinear, {}};
   if (layer == kOut) return {holder.out_weight, holder.out_bias};
-  const CellWeights& cell = layer < kUpdate ? holder.episode : holder.update;
+  const CellWeights cell = layer < kUpdate ? cell_weights(holder) : update_weights(holder);
   if (layer < kUpdate || original) {
     return layer == kInput || layer == kUpdate ? Weights{cell.weight_ih, cell.bias_ih}
                                                : Weights{cell.weight_hh, cell.bias_hh};

@@ -30,10 +30,10 @@ class Backward {
         memory_(zero_matrix(stories_, size_, scratch)) {}
 
   // Takes the memory's gradient from after the pass, where the memory is `next`, to before it.
-  void through_pass(int64_t index, const Pass& pass, Matrix next, const Tensors& grad_outputs) {
+  void through_pass(int64_t index, const Pass& pass, Matrix next, const EpisodicMemoryOutputs& grad_outputs) {
     Scratch scratch;
     const Matrix episode = new_matrix(stories_, size_, scratch), gates = zero_matrix(stories_, group_.steps, scratch);
-    for (int64_t m = 0; m < stories_; ++m) read({grad_outputs.at[0], group_.samples[m]}, index, size_, episode[m]);
+    for (int64_t m = 0; m < stories_; ++m) read({grad_outputs.memories, group_.samples[m]}, index, size_, episode[m]);
     add(memory_, episode, stories_, size_);
     if (original_) {
       through_update_cell(pass, episode);
@@ -42,7 +42,7 @@ class Backward {
       through_update_layer(index, pass, next, episode);
       through_episode<GruCell<Cell::kAgru>>(pass, episode, gates);
     }
-    const Matrix terms = through_gates(index, pass, gates, grad_outputs.at[1], scratch);
+    const Matrix terms = through_gates(index, pass, gates, grad_outputs.logits, scratch);
     add(fixed_terms_, terms, rows_, size_);
     through_terms(pass.memory, terms, memory_);
   }
@@ -182,7 +182,7 @@ class Backward {
 
 // Returns the group's share of out_bias's gradient.
 double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearBackward* layers, int64_t part,
-                 const Tensors& grad_outputs, const EpisodicMemory& grads) {
+                 const EpisodicMemoryOutputs& grad_outputs, const EpisodicMemory& grads) {
   const int64_t count = plan.call.passes;
   Scratch scratch;
   const Episodes episodes(plan, group, scratch);
@@ -204,7 +204,8 @@ double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearB
 }  // namespace
 
 template <>
-void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_outputs, const EpisodicMemory& grads) {
+void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_list, const EpisodicMemory& grads) {
+  const EpisodicMemoryOutputs grad_outputs(grad_list);
   Scratch shared;
   const EpisodesPlan plan(call, shared);
   LinearBackward* layers = shared.take<LinearBackward>(plan.layer_count);

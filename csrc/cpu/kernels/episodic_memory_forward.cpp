@@ -30,12 +30,13 @@ void run_group(const EpisodesPlan& plan, const ScanGroup& group, const View& mem
 }  // namespace
 
 template <>
-void forward(const EpisodicMemory& call, const Tensors& outputs, const Tensors&) {
+void forward(const EpisodicMemory& call, const Tensors& output_list, const Tensors&) {
+  const EpisodicMemoryOutputs outputs(output_list);
   Scratch shared;
   const EpisodesPlan plan(call, shared);
   parallel(plan.scan.parts, plan.scan.workers, [&](int64_t part, Scratch&) {
     for_each_group(plan.scan, part, 0,
-                   [&](const ScanGroup& group, Matrix) { run_group(plan, group, outputs.at[0], outputs.at[1]); });
+                   [&](const ScanGroup& group, Matrix) { run_group(plan, group, outputs.memories, outputs.logits); });
   });
 }
 

@@ -24,14 +24,14 @@ void write_key_grads(const AttentionTask& task, const MaskedAttention& grads, Ke
   task.zero_padded_keys(grads.value, task.plan.value_width);
 }
 
-void strip_backward(const AttentionTask& task, int64_t head, Positions rows, const Tensors& grad_outputs,
+void strip_backward(const AttentionTask& task, int64_t head, Positions rows, const AttentionOutputs& grad_outputs,
                     const MaskedAttention& grads, KeyGrads sums) {
   const AttentionPlan& plan = task.plan;
   const Positions visible = task.visible_keys(rows), all = first_rows(rows.count);
   const auto of_head = [&](const View& tensor) { return Plane(tensor, task.sample, head); };
   Scratch scratch;
   const Matrix query = borrow(of_head(plan.call.query), rows, plan.width, scratch);
-  const Matrix output_grad = borrow(of_head(grad_outputs.at[0]), rows, plan.value_width, scratch);
+  const Matrix output_grad = borrow(of_head(grad_outputs.output), rows, plan.value_width, scratch);
   const Matrix transposed_rows =
       new_matrix(plan.width > plan.value_width ? plan.width : plan.value_width, rows.count, scratch);
   read_transposed(query, all, plan.width, transposed_rows);
@@ -39,7 +39,7 @@ void strip_backward(const AttentionTask& task, int64_t head, Positions rows, con
 
   const Matrix score_grad = new_matrix(visible.count, rows.count, scratch);
   const Matrix direct =
-      grad_outputs.at[1].present() ? read_strip(of_head(grad_outputs.at[1]), rows, visible, scratch) : Matrix{};
+      grad_outputs.weights.present() ? read_strip(of_head(grad_outputs.weights), rows, visible, scratch) : Matrix{};
   read_transposed(output_grad, all, plan.value_width, transposed_rows);
   gemm({visible.count, rows.count, plan.value_width}, task.value, transposed_rows, score_grad, direct);
   if (plan.call.seed.present()) task.apply_dropout(head, rows, score_grad, score_grad);
@@ -58,7 +58,8 @@ void strip_backward(const AttentionTask& task, int64_t head, Positions rows, con
 }  // namespace
 
 template <>
-void backward(const MaskedAttention& call, const Tensors&, const Tensors& grad_outputs, const MaskedAttention& grads) {
+void backward(const MaskedAttention& call, const Tensors&, const Tensors& grad_list, const MaskedAttention& grads) {
+  const AttentionOutputs grad_outputs(grad_list);
   Scratch shared;
   const AttentionPlan plan(call, shared);
   // Tasks that split a key head leave their sums here, to be added in order afterwards.
@@ -70,7 +71,7 @@ void backward(const MaskedAttention& call, const Tensors&, const Tensors& grad_o
     Lookahead ahead;
     task.expect(ahead, {&grads.query}, {&grads.key, &grads.value});
     if (index + 1 < plan.task_count())
-      AttentionTask(plan, index + 1).expect(ahead, {&call.query, &grad_outputs.at[0]}, {&call.key, &call.value});
+      AttentionTask(plan, index + 1).expect(ahead, {&call.query, &grad_outputs.output}, {&call.key, &call.value});
     task.load_keys(scratch);
     const KeyGrads sums = partial ? partial[index] : zero_key_grads(task, grads, scratch);
     task.for_each_strip(

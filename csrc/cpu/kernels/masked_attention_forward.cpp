@@ -22,7 +22,8 @@ template <>
 void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors&) {
   Scratch shared;
   const AttentionPlan plan(call, shared);
-  const View &output = outputs.at[0], &weights = outputs.at[1];
+  const AttentionOutputs named(outputs);
+  const View &output = named.output, &weights = named.weights;
   // So few queries would leave most of a strip's lanes idle.
   if (plan.query_length <= kLanes / 4 && !call.need_weights && !call.seed.present()) return decode(plan, output);
   parallel(plan.task_count(), plan.workers, [&](int64_t index, Scratch& scratch) {

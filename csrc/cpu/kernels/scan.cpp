@@ -14,7 +14,7 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
       projection(call.weights[0].weight_hh.size[0]),
       // Each step reads all the recurrent weights, so those beyond the second-level cache want more rows.
       group_size(projection * size > 100'000 ? 64 : 24),
-      directions(call.weights[1].weight_hh.present() ? 2 : 1),
+      directions(call.directions),
       saved_(static_cast<float*>(saved.data)) {
   with_cell(call.cell, [&](auto cell) { record_size = decltype(cell)::kSlots * padded; });
   orders = read_padding(call.mask, batch, call.input.size[1], call.mask_name, scratch);

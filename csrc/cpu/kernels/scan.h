@@ -10,18 +10,19 @@
 #include "common/calls.h"
 #include "cpu/kernels/cells.h"
 #include "cpu/kernels/rows.h"
+#include "cpu/records.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
 
 // What the ops with a scan have in common. It holds a call's inputs, or their gradients.
 struct ScanInputs {
-  explicit ScanInputs(const GatedGru& call)
+  explicit ScanInputs(const GatedGRU& call)
       : input(call.input),
         gate(call.gate),
         mask(call.mask),
         h0(call.h0),
-        weights{call.weights, {}},
+        weights{cell_weights(call), {}},
         cell(call.mode),
         mask_name("gated_gru: mask") {}
   explicit ScanInputs(const Recurrent& call)
@@ -29,25 +30,27 @@ struct ScanInputs {
         mask(call.mask),
         h0(call.h0),
         c0(call.c0),
-        weights{call.weights, call.reverse_weights},
+        weights{cell_weights(call), reverse_weights(call)},
+        directions(call.bidirectional ? 2 : 1),
         cell(call.cell),
         mask_name(cell == Cell::kGru ? "GRU: mask" : "LSTM: mask") {}
   explicit ScanInputs(const EpisodicMemory& call)
       : input(call.facts),
         mask(call.mask),
-        weights{call.episode, {}},
-        cell(call.bilinear.present() ? Cell::kDmn : Cell::kAgru),
+        weights{cell_weights(call), {}},
+        cell(call.variant == MemoryVariant::kDmn ? Cell::kDmn : Cell::kAgru),
         mask_name("EpisodicMemory: mask") {}
 
   View input, gate, mask, h0, c0;
   CellWeights weights[2];  // by direction
+  int directions = 1;
   Cell cell;
   const char* mask_name;
 };
 
 // The same for the outputs, or their gradients.
 struct ScanOutputs {
-  ScanOutputs(const GatedGru&, const Tensors& all) : states(all.at[1]), last_h(all.at[0]) {}
+  ScanOutputs(const GatedGRU&, const Tensors& all) : states(all.at[1]), last_h(all.at[0]) {}
   ScanOutputs(const Recurrent&, const Tensors& all) : states(all.at[0]), last_h(all.at[1]), last_c(all.at[2]) {}
 
   View states, last_h, last_c;
@@ -72,7 +75,7 @@ class ScanPlan {
 
  private:
   // The saved tensor starts with the number of parts, in a cache line of its own.
-  static constexpr int64_t kHeader = 16;
+  static constexpr int64_t kHeader = kRecordLine;
 
   float* saved_;
   int64_t* first_row_;  // by part, then the total

@@ -100,7 +100,7 @@ void scan(const ScanInputs& call, const View& saved, const ScanOutputs& grad_out
 }  // namespace
 
 template <>
-void backward(const GatedGru& call, const Tensors& saved, const Tensors& grad_outputs, const GatedGru& grads) {
+void backward(const GatedGRU& call, const Tensors& saved, const Tensors& grad_outputs, const GatedGRU& grads) {
   scan(ScanInputs(call), saved.at[0], {call, grad_outputs}, ScanInputs(grads));
 }
 

@@ -72,7 +72,7 @@ void scan(const ScanInputs& call, const ScanOutputs& outputs, const View& saved)
 }  // namespace
 
 template <>
-void forward(const GatedGru& call, const Tensors& outputs, const Tensors& saved) {
+void forward(const GatedGRU& call, const Tensors& outputs, const Tensors& saved) {
   scan(ScanInputs(call), {call, outputs}, saved.at[0]);
 }
 

@@ -6,7 +6,7 @@ namespace fastmc::FASTMC_ISA {
 template <class Call>
 constexpr Kernel<Call> kKernel{forward<Call>, backward<Call>};
 
-const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>,    kKernel<GatedGru>,
+const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>,    kKernel<GatedGRU>,
                            kKernel<Recurrent>,           kKernel<EpisodicMemory>, kKernel<MaskedAttention>};
 
 }  // namespace fastmc::FASTMC_ISA

@@ -2,20 +2,19 @@
 
 import ctypes
 import os
-from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastmc import private
 from fastmc.backends import native
-from fastmc.backends.native import fields
 
 
 def _load() -> ModuleType:
     loaded = native.load("_fastmc_cpu")
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(private.torch_library())
     functions = library.torch_parallel_for, library.torch_get_num_threads
     loaded.borrow_threads(*(ctypes.cast(function, ctypes.c_void_p).value for function in functions))
     if name := os.environ.get("FASTMC_CPU_ISA"):
@@ -26,10 +25,17 @@ def _load() -> ModuleType:
     return loaded
 
 
+# The module is loaded at once, because it can only notice a fork that comes after it.
 try:
     _module, _problem = _load(), None
+except native.StaleBuildError:
+    raise
 except ImportError as error:
     _problem = str(error)
+
+
+def is_built() -> bool:
+    return _problem is None
 
 
 def module() -> ModuleType:
@@ -50,19 +56,21 @@ def refusal(device: torch.device) -> str | None:
     return _problem or (None if device.type == "cpu" else f"it takes CPU tensors, and these are on {device}")
 
 
+def limit(call: Any) -> str | None:
+    """The kernels take every size and option."""
+    return None
+
+
+def handover(call: Any) -> str | None:
+    """No measurement has shown a call that tuning cannot win."""
+    return None
+
+
 def nothing_saved(call: Any) -> list[Tensor]:
     """For a backward pass that recomputes what it needs."""
     return []
 
 
-def passes(op: str) -> tuple[Callable[..., None], Callable[..., None]]:
-    """A launcher's `forward` and `backward`, which hand their tensors to the kernels of `op`."""
-    run_forward, run_backward = getattr(module(), f"{op}_forward"), getattr(module(), f"{op}_backward")
-
-    def forward(call: Any, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-        run_forward(fields(call), fields(outputs), fields(saved) if saved else [])
-
-    def backward(call: Any, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Any) -> None:
-        run_backward(fields(call), fields(saved), fields(output_grads), fields(grads))
-
-    return forward, backward
+def passes(op: str) -> tuple[Any, Any]:
+    """A launcher's `forward` and `backward`. They are the native module's own functions, which read the tensors."""
+    return getattr(module(), f"{op}_forward"), getattr(module(), f"{op}_backward")

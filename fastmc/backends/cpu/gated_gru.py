@@ -11,4 +11,4 @@ forward, backward = passes("gated_gru")
 
 
 def allocate_saved(call: GatedGRU) -> list[Tensor]:
-    return allocate_records(call.input, call.weight_hh.shape[1], 4 if call.mode == "agru" else 5)
+    return allocate_records(call.input, call.weight_hh.shape[1], call.mode)

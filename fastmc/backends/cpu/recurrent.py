@@ -11,5 +11,4 @@ forward, backward = passes("recurrent")
 
 
 def allocate_saved(call: Recurrent) -> list[Tensor]:
-    directions = 1 if call.reverse_weight_hh is None else 2
-    return allocate_records(call.input, call.weight_hh.shape[1], directions * (6 if call.cell == "lstm" else 5))
+    return allocate_records(call.input, call.weight_hh.shape[1], call.cell, 2 if call.bidirectional else 1)

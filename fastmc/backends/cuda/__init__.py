@@ -3,6 +3,9 @@
 import torch
 
 from fastmc.backends.cuda import runtime
+from fastmc.backends.cuda.routing import handover, limit
+
+__all__ = ["describe", "handover", "limit", "refusal"]
 
 
 def _build() -> str:

@@ -1,11 +1,10 @@
 """Launches `masked_attention`. csrc/cuda/attention.cpp chooses the kernels."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from fastmc.backends import native
 from fastmc.backends.calls import MaskedAttention
 from fastmc.backends.cuda import runtime
 
@@ -14,11 +13,12 @@ NEEDS_OUTPUTS = True
 
 def allocate_saved(call: MaskedAttention) -> list[Tensor]:
     """Each query's largest score and the inverse of its sum."""
-    return [call.query.new_empty((*call.query.shape[:3], 2), dtype=torch.float32)]
+    batch, heads, rows, _ = call.query.shape
+    return [call.query.new_empty(batch, heads, rows, runtime.module().ROW_STATISTICS, dtype=torch.float32)]
 
 
 def forward(call: MaskedAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    _run(runtime.module().masked_attention_forward, call.query, call, outputs, saved)
+    _run(runtime.module().masked_attention_forward, call, outputs, saved)
 
 
 def backward(
@@ -26,13 +26,10 @@ def backward(
 ) -> None:
     # A hook on saved tensors may hand the statistics back in another layout.
     saved = [saved[0].contiguous(), *saved[1:]]
-    _run(runtime.module().masked_attention_backward, call.query, call, saved, output_grads, grads)
+    _run(runtime.module().masked_attention_backward, call, saved, output_grads, grads)
 
 
-def _run(entry: Callable[..., None], query: Tensor, *groups: Iterable[object]) -> None:
-    def new_workspace(count: int) -> Tensor:
-        return query.new_empty(count, dtype=torch.float32)
-
-    index = runtime.index_of(query.device)
+def _run(entry: Callable[..., None], call: MaskedAttention, *tensors: object) -> None:
+    index = runtime.index_of(call.query.device)
     with runtime.guard(index):
-        entry(*map(native.fields, groups), new_workspace, runtime.probe(index), runtime.stream(index))
+        entry(call, *tensors, runtime.probe(index), runtime.stream(index))

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastmc import private
 from fastmc.backends import native
 
 DEVICE_TYPE = "cuda"
@@ -35,8 +36,8 @@ def guard(index: int) -> AbstractContextManager[Any]:
 
 
 def stream(index: int) -> int:
-    """The handle of a device's current stream, without the cost of a `Stream` object."""
-    return torch._C._cuda_getCurrentRawStream(index)
+    """The handle of a device's current stream."""
+    return private.current_stream(index)
 
 
 @functools.cache

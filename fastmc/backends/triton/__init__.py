@@ -6,6 +6,10 @@ import os
 
 import torch
 
+from fastmc.backends.triton.routing import handover, limit
+
+__all__ = ["describe", "handover", "limit", "refusal"]
+
 _OLDEST_CAPABILITY = (8, 0)
 
 

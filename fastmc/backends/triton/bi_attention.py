@@ -12,7 +12,7 @@ from fastmc._kernels.bi_attention import Operands, Outputs, PartialPools, Saved,
 from fastmc._kernels.bi_attention_backward import Grads, Upstream
 from fastmc._kernels.softmax import Normaliser
 from fastmc._kernels.tiles import View
-from fastmc._kernels.trilinear_similarity import Plan, Scoring, RawQuery
+from fastmc._kernels.trilinear_similarity import Plan, RawQuery, Scoring
 from fastmc.backends.calls import BiAttention
 from fastmc.backends.triton import launch as card
 from fastmc.backends.triton import scoring

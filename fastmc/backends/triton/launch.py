@@ -9,7 +9,9 @@ import torch
 import triton
 from torch import Tensor
 
+from fastmc import private
 from fastmc._kernels.tiles import STRIDE_SCALE, View
+from fastmc.backends.triton import replay
 
 ALL_REGISTERS = 255
 BFLOAT16_WORKS = not triton.knobs.runtime.interpret
@@ -41,7 +43,7 @@ def arithmetic(dtype: torch.dtype) -> str:
         raise ValueError("Triton's interpreter gives wrong numbers in bfloat16: use float32 or float16 there")
     if dtype != torch.float32:
         return "half"
-    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    return "tf32" if private.allows_tf32() else "ieee"
 
 
 def precision(kind: str) -> str:
@@ -112,6 +114,5 @@ def launch(kernel: Any, programs: int, device: torch.device, config: Config, *ar
     if programs:
         elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
         with torch.cuda.device(device) if elsewhere else _UNCHANGED:
-            kernel[(programs,)](
-                *args, config.plan, num_warps=config.warps, num_stages=config.stages, maxnreg=config.registers
-            )
+            options = {"num_warps": config.warps, "num_stages": config.stages, "maxnreg": config.registers}
+            replay.launch(functools.partial(kernel[(programs,)], **options), (*args, config.plan), programs)

@@ -1,0 +1,71 @@
+"""The episodic memory, a pass at a time. The gate's features are never concatenated."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.backends.calls import EpisodicMemory, GatedGRU
+from fastmc.backends.stock.gated_gru import gated_gru
+from fastmc.backends.stock.padding import flags, softmax, zeroed
+from fastmc.reference.gate_scores import PADDING_SCORE
+
+
+def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Tensor]:
+    """A function from the memory to the gate's hidden layer [B,T,H]. What no pass changes is worked out once.
+
+    The features of a fact c are c, m, q, c*q, c*m, |c-q|, |c-m|, c.Wq and c.Wm. DMN+ has the middle four.
+    """
+    size = facts.shape[2]
+    blocks = call.gate_weight.split(size, 1)
+    original = call.variant == "dmn"
+    products, distances = (blocks[3:5], blocks[5:7]) if original else (blocks[:2], blocks[2:])
+
+    def terms(vector: Tensor, index: int) -> Tensor:
+        """The terms that hold the question (index 0) or the memory (index 1)."""
+        vector = vector.unsqueeze(1)
+        total = F.linear(facts * vector, products[index]) + F.linear((facts - vector).abs(), distances[index])
+        if not original:
+            return total
+        assert call.bilinear is not None
+        match = facts @ F.linear(vector, call.bilinear).mT
+        return torch.addcmul(total + F.linear(vector, blocks[2 - index]), match, call.gate_weight[:, 7 * size + index])
+
+    fixed = terms(call.question, 0) + (F.linear(facts, blocks[0], call.gate_bias) if original else call.gate_bias)
+    return lambda memory: (fixed + terms(memory, 1)).tanh()
+
+
+def _updated(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor) -> Tensor:
+    if call.variant == "dmn+":
+        weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
+        return F.linear(torch.cat([memory, episode, call.question], 1), weight, bias).relu()
+    assert call.update_weight_hh is not None
+    cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
+    return torch.gru_cell(episode, memory, *cell)
+
+
+def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
+    dtype, original = call.facts.dtype, call.variant == "dmn"
+    call = EpisodicMemory._make(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call)
+    keep = flags(call.mask, call.facts, "EpisodicMemory: mask")
+    facts = zeroed(call.facts, None if keep is None else keep.unsqueeze(2))
+    hidden_layer, memory, memories, logits = _hidden_layer(call, facts), call.question, [], []
+    for index in range(call.passes):
+        scores = F.linear(hidden_layer(memory), call.out_weight, call.out_bias).squeeze(2)
+        episode_call = GatedGRU(
+            input=facts,
+            gate=zeroed(scores.sigmoid(), keep) if original else softmax(scores, keep, 1),
+            weight_ih=call.weight_ih,
+            weight_hh=call.weight_hh,
+            bias_ih=call.bias_ih,
+            bias_hh=call.bias_hh,
+            mask=None,  # the padding's facts and gates are zeros already
+            h0=None,
+            mode="dmn" if original else "agru",
+            return_states=False,
+        )
+        memory = _updated(call, index, memory, gated_gru(episode_call)[0])
+        memories.append(memory)
+        logits.append(scores if keep is None else torch.where(keep, scores, PADDING_SCORE))
+    return [torch.stack(memories, 1), torch.stack(logits, 1)]

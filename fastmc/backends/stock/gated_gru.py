@@ -1,0 +1,35 @@
+"""The gated GRU as a loop of small products, after one product for the inputs of all steps."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc import reference
+from fastmc.backends.calls import GatedGRU
+from fastmc.backends.stock.padding import flags, zeroed
+
+
+def gated_gru(call: GatedGRU) -> list[Tensor]:
+    (batch, steps, _), size, dtype = call.input.shape, call.weight_hh.shape[1], call.input.dtype
+    call = GatedGRU._make(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call)
+    if steps == 0:
+        return reference.gated_gru(*call)  # it gives every input a gradient of zeros
+    keep = flags(call.mask, call.input, "gated_gru: mask")
+    keep = None if keep is None else keep.unsqueeze(2)
+    # A gate of zero leaves the state alone, so the loop needs no mask.
+    gates = zeroed(call.gate.unsqueeze(2), keep)
+    projected = F.linear(zeroed(call.input, keep), call.weight_ih, call.bias_ih)
+    blocks = [call.weight_hh.shape[0] - size, size]  # for the sigmoids, and for the candidate
+    input_gates, input_candidates = (x.unbind(1) for x in projected.split(blocks, 2))
+
+    state, states = call.input.new_zeros((batch, size)) if call.h0 is None else call.h0, []
+    for input_gate, input_candidate, share in zip(input_gates, input_candidates, gates.unbind(1), strict=True):
+        state_gate, state_candidate = F.linear(state, call.weight_hh, call.bias_hh).split(blocks, 1)
+        reset = (input_gate + state_gate).sigmoid()
+        if call.mode != "agru":
+            reset, update = reset.chunk(2, 1)
+            share = share * update if call.mode == "augru" else torch.addcmul(share, share, update, value=-1)
+        state = state.lerp(torch.addcmul(input_candidate, reset, state_candidate).tanh(), share)
+        if call.return_states:
+            states.append(state)
+    return [state, zeroed(torch.stack(states, 1), keep)] if call.return_states else [state]

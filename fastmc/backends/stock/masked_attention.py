@@ -1,0 +1,75 @@
+"""Attention on `scaled_dot_product_attention`, whose fused kernels store no scores."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.backends.calls import MaskedAttention
+from fastmc.backends.stock.padding import flags, zeroed
+from fastmc.reference.masks import causal_mask, masked_softmax, unexpanded
+
+
+def _both(first: Tensor | None, second: Tensor) -> Tensor:
+    return second if first is None else first & second
+
+
+def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """A float mask in the dtype that SDPA needs. A large finite entry must not turn into one that hides."""
+    if mask.dtype == dtype:
+        return mask
+    return torch.where(mask == -torch.inf, mask, mask.clamp(min=torch.finfo(dtype).min)).to(dtype)
+
+
+def masked_attention(call: MaskedAttention) -> list[Tensor]:
+    query, key, value, scale = call.query, call.key, call.value, call.scale
+    rows, columns, group = query.shape[2], key.shape[2], query.shape[1] // max(1, key.shape[1])
+    kept_queries = flags(call.query_mask, query, "masked_attention: query_mask", dim=2)
+    kept_keys = flags(call.key_mask, key, "masked_attention: key_mask", dim=2)
+
+    # A weight of zero would not cancel a NaN in the padding.
+    real_rows = None if kept_queries is None else kept_queries[:, None, :, None]
+    allowed = None if kept_keys is None else kept_keys[:, None, None, :]
+    real_keys = None if allowed is None else allowed.mT
+    query, key, value = zeroed(query, real_rows), zeroed(key, real_keys), zeroed(value, real_keys)
+    if scale <= 0:  # SDPA's kernels scale the -inf of hidden scores too
+        query, scale = query * scale, 1.0
+
+    bias = None if call.attn_mask is None else unexpanded(call.attn_mask)
+    if bias is not None and bias.dtype == torch.bool:
+        allowed, bias = _both(allowed, bias), None
+    fused = not call.need_weights and call.dropout_p < 1 and query.numel() > 0 and key.numel() > 0
+    unmasked = allowed is None and bias is None
+    causal = call.causal
+    if causal == "bottom_right" and kept_queries is None and kept_keys is None:
+        causal = "none" if rows == 1 else "top_left" if rows == columns else causal
+    is_causal = fused and unmasked and causal == "top_left"  # SDPA takes this flag or a mask, but not both
+    if causal != "none" and not is_causal:
+        allowed = _both(allowed, causal_mask(causal, query, key, kept_queries, kept_keys))
+    if bias is not None:
+        bias = _bias(bias, query.dtype)
+        allowed = _both(allowed, bias != -torch.inf)
+
+    # On a GPU, only the kernels for half precision with no mask share keys between heads.
+    shares_keys = fused and (query.is_cpu or (allowed is None and query.dtype.itemsize == 2))
+    if group > 1 and not shares_keys:
+        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+
+    if not fused:
+        scores = query * scale @ key.mT
+        scores = scores if bias is None else scores + bias
+        weights = scores.softmax(3) if allowed is None else masked_softmax(scores, allowed, 3)
+        weights = F.dropout(zeroed(weights, real_rows), call.dropout_p)
+        return [weights @ value, weights] if call.need_weights else [weights @ value]
+
+    mask = None
+    if allowed is not None:
+        # Kernels differ on a row with nothing to attend to. So it sees every key, and its result is dropped.
+        sees_a_key = allowed.any(3, keepdim=True)
+        real_rows = _both(real_rows, sees_a_key)
+        hidden = torch.where(sees_a_key, -torch.inf, query.new_zeros(()))
+        mask = torch.where(allowed, 0 if bias is None else bias, hidden)
+        mask = mask if mask.shape[3] == columns else mask.expand(-1, -1, -1, columns).contiguous()
+    output = F.scaled_dot_product_attention(
+        query, key, value, mask, call.dropout_p, is_causal, scale=scale, enable_gqa=bool(group > 1)
+    )
+    return [zeroed(output, real_rows)]

@@ -1,0 +1,237 @@
+"""Every use of a private torch or Triton API, so that an upgrade of either has one place to check.
+
+Each has a slower public route, which is taken when the private name is missing.
+"""
+
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._python_dispatch as python_dispatch
+from torch import Tensor
+from torch.autograd import forward_ad
+from torch.nn import Module, RNNBase, TransformerEncoderLayer
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
+
+# Torch's documentation extends it through these names, though their modules are marked private.
+__all__ = ["DispatchMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_C: Any = torch._C
+
+
+def _has(owner: object, *paths: str) -> bool:
+    """Whether `owner` has an attribute at each of the dotted paths."""
+    for path in paths:
+        found = owner
+        for name in path.split("."):
+            if (found := getattr(found, name, None)) is None:
+                return False
+    return True
+
+
+# What is watching or transforming torch's calls.
+
+_SEES_MODES = _has(_C, "_len_torch_dispatch_stack", "_is_tracing")
+_SEES_TRANSFORMS = _has(_C, "_are_functorch_transforms_active") and hasattr(forward_ad, "_current_level")
+_SEES_BATCHED = _has(_C, "_functorch.is_legacy_batchedtensor")
+_SEES_LAZY_ZEROS = _has(Tensor, "_is_zerotensor")
+
+
+def is_intercepted() -> bool:
+    """Whether a dispatch mode, `torch.jit.trace`, `torch.func` or forward-mode differentiation may be active."""
+    if not (_SEES_MODES and _SEES_TRANSFORMS):
+        return True  # so every call goes through the dispatcher
+    return bool(
+        _C._len_torch_dispatch_stack()
+        or _C._is_tracing()
+        or _C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def is_transformed(values: Iterable[object]) -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work on a call with these values."""
+    if _SEES_TRANSFORMS:
+        return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return any(
+        torch.func.debug_unwrap(x) is not x or forward_ad.unpack_dual(x).tangent is not None
+        for x in values
+        if isinstance(x, Tensor)
+    )
+
+
+def is_batched(gradient: Tensor) -> bool:
+    """Whether a gradient comes from `autograd.grad(is_grads_batched=True)`."""
+    if _SEES_BATCHED:
+        return bool(_C._functorch.is_legacy_batchedtensor(gradient))
+    try:
+        gradient.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
+
+
+def is_lazy_zero(x: Tensor) -> bool:
+    """Whether `x` stands for zeros and has no memory, as some of autograd's gradients do."""
+    if _SEES_LAZY_ZEROS:
+        return bool(x._is_zerotensor())
+    return type(x) is Tensor and not x.is_meta and x.numel() > 0 and x.data_ptr() == 0
+
+
+# Without the test, every call is labelled for the profiler.
+is_profiling: Callable[[], bool] = (
+    _C._autograd._profiler_enabled if _has(_C, "_autograd._profiler_enabled") else lambda: True
+)
+
+
+class DispatchMode(python_dispatch.TorchDispatchMode):
+    """A dispatch mode whose first use does not spend a second on importing Dynamo."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def writes_an_argument(operator: Any) -> bool:
+    """Whether an aten operator works in place, or into `out`."""
+    if _has(operator, "_schema.is_mutable"):
+        return bool(operator._schema.is_mutable)
+    return str(operator.overloadpacket).endswith("_") or "out" in operator.name().partition(".")[2].lower()
+
+
+def constant_while_compiling(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, which would cost every user a second to import Dynamo.
+
+    The compiler calls a marked function instead of tracing it, so imports and warnings work inside.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
+    """Give the active `FlopCounterMode`s a formula for each op.
+
+    The public `register_flop_formula` must run before a counter is made, and importing its module imports Triton.
+    """
+    if (module := sys.modules.get("torch.utils.flop_counter")) is None:
+        return
+    if _has(python_dispatch, "_get_current_dispatch_mode_stack"):
+        for mode in python_dispatch._get_current_dispatch_mode_stack():
+            if isinstance(counter := getattr(mode, "counter", None), module.FlopCounterMode):
+                for op, formula in formulas.items():
+                    counter.flop_registry.setdefault(op, formula)
+    else:  # this serves the counters that are made from now on
+        for op in formulas.keys() - module.flop_registry.keys():
+            module.register_flop_formula(op, get_raw=True)(formulas[op])
+
+
+# Cheaper forms of public calls.
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its Python wrapper, which only `torch.func` needs."""
+    native = vars(_C._FunctionBase).get("apply") if _has(_C, "_FunctionBase") else None
+    return function.apply if native is None else native.__get__(None, function)  # type: ignore[no-any-return]
+
+
+def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    if _has(_C, "_DisableAutocast") and not torch.compiler.is_compiling():
+        return _C._DisableAutocast()  # type: ignore[no-any-return]
+    return torch.autocast(device.type, enabled=False)
+
+
+# The handle of a GPU's current stream, without the cost of a `Stream` object.
+current_stream: Callable[[int], int] = getattr(
+    _C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
+)
+
+
+def allows_tf32() -> bool:
+    if hasattr(_C, "_get_fp32_precision_getter"):
+        return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One launch on a GPU, if the tensors are dense and of one dtype."""
+    if hasattr(torch, "_foreach_copy_"):
+        torch._foreach_copy_(targets, sources)
+    else:
+        for target, source in zip(targets, sources, strict=True):
+            target.copy_(source)
+
+
+def lerp_each(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    if hasattr(torch, "_foreach_lerp_"):
+        torch._foreach_lerp_(targets, ends, weight)
+    else:
+        for target, end in zip(targets, ends, strict=True):
+            target.lerp_(end, weight)
+
+
+def torch_library() -> str:
+    """A shared library through which torch's stable C functions can be found."""
+    return str(_C.__file__)
+
+
+def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None] | None:
+    """A function of a stream and the arguments that launches a compiled kernel, with addresses for its tensors.
+
+    It skips Triton's search for the kernel. With None, launch through `kernel[grid]`, as the interpreter needs.
+    """
+    if not _has(compiled, "run", "function", "packed_metadata"):
+        return None
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    return lambda stream, args: run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
+
+
+# The insides of torch's modules.
+
+
+def flatten_rnn_weights(module: RNNBase, weights: Sequence[Tensor]) -> None:
+    """Put weights that have been replaced into the one buffer that cuDNN wants, without reading them again."""
+    listed = getattr(module, "_flat_weights", weights)  # without it, cuDNN copies the weights on each call
+    if any(old is not new for old, new in zip(listed, weights, strict=True)):
+        module._flat_weights = list(weights)
+        module.flatten_parameters()
+
+
+def relist_rnn_weights(module: RNNBase) -> None:
+    """Make torch's own `forward` use the tensors that the module's attributes now hold."""
+    getattr(module, "_init_flat_weights", module.flatten_parameters)()
+
+
+ENCODER_HAS_BLOCKS = _has(TransformerEncoderLayer, "_sa_block", "_ff_block")
+
+
+def has_torchs_attention_block(layer: TransformerEncoderLayer) -> bool:
+    return type(layer)._sa_block is TransformerEncoderLayer._sa_block
+
+
+def encoder_blocks(layer: TransformerEncoderLayer) -> tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]:
+    """The layer's attention block and its feed-forward block, which subclasses override."""
+    return layer._sa_block, layer._ff_block
+
+
+_HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
+
+
+def has_call_hooks(module: Module) -> bool:
+    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    return any(len(table) > 0 for table in tables)
+
+
+def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]:
+    """The `__dict__` for a copy of `module` with no hooks, with `copied` applied to each attribute."""
+    state = {name: copied(value) for name, value in vars(module).items() if name != "_compiled_call_impl"}
+    for table in ("_parameters", "_buffers", "_modules"):
+        state[table] = {name: copied(value) for name, value in state[table].items()}
+    return state | {name: type(state[name])() for name in _HOOK_TABLES}
+
+
+def edit_count(x: Tensor) -> int:
+    """A number that changes when `x` is changed in place."""
+    return x._version if hasattr(x, "_version") else hash(tuple(x.flatten().tolist()))

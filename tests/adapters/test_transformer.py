@@ -1,0 +1,94 @@
+"""A patched encoder gives one result with and without gradients, whatever torch's inference path would do."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+
+from tests.adapters.patching import patched_copy
+from tests.nn.comparing import assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Support for mismatched")
+LATER = torch.ones(6, 6, dtype=torch.bool).triu(1)
+TRAILING = torch.arange(6) >= torch.tensor([[6], [4]])
+LEADING = TRAILING.flip(1)
+
+
+def additive(mask, hidden=-torch.inf):
+    return torch.zeros(mask.shape).masked_fill(mask, hidden)
+
+
+BIAS, KEY_BIAS = torch.linspace(-2, 2, 36).view(6, 6).sin(), additive(TRAILING) + torch.linspace(0, 1, 6)
+# The mask, the padding and is_causal; then the mask that means the same to torch when gradients are on.
+CASES = {
+    "is_causal alone": (None, None, True, LATER),
+    "is_causal and padding": (None, TRAILING, True, LATER),
+    "a causal mask and leading padding": (LATER, LEADING, False, LATER),
+    "a band beside is_causal": (LATER | LATER.T.tril(-2), None, True, LATER | LATER.T.tril(-2)),
+    "a float bias": (BIAS, None, False, BIAS),
+    "a float bias on the keys": (None, KEY_BIAS, False, None),
+    "float padding": (None, additive(TRAILING, -1e9), False, None),
+    "padding": (None, TRAILING, False, None),
+    "nothing": (None, None, False, None),
+}
+
+
+class Wrapped(nn.TransformerEncoderLayer):
+    def forward(self, src, src_mask=None, src_key_padding_mask=None, is_causal=False):
+        assert src_mask is None or src_mask.is_floating_point()  # as torch's stack hands it over
+        return super().forward(src, src_mask, src_key_padding_mask, is_causal) * 0.5
+
+
+def layer(kind=nn.TransformerEncoderLayer, **options):
+    return kind(8, 2, 16, 0.0, batch_first=True, **options)
+
+
+MODELS = {
+    "layer": layer,
+    "norm-first layer": lambda: layer(norm_first=True),
+    "stack": lambda: nn.TransformerEncoder(layer(), 2, nn.LayerNorm(8)),
+    "stack of subclasses": lambda: nn.TransformerEncoder(layer(Wrapped), 2),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("model", MODELS)
+def test_inference_gives_what_training_does(model, case):
+    stock, x = MODELS[model]().eval(), torch.randn(2, 6, 8)
+    mask, padding, is_causal, meaning = CASES[case]
+    kept = torch.ones(2, 6, dtype=torch.bool) if padding is None else padding.float() > -1e4
+    kept = ~padding if padding is not None and padding.dtype == torch.bool else kept
+    ours, expected = patched_copy(stock), stock(x, meaning, padding, False)[kept]
+    assert_close(ours(x, mask, padding, is_causal)[kept], expected)
+    with torch.no_grad():
+        assert_close(ours(x, mask, padding, is_causal)[kept], expected)
+
+
+@pytest.mark.parametrize("padding", [TRAILING, additive(TRAILING), additive(TRAILING, -1e9)])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_inference_keeps_torch_s_zeros_in_the_padding(padding, is_causal):
+    encoder = patched_copy(nn.TransformerEncoder(layer(), 2).eval())
+    with torch.no_grad():
+        output = encoder(torch.randn(2, 6, 8), None, padding, is_causal)
+    assert not output[TRAILING].any()
+    assert output[~TRAILING].all()
+
+
+def test_an_overridden_attention_block_gets_float_masks():
+    class Biased(nn.TransformerEncoderLayer):
+        def _sa_block(self, x, attn_mask, key_padding_mask, is_causal=False):
+            return super()._sa_block(x, attn_mask + BIAS, key_padding_mask)
+
+    stock, x = layer(Biased), torch.randn(2, 6, 8)
+    assert_close(patched_copy(stock)(x, LATER), stock(x, LATER))
+
+
+def test_a_patched_encoder_pickles_and_compiles():
+    encoder, x = patched_copy(MODELS["stack"]().eval()), torch.randn(2, 6, 8)
+    compiled = torch.compile(encoder, fullgraph=True, backend="aot_eager")
+    expected = encoder(x, None, LEADING, True)
+    with torch.no_grad():
+        for twin in (copy.deepcopy(encoder), pickle.loads(pickle.dumps(encoder)), compiled):
+            assert_close(twin(x, None, LEADING, True)[~LEADING], expected[~LEADING])
