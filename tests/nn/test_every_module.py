@@ -4,6 +4,7 @@ from collections import Counter
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 from torch.utils._pytree import tree_leaves
 
@@ -67,13 +68,14 @@ def test_results_can_be_detached_in_place(kind):
 @pytest.mark.parametrize("backend", ["cpu", "torch"])
 def test_attention_with_one_head_takes_in_place_methods_as_sdpa_does(backend):
     def gradient(attend):
-        assert not attend(x, x, x).detach_().requires_grad
         return torch.autograd.grad(attend(x, x, x).mul_(2).relu_().sum(), x)
 
     x = torch.randn(2, 5, 8, requires_grad=True)
     with fastmc.use_backend(backend):
         got = gradient(fastmc.masked_attention)
-    torch.testing.assert_close(got, gradient(torch.nn.functional.scaled_dot_product_attention))
+        assert not fastmc.masked_attention(x, x, x).detach_().requires_grad
+    with sdpa_kernel(SDPBackend.MATH):
+        torch.testing.assert_close(got, gradient(torch.nn.functional.scaled_dot_product_attention))
 
 
 @pytest.mark.parametrize("floating", [False, True])
