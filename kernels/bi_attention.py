@@ -28,7 +28,7 @@ from fastmc._kernels.tiles import (
     store_entries,
     zeros,
 )
-from fastmc._kernels.trilinear_similarity import Scoring, hold, score_tile, store_pairs
+from fastmc._kernels.trilinear_similarity import Scoring, hold, load_input, score_tile, store_pairs
 
 PARTS = tl.constexpr(16)  # partial pools in a tile
 
@@ -79,8 +79,8 @@ class Attention(NamedTuple):
 
 
 @triton.jit
-def load_context(operands: Operands, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return load(operands.scoring.context if operands.context is None else operands.context, rows, columns, WIDTH)
+def load_context(operands: Operands, rows: Rows, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return load_input(operands.scoring.context if operands.context is None else operands.context, rows, columns, PLAN)
 
 
 @triton.jit
@@ -126,14 +126,14 @@ def _attend_columns(
     """Write one tile of columns. Query tiles after the first are scored again."""
     WIDTH: tl.constexpr = PLAN.width
     rows, queries, columns = tile.rows, tile.queries, first + tl.arange(0, PLAN.columns)
-    c2q = product(tile.weights, load(operands.query, queries, columns, WIDTH), None, PLAN)
+    c2q = product(tile.weights, load_input(operands.query, queries, columns, PLAN), None, PLAN)
     if PLAN.coattention:
         q2c = product(tile.weights, load(saved.pooled, queries, columns, WIDTH), None, PLAN)
     if not PLAN.one_tile:
         for start in range(PLAN.queries, queries.length, PLAN.queries):
             later = select(operands.query_mask, rows.sample, start, queries.length, PLAN.queries)
             weights = row_weights(score_tile(operands.scoring, rows, later, (), PLAN), tile.by_row, rows, later)
-            c2q = product(weights, load(operands.query, later, columns, WIDTH), c2q, PLAN)
+            c2q = product(weights, load_input(operands.query, later, columns, PLAN), c2q, PLAN)
             if PLAN.coattention:
                 q2c = product(weights, load(saved.pooled, later, columns, WIDTH), q2c, PLAN)
             if outputs.weights is not None:  # noqa: SIM102 (this test is made at compile time)
@@ -201,7 +201,7 @@ def attend(
             _attend_columns(operands, outputs, saved, partial, attention, index * PLAN.columns, held[index], PLAN)
     else:
         for first in range(0, PLAN.width, PLAN.columns):
-            context = load_context(operands, rows, first + tl.arange(0, PLAN.columns), PLAN.width)
+            context = load_context(operands, rows, first + tl.arange(0, PLAN.columns), PLAN)
             _attend_columns(operands, outputs, saved, partial, attention, first, context, PLAN)
 
 
@@ -232,7 +232,7 @@ def pool_context(
         scores = score_tile(operands.scoring, rows, queries, held, PLAN)
         row_max, decay, weights = advance(row_max, scores, rows.kept[:, None], 0)
         total = total * decay + tl.sum(weights, 0)
-        context = held[0] if PLAN.held else load_context(operands, rows, columns, PLAN.width)
+        context = held[0] if PLAN.held else load_context(operands, rows, columns, PLAN)
         sums = product(tl.trans(weights.to(context.dtype)), context, sums * decay[:, None], PLAN)
 
     slots = (queries.sample * query_len + queries.positions) * tl.cdiv(context_len, span) + part
@@ -285,5 +285,5 @@ def merge_pools(
     if not PLAN.coattention:
         for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
             rows = select(operands.computed_mask, sample, start, context_len, PLAN.rows)
-            context = load_context(operands, rows, columns, WIDTH) if PLAN.concat else 1.0
+            context = load_context(operands, rows, columns, PLAN) if PLAN.concat else 1.0
             _write_q2c(q2c, rows, columns, context, pooled[None, :], PLAN)

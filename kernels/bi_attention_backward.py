@@ -1,5 +1,15 @@
 """Bi-attention's backward pass, which recomputes the scores.
 
+With A for the c2q weights, P for the pooling weights, and C and Q for the context and the query:
+
+    d pooled = sum_t d q2c[t] for "max", and A.T @ d q2c for "coattention"
+    d A = d c2q @ Q.T, plus d q2c @ pooled.T for "coattention"        d P = C @ d pooled.T
+    d scores = A * (d A - sum_j A * d A) + P * (d P - sum_t P * d P)
+    d Q = A.T @ d c2q        d C = P @ d pooled
+
+In "max" mode the second term of d scores goes to each row's best position alone. The scores' own gradients are
+those of the similarity, and the concatenation adds the terms of its two products.
+
 The pooled vectors feed every row, so their gradient is summed first, by `max_pool_backward` or
 `coattention_pool_backward`. Then `attend_backward` gives all other gradients in one pass over the rows.
 A softmax's gradient subtracts the weighted mean of the gradients in its row; when a row has several tiles,
@@ -35,6 +45,7 @@ from fastmc._kernels.trilinear_similarity import (
     add_key_grads,
     add_term_grads,
     hold,
+    load_input,
     load_pairs,
     own_copy,
     score_tile,
@@ -103,9 +114,9 @@ def _weight_grads(
     mean_terms = zeros(PLAN.queries, PLAN.depth)
     for first in range(0, WIDTH, PLAN.depth):
         columns = first + tl.arange(0, PLAN.depth)
-        context = load_context(operands, rows, columns, WIDTH)
+        context = load_context(operands, rows, columns, PLAN)
         c2q_grad = _c2q_grad(upstream.outputs, rows, columns, context, PLAN)
-        weight_grad = product(c2q_grad, tl.trans(load(operands.query, queries, columns, WIDTH)), weight_grad, PLAN)
+        weight_grad = product(c2q_grad, tl.trans(load_input(operands.query, queries, columns, PLAN)), weight_grad, PLAN)
         if PLAN.coattention:
             pooled = load(saved.pooled, queries, columns, WIDTH)
             pooled_grad = load(upstream.pooled, queries, columns, WIDTH).to(context.dtype)
@@ -152,7 +163,7 @@ def max_pool_backward(
     sums = zeros(PLAN.rows, PLAN.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), PLAN.rows):
         rows = select(operands.computed_mask, sample, start, context_len, PLAN.rows)
-        sums += _q2c_grad(upstream, rows, columns, load_context(operands, rows, columns, PLAN.width), PLAN)
+        sums += _q2c_grad(upstream, rows, columns, load_context(operands, rows, columns, PLAN), PLAN)
     tl.store(partial + slot.to(tl.int64) * PLAN.width + columns, tl.sum(sums, 0), columns < PLAN.width)
 
 
@@ -174,7 +185,7 @@ def coattention_pool_backward(
         rows = select(operands.computed_mask, queries.sample, start, context_len, PLAN.rows)
         held = hold(operands.scoring.context, rows, PLAN)
         _, weights = _recompute(operands, saved, rows, queries, held, PLAN)
-        context = held[0] if PLAN.held else load_context(operands, rows, columns, PLAN.width)
+        context = held[0] if PLAN.held else load_context(operands, rows, columns, PLAN)
         q2c_grad = _q2c_grad(upstream, rows, columns, context, PLAN).to(context.dtype)
         sums = product(tl.trans(weights.to(context.dtype)), q2c_grad, sums, PLAN)
     slot = queries.sample * tl.cdiv(context_len, span) + part
@@ -222,7 +233,7 @@ def _attended_context_grad(
         once = pool_weights * _load_pool(upstream.pooled, rows, columns, WIDTH)
     if PLAN.concat:
         once += load(upstream.outputs.c2q, rows, columns, WIDTH, 0, 4)
-        c2q = product(weights, load(operands.query, queries, columns, WIDTH), None, PLAN)
+        c2q = product(weights, load_input(operands.query, queries, columns, PLAN), None, PLAN)
         context_grad += c2q * load(upstream.outputs.c2q, rows, columns, WIDTH, 2, 4)
         on_product = load(upstream.outputs.q2c, rows, columns, WIDTH, 3, 4)
         if PLAN.coattention:
@@ -253,7 +264,7 @@ def attend_backward(
 ) -> None:
     """One program for each `span` rows of a sample. It alone adds to those rows and to its partial sums."""
     WIDTH: tl.constexpr = PLAN.width
-    dtype: tl.constexpr = operands.query.data.dtype.element_ty
+    dtype: tl.constexpr = operands.scoring.keys.dtype.element_ty
     sample, part = split_index(tl.program_id(0), tl.cdiv(context_len, span))
     own_rows = PLAN.rows if PLAN.one_tile else tl.minimum(span, context_len - part * span)
     for query_start in tl.range(0, 1 if PLAN.one_tile else query_len, PLAN.queries, num_stages=1, disable_licm=True):
@@ -280,9 +291,9 @@ def attend_backward(
             # Two loops, since one would hold both orientations of each tile above, and spill.
             for first in range(0, WIDTH, PLAN.columns):
                 columns = first + tl.arange(0, PLAN.columns)
-                scored = load(operands.scoring.context, rows, columns, WIDTH)
+                scored = load_input(operands.scoring.context, rows, columns, PLAN)
                 add_key_grads(grads.keys, queries, columns, scored, score_grad, done > 0, PLAN)
-                context = scored if operands.context is None else load(operands.context, rows, columns, WIDTH)
+                context = scored if operands.context is None else load_input(operands.context, rows, columns, PLAN)
                 c2q_grad = _c2q_grad(upstream.outputs, rows, columns, context, PLAN)
                 query_grad = product(tl.trans(weights), c2q_grad, None, PLAN)
                 accumulate(grads.query, own_copy(queries), columns, WIDTH, query_grad, done > 0)

@@ -1,9 +1,17 @@
-"""scores[t,j] = context[t] . key[j] + term[j], where key[j] = query[j] * w_product + w_context, and
-term[j] = query[j] . w_query.
+"""The trilinear similarity, whose kernels and tiles bi-attention uses too.
 
-`make_keys` does the query's share once, so that a tile of scores is a plain product. Backward mirrors that:
-programs leave partial gradients of the keys and terms, and `keys_backward` adds them up. Bi-attention uses the
-same kernels and tiles.
+    key[j] = query[j] * w_product + w_context        term[j] = query[j] . w_query
+    score[t,j] = context[t] . key[j] + term[j]
+
+With g for the scores' gradient:
+
+    d context[t] = sum_j g[t,j] key[j]        d key[j] = sum_t g[t,j] context[t]        d term[j] = sum_t g[t,j]
+    d query[j] = d key[j] * w_product + d term[j] * w_query
+    d w_context = sum_j d key[j]     d w_query = sum_j d term[j] query[j]     d w_product = sum_j d key[j] * query[j]
+
+`make_keys` does the query's share once, so that each program of `similarity_forward` takes a tile of scores as a
+plain product. In backward a program takes a span of context rows, and leaves its own partial gradients of the keys
+and terms. `keys_backward` adds those up for the query, and `sum_parts` adds up the samples' shares of the weight's.
 """
 
 from typing import Any, NamedTuple
@@ -35,6 +43,7 @@ class Plan(NamedTuple):
     """What a similarity or bi-attention kernel is compiled for."""
 
     width: int  # D
+    dtype: str  # the call's. Under autocast the inputs may be float32, and are rounded to this as they are loaded.
     precision: str
     rows: int  # context rows in a tile
     queries: int  # query rows in a tile
@@ -70,6 +79,17 @@ class KeyGrads(NamedTuple):
 
 
 @triton.jit
+def load_input(view: View, rows: Rows, columns: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """A tile of the context or the query, in the call's dtype."""
+    tile = load(view, rows, columns, PLAN.width)
+    if PLAN.dtype == "bfloat16":
+        tile = tile.to(tl.bfloat16)
+    elif PLAN.dtype == "float16":
+        tile = tile.to(tl.float16)
+    return tile
+
+
+@triton.jit
 def _key_rows(keys: tl.tensor, queries: Rows, columns: tl.tensor, block: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     padded_len = (queries.length // KEY_GROUP + 1) * KEY_GROUP
     return keys + ((queries.sample * PLAN.key_blocks + block) * PLAN.width + columns) * padded_len
@@ -86,7 +106,7 @@ def make_keys(
     products = zeros(KEY_GROUP, PLAN.columns)
     for first in range(0, WIDTH, PLAN.columns):
         columns = first + tl.arange(0, PLAN.columns)
-        query = load(source.query, queries, columns, WIDTH)
+        query = load_input(source.query, queries, columns, PLAN)
         products += query * load_vector(source.weight + WIDTH, columns, WIDTH)
         key = query * load_vector(source.weight + 2 * WIDTH, columns, WIDTH)
         key += load_vector(source.weight, columns, WIDTH)
@@ -103,7 +123,7 @@ def hold(context: View, rows: Rows, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]
     """Tiles of the rows, to be read once and kept in registers."""
     held = ()
     for index in tl.static_range(tl.constexpr(PLAN.held)):
-        held += (load(context, rows, index * PLAN.depth + tl.arange(0, PLAN.depth), PLAN.width),)
+        held += (load_input(context, rows, index * PLAN.depth + tl.arange(0, PLAN.depth), PLAN),)
     return held
 
 
@@ -131,7 +151,7 @@ def score_tile(scoring: Scoring, rows: Rows, queries: Rows, held: tl.tuple, PLAN
             scores = product(held[index // PLAN.key_blocks], keys[index], scores, PLAN)
     else:
         for first in range(0, PLAN.width, PLAN.depth):
-            context = load(scoring.context, rows, first + tl.arange(0, PLAN.depth), PLAN.width)
+            context = load_input(scoring.context, rows, first + tl.arange(0, PLAN.depth), PLAN)
             keys = _load_keys(scoring.keys, queries, first, PLAN)
             for block in tl.static_range(tl.constexpr(PLAN.key_blocks)):
                 scores = product(context, keys[block], scores, PLAN)
@@ -204,7 +224,7 @@ def scored_context_grad(
 ) -> tl.tensor:
     """`score_grad @ keys`, with the weights applied after the product, in float32."""
     WIDTH: tl.constexpr = PLAN.width
-    mixed = product(score_grad, load(source.query, queries, columns, WIDTH), None, PLAN)
+    mixed = product(score_grad, load_input(source.query, queries, columns, PLAN), None, PLAN)
     on_product = load_vector(source.weight + 2 * WIDTH, columns, WIDTH)
     return mixed * on_product + row_sums[:, None] * load_vector(source.weight, columns, WIDTH)
 
@@ -234,7 +254,7 @@ def similarity_backward(
             row_sums = tl.sum(score_grad.to(tl.float32), 1)
             for first in range(0, PLAN.width, PLAN.columns):
                 columns = first + tl.arange(0, PLAN.columns)
-                tile = load(context, rows, columns, PLAN.width)
+                tile = load_input(context, rows, columns, PLAN)
                 add_key_grads(partial, queries, columns, tile, score_grad, done > 0, PLAN)
                 grad = scored_context_grad(source, queries, columns, score_grad, row_sums, PLAN)
                 accumulate(context_grad, rows, columns, PLAN.width, grad, query_start > 0)
@@ -274,8 +294,18 @@ def keys_backward(
     grad += key_grad * load_vector(source.weight + 2 * WIDTH, columns, WIDTH)
     grad += term_grad[:, None] * load_vector(source.weight + WIDTH, columns, WIDTH)
     store(query_grad, queries, columns, WIDTH, grad)
-    query = load(source.query, queries, columns, WIDTH)
+    query = load_input(source.query, queries, columns, PLAN)
     addresses = row_start(weight_grads, slot, 0, WIDTH) + columns
     tl.store(addresses, tl.sum(key_grad, 0), columns < WIDTH)
     tl.store(addresses + WIDTH, tl.sum(term_grad[:, None] * query, 0), columns < WIDTH)
     tl.store(addresses + 2 * WIDTH, tl.sum(key_grad * query, 0), columns < WIDTH)
+
+
+@triton.jit(do_not_specialize=["parts"])
+def sum_parts(partial: View, total: tl.tensor, parts: int, PLAN: tl.constexpr) -> None:
+    """`total` [width] is the sum of float32 `partial` [1, parts, width]. One program for each tile of columns."""
+    columns = tl.program_id(0) * PLAN.columns + tl.arange(0, PLAN.columns)
+    sums = zeros(PLAN.rows, PLAN.columns)
+    for start in tl.range(0, parts, PLAN.rows, num_stages=3):
+        sums += load(partial, select(None, tl.full((), 0, tl.int32), start, parts, PLAN.rows), columns, PLAN.width)
+    tl.store(total + columns, tl.sum(sums, 0), columns < PLAN.width)

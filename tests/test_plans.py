@@ -28,18 +28,18 @@ def choices():
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_repeated_call_is_planned_once(choices, op, autocast):
+def test_a_repeated_call_is_not_planned_again(choices, op, autocast):
     with torch.autocast("cpu", enabled=autocast):
-        for _ in range(3):
+        for _ in range(4):
             evaluate(*example(op))
-    assert choices.call_count == 1
+    assert choices.call_count == 2
 
 
-def test_a_repeated_module_call_plans_its_stack_and_each_kind_of_layer_once(choices):
+def test_a_repeated_module_call_plans_its_stack_and_each_kind_of_layer(choices):
     lstm = fastmc.nn.LSTM(3, 4, 3)
-    for _ in range(3):
+    for _ in range(4):
         lstm(torch.randn(5, 2, 3), mask=torch.tensor([5, 2]))
-    assert choices.call_count == 3
+    assert choices.call_count == 2 * 3
 
 
 CONVERTED = {
@@ -59,31 +59,33 @@ CONVERTED = {
 
 @pytest.mark.parametrize("case", CONVERTED)
 def test_a_plan_repeats_its_conversions_on_the_new_tensors(choices, case):
-    evaluate(*CONVERTED[case]())
+    for _ in range(2):
+        evaluate(*CONVERTED[case]())
     call = CONVERTED[case]()
     got = evaluate(*call)
-    assert choices.call_count == 1
+    assert choices.call_count == 2
     backends.forget_choices()
     assert_same_bits(got, evaluate(*call))
 
 
 def test_each_call_draws_its_own_dropout_mask():
     x = torch.randn(2, 2, 16, 4)
-    first, second, third = (fastmc.masked_attention(x, x, x, dropout_p=0.5) for _ in range(3))
+    _, first, second, third = (fastmc.masked_attention(x, x, x, dropout_p=0.5) for _ in range(4))
     assert not first.equal(second)
     assert not second.equal(third)
 
 
 def test_a_plan_made_for_one_tensor_in_three_places_serves_three_tensors():
     query, key, value = torch.randn(3, 2, 2, 5, 8)
-    fastmc.masked_attention(query, query, query)
+    for _ in range(2):
+        fastmc.masked_attention(query, query, query)
     assert_close(fastmc.masked_attention(query, key, value), F.scaled_dot_product_attention(query, key, value))
 
 
 @pytest.mark.parametrize("kind", [float, np.float32, np.float64, torch.tensor, lambda x: torch.tensor(x).double()])
 def test_scalars_are_whatever_torch_takes_and_are_read_on_each_call(kind):
     x = torch.randn(2, 2, 5, 8)
-    for scale in (0.25, 0.5):
+    for scale in (0.25, 0.25, 0.5):
         got = fastmc.masked_attention(x, x, x, None, kind(0.0), np.True_, scale=kind(scale))
         assert_close(got, F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale))
 
@@ -107,7 +109,7 @@ def test_a_scale_that_needs_a_gradient_is_refused():
 
 def test_a_plan_follows_the_settings_around_it():
     x = torch.randn(2, 2, 5, 8, requires_grad=True)
-    for _ in range(2):
+    for _ in range(3):
         assert fastmc.masked_attention(x, x, x).requires_grad
         with torch.no_grad():
             assert not fastmc.masked_attention(x, x, x).requires_grad
@@ -121,7 +123,8 @@ def test_a_plan_follows_the_settings_around_it():
 
 def test_lengths_are_checked_on_every_call():
     x = torch.randn(2, 2, 5, 8)
-    fastmc.masked_attention(x, x, x, key_mask=torch.tensor([5, 1]))
+    for _ in range(2):
+        fastmc.masked_attention(x, x, x, key_mask=torch.tensor([5, 1]))
     with pytest.raises(ValueError, match="length 6"):
         fastmc.masked_attention(x, x, x, key_mask=torch.tensor([6, 1]))
 
@@ -136,7 +139,8 @@ def test_new_lengths_do_not_grow_the_cache_without_limit():
 @pytest.mark.parametrize("case", CONVERTED)
 def test_a_plan_keeps_no_tensor_alive(choices, case):
     function, args, options = CONVERTED[case]()
-    function(*[x.requires_grad_() for x in args], **options).sum().backward()
+    for _ in range(2):
+        function(*[x.requires_grad_() for x in args], **options).sum().backward()
     watched = [weakref.ref(x.untyped_storage()) for x in args]
     del args, options
     choices.reset_mock()

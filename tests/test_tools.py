@@ -19,7 +19,8 @@ each_op = pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("backend", ["cpu", "torch", "reference"])
 def test_the_profiler_names_the_op(op, backend):
     with fastmc.use_backend(backend):
-        evaluate(*example(op))  # so that the profiled call follows a plan
+        for _ in range(2):
+            evaluate(*example(op))  # so that the profiled call follows a plan
         with torch.profiler.profile() as profile:
             evaluate(*example(op))
     names = {event.name for event in profile.events()}

@@ -9,11 +9,17 @@
 namespace fastmc {
 
 // An option that takes one of a few names. `names_of` gives Python's spelling of each value, in order.
+// The C++ kernels go by the dtype of each view, so they need not read this one.
+enum class Autocast { kOff, kFloat16, kBFloat16 };
 enum class BiAttentionMode { kMax, kCoattention };
 enum class Causal { kNone, kTopLeft, kBottomRight };
 enum class Cell { kDmn, kAgru, kAugru, kGru, kLstm };
 enum class MemoryVariant { kDmn, kDmnPlus };
 
+inline const auto& names_of(Autocast) {
+  static constexpr const char* kNames[] = {"off", "float16", "bfloat16"};
+  return kNames;
+}
 inline const auto& names_of(BiAttentionMode) {
   static constexpr const char* kNames[] = {"max", "coattention"};
   return kNames;
@@ -48,7 +54,8 @@ inline const auto& names_of(MemoryVariant) {
   FIELD(View, context)                     \
   FIELD(View, query)                       \
   FIELD(View, weight)                      \
-  FIELD(View, bias)
+  FIELD(View, bias)                        \
+  FIELD(Autocast, autocast)
 FASTMC_CALL(TrilinearSimilarity, FASTMC_TRILINEAR_SIMILARITY);
 
 #define FASTMC_BI_ATTENTION(FIELD) \
@@ -62,7 +69,8 @@ FASTMC_CALL(TrilinearSimilarity, FASTMC_TRILINEAR_SIMILARITY);
   FIELD(BiAttentionMode, mode)     \
   FIELD(bool, zero_padding)        \
   FIELD(bool, concat)              \
-  FIELD(bool, need_weights)
+  FIELD(bool, need_weights)        \
+  FIELD(Autocast, autocast)
 FASTMC_CALL(BiAttention, FASTMC_BI_ATTENTION);
 
 #define FASTMC_GATED_GRU(FIELD) \

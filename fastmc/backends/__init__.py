@@ -115,13 +115,13 @@ class Choice(NamedTuple):
     reason: str
 
 
-def choose(op: str, call: Any) -> Choice:
+def choose(op: str, call: Any, *, explain: bool = True) -> Choice:
     """Where a call goes: to our kernel if one serves it and is not the slower choice, and otherwise to "torch".
 
     This reads no tensor's values, so it is repeatable and never waits for a GPU.
     """
     choice = _choose(op, call)
-    if _EXPLAIN and not torch.compiler.is_compiling():
+    if _EXPLAIN and explain and not torch.compiler.is_compiling():
         first = call[0]
         where = f"{op} {tuple(first.shape)} {str(first.dtype).removeprefix('torch.')} on {first.device}"
         print(f"fastmc: {where} runs on {choice.backend!r}: {choice.reason}", file=sys.stderr)

@@ -8,13 +8,16 @@ In every call:
 - All tensors are on one device, with any strides and alignment.
 - The first tensor's dtype is the call's dtype, and the dtype of every output. Fields marked "mixed"
   may be float32 beside half-precision data, each on its own.
+- Where a call's `autocast` names a dtype, that is the call's dtype instead, and all its floating tensors are
+  "mixed". The kernels then read float32 as it is, which saves a cast of each input and of its gradient.
 - A padding mask is None, bool [B,T] with any pattern, or int64 lengths [B] of unchecked range.
 - A field whose name ends in "mask" is copied for the backward pass, since its owner may change it.
 - Batches and lengths may be 0. Widths are at least 1.
 """
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 BiAttentionMode = Literal["max", "coattention"]
@@ -22,6 +25,7 @@ GatedMode = Literal["dmn", "agru", "augru"]
 Cell = Literal["gru", "lstm"]
 MemoryVariant = Literal["dmn", "dmn+"]
 Causal = Literal["none", "top_left", "bottom_right"]
+Autocast = Literal["off", "float16", "bfloat16"]
 
 
 class TrilinearSimilarity(NamedTuple):
@@ -31,6 +35,7 @@ class TrilinearSimilarity(NamedTuple):
     query: Tensor  # [B,J,D]
     weight: Tensor  # [3D], mixed
     bias: Tensor | None  # [1], mixed
+    autocast: Autocast = "off"
 
 
 class BiAttention(NamedTuple):
@@ -47,6 +52,7 @@ class BiAttention(NamedTuple):
     zero_padding: bool
     concat: bool
     need_weights: bool
+    autocast: Autocast = "off"
 
 
 class GatedGRU(NamedTuple):
@@ -167,3 +173,10 @@ class MaskedAttention(NamedTuple):
     scale: float
     causal: Causal
     need_weights: bool
+
+
+def dtype_of(call: Any) -> torch.dtype:
+    """The call's dtype, which all its outputs have."""
+    autocast = getattr(call, "autocast", "off")
+    dtype: torch.dtype = call[0].dtype if autocast == "off" else getattr(torch, autocast)
+    return dtype

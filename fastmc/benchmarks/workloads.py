@@ -172,7 +172,7 @@ def attention(
         compiled = _compiled(peers.attention, query, key, value, allowed, dropout)
     return Workload(
         partial(fastmc.masked_attention, query, key, value, None, dropout, causal, key_mask=key_mask),
-        {"sdpa": sdpa, **others, **(_sdpa_backends(sdpa) if query.is_cuda else {})},
+        {"sdpa": sdpa, **others, **(sdpa_backends(sdpa) if query.is_cuda else {})},
         leaves,
         flops=4 * heads * width * pairs,
         read_bytes=(batch * length + 2 * int(lengths.sum())) * heads * width * at.dtype.itemsize,
@@ -181,7 +181,7 @@ def attention(
     )
 
 
-def _sdpa_backends(sdpa: Call) -> dict[str, Call]:
+def sdpa_backends(sdpa: Call) -> dict[str, Call]:
     """`sdpa` on each GPU backend that accepts it."""
 
     def on(backend: SDPBackend) -> Tensor:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmc.backends.calls import Autocast
+
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 Conversion = Callable[[Any], Tensor]
@@ -99,9 +101,17 @@ class Arguments:
             return self._cast(name, x, self.dtype)
         raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but {self._name} needs {self.dtype}")
 
-    def sequence(self, name: str, x: Tensor, layout: str) -> Tensor:
-        """`data` of three dimensions, the last of them a width."""
-        x = self.data(name, x)
+    def uncast(self, name: str, x: Tensor) -> Tensor:
+        """`data`, except that float32 stays as it is under autocast. The call must then have `autocast_name`."""
+        return self.data(name, x) if self.autocast is None else self.mixed(name, x)
+
+    @property
+    def autocast_name(self) -> Autocast:
+        return "float16" if self.autocast == torch.float16 else "bfloat16" if self.autocast == torch.bfloat16 else "off"
+
+    def sequence(self, name: str, x: Tensor, layout: str, *, cast: bool = True) -> Tensor:
+        """`data`, or without `cast` `uncast`, of three dimensions, the last of them a width."""
+        x = self.data(name, x) if cast else self.uncast(name, x)
         if len(shape := x.shape) != 3 or shape[2] == 0:
             raise ValueError(f"{self.op}: {name} has shape {tuple(shape)}, but must be {layout}, at least 1 wide")
         return x

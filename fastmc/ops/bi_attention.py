@@ -25,7 +25,7 @@ def _flops(call: BiAttention) -> int:
 
 
 def _stand_in(check: Arguments, name: str, x: Tensor, original: Tensor) -> Tensor:
-    return check.shaped(name, check.data(name, x), tuple(original.shape), "the shape of the tensor it stands in for")
+    return check.shaped(name, check.uncast(name, x), tuple(original.shape), "the shape of the tensor it stands in for")
 
 
 def _build(
@@ -57,6 +57,7 @@ def _build(
         zero_padding=bool(zero_padding),
         concat=bool(concat),
         need_weights=bool(need_weights),
+        autocast=check.autocast_name,
     )
     return call, check
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fastmc import private, reference
 from fastmc.backends import stock
+from fastmc.backends.calls import dtype_of
 from fastmc.backends.signature import signature
 from fastmc.ops.arguments import autocast_dtype
 from fastmc.ops.launching import Launch, with_masks_copied
@@ -91,8 +92,8 @@ class FusedOp(PlannedOp):
 
     def run_reference(self, call: Any) -> list[Tensor]:
         widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in self._for_autograd(call)]
-        outputs = _without_autocast(call[0], self.reference, **dict(zip(self.fields, widened, strict=True)))
-        return [y.to(call[0].dtype) for y in outputs]
+        fields = {name: x for name, x in zip(self.fields, widened, strict=True) if name != "autocast"}
+        return [y.to(dtype_of(call)) for y in _without_autocast(call[0], self.reference, **fields)]
 
     def _run_stock(self, call: Any) -> list[Tensor]:
         outputs: list[Tensor] = _without_autocast(call[0], self.stock, self._for_autograd(call))

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastmc import backends, private
+from fastmc.backends.calls import dtype_of
 from fastmc.reference.masks import unexpanded
 
 if TYPE_CHECKING:
@@ -16,10 +17,11 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
 
 def _contiguous(shape: Sequence[int]) -> Layout:
-    strides: list[Any] = [1] * len(shape)
-    for dim in range(len(shape) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * torch.sym_max(shape[dim], 1)
-    return tuple(shape), tuple(strides)
+    strides, stride = [], 1
+    for size in shape[::-1]:
+        strides.append(stride)
+        stride = stride * size
+    return tuple(shape), tuple(strides[::-1])
 
 
 def _layout_as(model: Tensor, shape: Sequence[int]) -> Layout:
@@ -39,19 +41,24 @@ class Launch:
         self.op, self.backend, self._launcher = op, backend, backends.launcher(backend, op.name)
         main, *others = op.shapes(call)
         self.outputs = [_layout_as(call[0], main) if op.follow_layout else _contiguous(main), *map(_contiguous, others)]
+        self._dtype = dtype_of(call)
+        # The test for int keeps a symbolic size from gaining a guard.
+        is_concrete = type(call[0].numel()) is int
+        self._like_input = (
+            is_concrete and self.outputs == [(call[0].shape, call[0].stride())] and self._dtype == call[0].dtype
+        )
         self._grads: list[Layout | None] | None = None
 
     def infer(self, call: Any) -> list[Tensor]:
         """The outputs, when no backward pass will follow."""
-        first, outputs = call[0], []
-        for shape, strides in self.outputs:  # a comprehension would cost a function call before Python 3.12
-            outputs.append(first.new_empty_strided(shape, strides))
+        # The commonest call has one output like its first input, for which torch parses no sizes.
+        outputs = [torch.empty_like(call[0])] if self._like_input else self.allocate(call, False)[0]
         self._launcher.forward(call, outputs, ())
         return outputs
 
     def allocate(self, call: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Empty outputs, and empty tensors to save for backward."""
-        outputs = [call[0].new_empty_strided(shape, strides) for shape, strides in self.outputs]
+        outputs = [call[0].new_empty_strided(shape, strides, dtype=self._dtype) for shape, strides in self.outputs]
         return outputs, self._launcher.allocate_saved(call) if training else []
 
     def forward(self, call: Any, training: bool, *, clear: bool = False) -> tuple[list[Tensor], list[Tensor]]:

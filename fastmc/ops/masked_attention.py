@@ -123,9 +123,11 @@ def _build(
             raise ValueError("masked_attention: enable_gqa needs [B,heads,L,d] inputs: add a batch dimension")
         query = check.convert("query", query, _with_heads)
         key, value = check.convert("key", key, _with_heads), check.convert("value", value, _with_heads)
-    if key.shape[:2] != query.shape[:2] or value.shape[:2] != query.shape[:2]:
+    (batch, heads, rows, width), (key_batch, key_heads, columns, _), device = query.shape, key.shape, check.device
+    value_batch, value_heads, _, _ = value.shape
+    if key_batch != batch or value_batch != batch or key_heads != heads or value_heads != heads:
         query, key, value = _broadcast(check, query, key, value, enable_gqa)
-    (batch, heads, rows, width), columns, device = query.shape, key.shape[2], check.device
+        batch, heads = query.shape[:2]
     if attn_mask is not None:
         attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
         attn_mask = check.convert("attn_mask", attn_mask, _with_heads) if one_head else attn_mask

@@ -8,7 +8,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,7 +42,7 @@ class PlannedOp(ABC):
         self.name, self.call_type, self.build = name, call_type, build
         self.label = f"fastmc::{name}"
         self._positions = {parameter: index for index, parameter in enumerate(inspect.signature(build).parameters)}
-        self._plans: SignatureCache[_Plan] = SignatureCache()
+        self._plans: SignatureCache[_Plan | Literal[False]] = SignatureCache()
 
     @abstractmethod
     def runner(self, call: Any, backend: str, plain: bool) -> Runner:
@@ -59,8 +59,8 @@ class PlannedOp(ABC):
         settings = backends.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
         key = signature(arguments, settings)
         plan = self._plans.get(key)
-        if plan is None or plan.autocast is not autocast_dtype(arguments[0]):
-            call, run = self._plan(key, arguments)
+        if not plan or plan.autocast is not autocast_dtype(arguments[0]):
+            call, run = self._plan(key, arguments, is_repeat=plan is not None)
         else:
             fields: Any = plan.pick(arguments + plan.constants)
             if plan.conversions:
@@ -73,12 +73,15 @@ class PlannedOp(ABC):
                 return run(call)
         return run(call)
 
-    def _plan(self, key: bytes | None, arguments: tuple[Any, ...]) -> tuple[Any, Runner]:
-        """Check the arguments and choose a backend. Keep a plan, if one can give the same call without the checks."""
+    def _plan(self, key: bytes | None, arguments: tuple[Any, ...], is_repeat: bool) -> tuple[Any, Runner]:
+        """Check the arguments and choose a backend.
+
+        A signature's first call is only noted, since a decoder's lengths never come again. Its second keeps a plan.
+        """
         call, check = self.build(*arguments)
-        run = self.runner(call, backends.choose(self.name, call).backend, key is not None)
-        if key is not None and (recipe := self._recipe(arguments, call, check)):
-            self._plans.keep(key, _Plan(autocast_dtype(arguments[0]), *recipe, run))
+        run = self.runner(call, backends.choose(self.name, call, explain=not is_repeat).backend, key is not None)
+        recipe = self._recipe(arguments, call, check) if is_repeat else None
+        self._plans.keep(key, _Plan(autocast_dtype(arguments[0]), *recipe, run) if recipe else False)
         return call, run
 
     def _recipe(self, arguments: tuple[Any, ...], call: Any, check: Arguments) -> tuple[Any, Any, Any] | None:

@@ -8,7 +8,8 @@ from fastmc.ops.fused import FusedOp
 
 
 def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    context, query = check.sequence("context", context, "[B,T,D]"), check.sequence("query", query, "[B,J,D]")
+    context = check.sequence("context", context, "[B,T,D]", cast=False)
+    query = check.sequence("query", query, "[B,J,D]", cast=False)
     batch, _, width = context.shape
     query_batch, length, query_width = query.shape
     if query_batch != batch or query_width != width:
@@ -24,7 +25,8 @@ def _build(
     if isinstance(bias, Tensor) and bias.dim() == 0:
         bias = check.convert("bias", bias, lambda bias: bias.unsqueeze(0))
     bias = check.optional("bias", bias, (1,), "one number for all scores")
-    return TrilinearSimilarity(context=context, query=query, weight=weight, bias=bias), check
+    call = TrilinearSimilarity(context=context, query=query, weight=weight, bias=bias, autocast=check.autocast_name)
+    return call, check
 
 
 _OP = FusedOp(

@@ -18,7 +18,7 @@ import fastmc
 from fastmc import backends
 from fastmc.backends.triton import launch
 
-SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 def flattened(values, kinds=None):

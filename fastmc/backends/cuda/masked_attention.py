@@ -1,6 +1,6 @@
 """Launches `masked_attention`. csrc/cuda/attention.cpp chooses the kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -18,18 +18,16 @@ def allocate_saved(call: MaskedAttention) -> list[Tensor]:
 
 
 def forward(call: MaskedAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    _run(runtime.module().masked_attention_forward, call, outputs, saved)
+    index = runtime.index_of(call.query.device)
+    with runtime.guard(index):
+        runtime.module().masked_attention_forward(call, outputs, saved, runtime.probe(index), runtime.stream(index))
 
 
 def backward(
     call: MaskedAttention, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: MaskedAttention
 ) -> None:
     # A hook on saved tensors may hand the statistics back in another layout.
-    saved = [saved[0].contiguous(), *saved[1:]]
-    _run(runtime.module().masked_attention_backward, call, saved, output_grads, grads)
-
-
-def _run(entry: Callable[..., None], call: MaskedAttention, *tensors: object) -> None:
-    index = runtime.index_of(call.query.device)
+    saved, index = [saved[0].contiguous(), *saved[1:]], runtime.index_of(call.query.device)
     with runtime.guard(index):
-        entry(call, *tensors, runtime.probe(index), runtime.stream(index))
+        queue = runtime.probe(index), runtime.stream(index)
+        runtime.module().masked_attention_backward(call, saved, output_grads, grads, *queue)

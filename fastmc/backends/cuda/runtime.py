@@ -32,7 +32,7 @@ def index_of(device: torch.device) -> int:
 
 def guard(index: int) -> AbstractContextManager[Any]:
     """Makes a device the current one."""
-    return _UNCHANGED if index == torch.cuda.current_device() else torch.cuda.device(index)
+    return _UNCHANGED if device_count() == 1 or index == torch.cuda.current_device() else torch.cuda.device(index)
 
 
 def stream(index: int) -> int:

@@ -4,20 +4,23 @@ import torch
 from torch import Tensor
 
 from fastmc.backends.calls import BiAttention, TrilinearSimilarity
+from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.padding import flags, softmax, zeroed
 
 
 def _scores(context: Tensor, query: Tensor, weight: Tensor) -> Tensor:
-    on_context, on_query, on_product = weight.to(context.dtype).reshape(3, -1)
+    on_context, on_query, on_product = weight.reshape(3, -1)
     return torch.baddbmm((query @ on_query).unsqueeze(1), context, torch.addcmul(on_context, query, on_product).mT)
 
 
 def trilinear_similarity(call: TrilinearSimilarity) -> list[Tensor]:
+    call = in_one_dtype(call)
     scores = _scores(call.context, call.query, call.weight)
-    return [scores if call.bias is None else scores + call.bias.to(scores.dtype)]
+    return [scores if call.bias is None else scores + call.bias]
 
 
 def bi_attention(call: BiAttention) -> list[Tensor]:
+    call = in_one_dtype(call)
     context_rows = flags(call.context_mask, call.context, "bi_attention: context_mask")
     query_rows = flags(call.query_mask, call.query, "bi_attention: query_mask")
     context_rows, query_rows = (None if x is None else x.unsqueeze(2) for x in (context_rows, query_rows))

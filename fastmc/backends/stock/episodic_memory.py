@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastmc.backends.calls import EpisodicMemory, GatedGRU
+from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.gated_gru import gated_gru
 from fastmc.backends.stock.padding import flags, softmax, zeroed
 from fastmc.reference.gate_scores import PADDING_SCORE
@@ -46,8 +47,8 @@ def _updated(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor) 
 
 
 def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
-    dtype, original = call.facts.dtype, call.variant == "dmn"
-    call = EpisodicMemory._make(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call)
+    original = call.variant == "dmn"
+    call = in_one_dtype(call)
     keep = flags(call.mask, call.facts, "EpisodicMemory: mask")
     facts = zeroed(call.facts, None if keep is None else keep.unsqueeze(2))
     hidden_layer, memory, memories, logits = _hidden_layer(call, facts), call.question, [], []

@@ -6,12 +6,13 @@ from torch import Tensor
 
 from fastmc import reference
 from fastmc.backends.calls import GatedGRU
+from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.padding import flags, zeroed
 
 
 def gated_gru(call: GatedGRU) -> list[Tensor]:
-    (batch, steps, _), size, dtype = call.input.shape, call.weight_hh.shape[1], call.input.dtype
-    call = GatedGRU._make(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call)
+    (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
+    call = in_one_dtype(call)
     if steps == 0:
         return reference.gated_gru(*call)  # it gives every input a gradient of zeros
     keep = flags(call.mask, call.input, "gated_gru: mask")

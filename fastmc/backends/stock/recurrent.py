@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastmc import reference
 from fastmc.backends.calls import Recurrent, RecurrentStack
+from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.reference.masks import kept
 
 
@@ -105,8 +106,7 @@ def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
 
 def recurrent(call: Recurrent) -> list[Tensor]:
     """One layer, as a stack of one."""
-    dtype = call.input.dtype
-    call = Recurrent._make(x.to(dtype) if isinstance(x, Tensor) and x.is_floating_point() else x for x in call)
+    call = in_one_dtype(call)
     if torch.compiler.is_compiling():  # packing depends on the mask's values, which a graph cannot
         return reference.recurrent(*call)
     directions = [(call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)]

@@ -13,12 +13,11 @@ from fastmc._kernels.bi_attention_backward import Grads, Upstream
 from fastmc._kernels.softmax import Normaliser
 from fastmc._kernels.tiles import View
 from fastmc._kernels.trilinear_similarity import Plan, RawQuery, Scoring
-from fastmc.backends.calls import BiAttention
+from fastmc.backends.calls import BiAttention, dtype_of
 from fastmc.backends.triton import launch as card
 from fastmc.backends.triton import scoring
+from fastmc.backends.triton.flow_tiles import BiAttentionTiles, bi_attention_tiles, query_bucket
 from fastmc.backends.triton.launch import (
-    ALL_REGISTERS,
-    HOPPER_SHARED_MEMORY,
     Config,
     arithmetic,
     cdiv,
@@ -32,58 +31,57 @@ from fastmc.backends.triton.launch import (
     tile_for,
     view,
 )
-from fastmc.backends.triton.scoring import query_bucket, span_for
+from fastmc.backends.triton.scoring import span_for
 
 NEEDS_OUTPUTS = False
 _POOLING_SPAN = 192  # at least, so that partial pools stay a small part of the traffic
+_BACKWARD_SPAN = 512  # at least, so that an ordinary context is one span, and needs no launch to add its spans up
 
 
 class _Configs(NamedTuple):
     attend: Config
     pool: Config  # for sums over the context that need scores
-    stream: Config  # for passes that need none
+    merge: Config  # for joining partial pools
+    sum_rows: Config  # for the gradient of the one pooled row of "max"
     backward: Config
 
 
-def _key_blocks(half: bool, coattention: bool) -> int:
-    return 2 if half and not coattention else 1
+def _key_blocks(dtype: torch.dtype, mode: str) -> int:
+    return 2 if dtype != torch.float32 and mode == "max" else 1
 
 
 @functools.cache
-def _configs(
-    width: int, kind: str, bucket: tuple[int, bool], coattention: bool, concat: bool, scored_apart: bool, hopper: bool
-) -> _Configs:
-    (queries, one_tile), half = bucket, kind == "half"
-
-    def tiles(rows: int, depth: int, columns: int, warps: int, hold: bool = False, tight: bool = True) -> Config:
-        depth, columns = tile_for(width, depth), tile_for(width, columns)
-        options = cdiv(width, depth) if hold else 0, one_tile, _key_blocks(half, coattention), coattention, concat
-        plan = Plan(width, precision(kind), rows, queries, depth, columns, *options)
-        return Config(plan, warps, 2, ALL_REGISTERS if tight else None)
-
-    stream = Config(Plan(width, "ieee", 32, 0, 0, tile_for(width, 128), coattention=coattention, concat=concat))
-    # Backward's loops over several tiles keep many addresses in registers, which leaves few for the tiles.
-    looping = tiles(16, 32 if half else 16, 32, 8)._replace(stages=1)
-    if not half:
-        # Without tensor cores a product keeps its operands in registers, so its sums must be short.
-        forward = tiles(32, 32, 64, 4, tight=False) if one_tile else tiles(16, 16, 64, 8)
-        backward = tiles(32, 16, 32, 8) if one_tile or kind == "ieee" else looping
-        return _Configs(forward, tiles(32, 32, 128, 8), stream, backward)
-    pool = tiles(32, 64, 128, 8)
-    if not one_tile:
-        return _Configs(pool, pool, stream, looping)
-    # Hopper's products read their operands from shared memory, which leaves registers for a larger tile.
-    backward = tiles(64 if hopper or queries == 32 else 32, 32, 32, 4 if hopper and queries == 32 else 8)
-    if width > 256 or queries > 32 or scored_apart:
-        return _Configs(tiles(64, 64, 64, 4), pool, stream, backward)
-    # Each kernel reads the context once, and keeps it in registers.
-    return _Configs(tiles(64, 64, 64, 4, hold=True), tiles(32, 256, 256, 8, hold=True), stream, backward)
+def _configs(plan: Plan, tiles: BiAttentionTiles) -> _Configs:
+    merge = Plan(plan.width, plan.dtype, "ieee", 32, 0, 0, tile_for(plan.width, 128))
+    merge = merge._replace(coattention=plan.coattention, concat=plan.concat)
+    return _Configs(
+        attend=scoring.config_for(plan, tiles.attend),
+        pool=scoring.config_for(plan, tiles.pool),
+        merge=Config(merge),
+        # Narrow tiles give many programs, so that one can take a whole context and no partial sums need adding.
+        sum_rows=Config(merge._replace(rows=64, columns=tile_for(plan.width, 32)), stages=3),
+        backward=scoring.config_for(plan, tiles.backward),
+    )
 
 
 def _configs_for(call: BiAttention) -> _Configs:
-    kind, hopper = arithmetic(call.context.dtype), card.shared_memory(call.context.device) >= HOPPER_SHARED_MEMORY
-    options = call.mode == "coattention", call.concat, call.score_context is not None
-    return _configs(call.context.shape[2], kind, query_bucket(call.query.shape[1], kind), *options, hopper)
+    dtype, width = dtype_of(call), call.context.shape[2]
+    kind, shared_memory = arithmetic(dtype), card.shared_memory(call.context.device)
+    bucket = query_bucket(call.query.shape[1], kind)
+    plan = Plan(
+        width=width,
+        dtype=scoring.dtype_name(call),
+        precision=precision(kind),
+        rows=0,
+        queries=bucket.queries,
+        depth=0,
+        columns=0,
+        one_tile=bucket.one_tile,
+        key_blocks=_key_blocks(dtype, call.mode),
+        coattention=call.mode == "coattention",
+        concat=call.concat,
+    )
+    return _configs(plan, bi_attention_tiles(kind, bucket, shared_memory, width, call.score_context is not None))
 
 
 def _operands(call: BiAttention, keys: Sequence[Tensor]) -> tuple[Operands, RawQuery]:
@@ -101,7 +99,7 @@ def _operands(call: BiAttention, keys: Sequence[Tensor]) -> tuple[Operands, RawQ
 
 
 def _allocate_keys(call: BiAttention) -> list[Tensor]:
-    return scoring.allocate_keys(call.query, _key_blocks(call.query.itemsize == 2, call.mode == "coattention"))
+    return scoring.allocate_keys(call, _key_blocks(dtype_of(call), call.mode))
 
 
 def allocate_saved(call: BiAttention) -> list[Tensor]:
@@ -112,7 +110,7 @@ def allocate_saved(call: BiAttention) -> list[Tensor]:
     common = [*_allocate_keys(call), *(floats(context, batch, count) for count in (length, length, pools, pools))]
     if call.mode == "max":
         return [*common, floats(context, batch, 1, width), context.new_empty((batch, length), dtype=torch.int32)]
-    return [*common, context.new_empty(call.query.shape)]
+    return [*common, context.new_empty(call.query.shape, dtype=dtype_of(call))]
 
 
 def _saved(tensors: Sequence[Tensor]) -> Saved:
@@ -125,11 +123,11 @@ def _partial_pools(like: Tensor, count: int) -> PartialPools:
     return PartialPools(floats(like, count), floats(like, count), floats(like, count, like.shape[2]))
 
 
-def _pooling_grid(call: BiAttention, plan: Plan) -> tuple[int, int, int]:
+def _pooling_grid(call: BiAttention, plan: Plan, least_span: int) -> tuple[int, int, int]:
     """The span, the spans in a sample and the programs of coattention's sums over the context."""
     batch, length, width = call.context.shape
     others = batch * cdiv(call.query.shape[1], plan.queries) * cdiv(width, plan.columns)
-    span = span_for(length, _POOLING_SPAN, others)
+    span = span_for(length, least_span, others)
     return span, cdiv(length, span), others * cdiv(length, span)
 
 
@@ -137,14 +135,14 @@ def _forward_max(
     call: BiAttention, configs: _Configs, operands: Operands, results: Outputs, saved_state: Saved
 ) -> None:
     (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
-    tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.stream.plan.columns)
+    tiles, chunks = cdiv(context_len, configs.attend.plan.rows), cdiv(width, configs.merge.plan.columns)
     partial = _partial_pools(call.context, batch * tiles)
     launch(
         attend, batch * tiles, device, configs.attend, operands, results, saved_state, partial, context_len, query_len
     )
     span = span_for(context_len, 128, max(batch * chunks, 8))  # few, as each reads all partial pools
     args = operands, results.q2c, saved_state, partial, context_len, 1, tiles, span
-    launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.stream, *args)
+    launch(merge_pools, batch * chunks * cdiv(context_len, span), device, configs.merge, *args)
 
 
 def _forward_coattention(
@@ -152,12 +150,12 @@ def _forward_coattention(
 ) -> None:
     (batch, context_len, width), query_len, device = call.context.shape, call.query.shape[1], call.context.device
     if saved_state.pooled is None:
-        saved_state = saved_state._replace(pooled=view(call.query.new_empty(call.query.shape)))
-    span, spans, programs = _pooling_grid(call, configs.pool.plan)
+        saved_state = saved_state._replace(pooled=view(call.query.new_empty(call.query.shape, dtype=dtype_of(call))))
+    span, spans, programs = _pooling_grid(call, configs.pool.plan, _POOLING_SPAN)
     partial = _partial_pools(call.context, batch * query_len * spans)
     launch(pool_context, programs, device, configs.pool, operands, partial, context_len, query_len, span)
-    programs = batch * query_len * cdiv(width, configs.stream.plan.columns)
-    launch(merge_pools, programs, device, configs.stream, None, None, saved_state, partial, 1, query_len, spans, 1)
+    programs = batch * query_len * cdiv(width, configs.merge.plan.columns)
+    launch(merge_pools, programs, device, configs.merge, None, None, saved_state, partial, 1, query_len, spans, 1)
     programs = batch * cdiv(context_len, configs.attend.plan.rows)
     launch(attend, programs, device, configs.attend, operands, results, saved_state, None, context_len, query_len)
 
@@ -180,7 +178,8 @@ def _output_grads(call: BiAttention, output_grads: Sequence[Tensor | None]) -> O
     def or_zeros(grad: Tensor | None) -> View:
         if grad is None:
             batch, length, _ = call.context.shape
-            grad = call.context.new_zeros((length, 4 * width if call.concat else width)).expand(batch, -1, -1)
+            grad = call.context.new_zeros((length, 4 * width if call.concat else width), dtype=dtype_of(call))
+            grad = grad.expand(batch, -1, -1)
         return input_view(grad, width)
 
     c2q = or_zeros(output_grads[0])
@@ -194,14 +193,14 @@ def _pooled_grad(
     context, device = call.context, call.context.device
     (batch, context_len, width), query_len = context.shape, call.query.shape[1]
     if call.mode == "max":
-        others = batch * cdiv(width, configs.stream.plan.columns)
-        span = span_for(context_len, 64, others)
+        others = batch * cdiv(width, configs.sum_rows.plan.columns)
+        span = span_for(context_len, _BACKWARD_SPAN, others)
         spans = cdiv(context_len, span)
         partial = floats(context, batch, spans, 1, width)
         args = operands, grad_outputs, partial, context_len, span
-        launch(backward_kernels.max_pool_backward, others * spans, device, configs.stream, *args)
+        launch(backward_kernels.max_pool_backward, others * spans, device, configs.sum_rows, *args)
     else:
-        span, spans, programs = _pooling_grid(call, configs.pool.plan)
+        span, spans, programs = _pooling_grid(call, configs.pool.plan, _BACKWARD_SPAN)
         partial = floats(context, batch, spans, query_len, width)
         rest = grad_outputs, view(partial.flatten(0, 1)), context_len, query_len, span
         launch(backward_kernels.coattention_pool_backward, programs, device, configs.pool, operands, saved_state, *rest)
@@ -238,7 +237,7 @@ def backward(
     for grad, found in zip(targets, sums, strict=True):
         deliver(grad, found)
     if call.score_query is None:
-        scoring.finish_query(source, operands.query_mask, partial, buffers.query, grads.query, grads.weight)
+        scoring.finish_query(plan.dtype, source, operands.query_mask, partial, buffers.query, grads.query, grads.weight)
     else:
-        scoring.finish_query(source, operands.query_mask, partial, None, grads.score_query, grads.weight)
+        scoring.finish_query(plan.dtype, source, operands.query_mask, partial, None, grads.score_query, grads.weight)
         sum_into(grads.query, attended.view(batch, spans, query_len, width), 1)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from fastmc._kernels.trilinear_similarity import Plan, Scoring, similarity_backward, similarity_forward
-from fastmc.backends.calls import TrilinearSimilarity
+from fastmc.backends.calls import TrilinearSimilarity, dtype_of
+from fastmc.backends.triton import launch as card
 from fastmc.backends.triton import scoring
+from fastmc.backends.triton.flow_tiles import Bucket, query_bucket, similarity_tiles
 from fastmc.backends.triton.launch import (
-    ALL_REGISTERS,
     Config,
     arithmetic,
     cdiv,
@@ -19,7 +20,6 @@ from fastmc.backends.triton.launch import (
     input_view,
     launch,
     precision,
-    tile_for,
     view,
 )
 
@@ -27,17 +27,17 @@ NEEDS_OUTPUTS = False
 
 
 @functools.cache
-def _configs(width: int, kind: str, queries: int, one_tile: bool) -> tuple[Config, Config]:
+def _configs(width: int, dtype: str, kind: str, bucket: Bucket, shared_memory: int) -> tuple[Config, Config]:
     """For forward and backward."""
-    step = tile_for(width, 64 if kind == "half" else 32)
-    plan = Plan(width, precision(kind), 64, queries, step, step)
-    backward = plan._replace(rows=64 if kind == "half" else 32, one_tile=one_tile)
-    return Config(plan, 4, 3), Config(backward, registers=None if one_tile else ALL_REGISTERS)
+    plan = Plan(width, dtype, precision(kind), 0, bucket.queries, 0, 0)
+    forward, backward = similarity_tiles(kind, bucket, shared_memory)
+    return scoring.config_for(plan, forward), scoring.config_for(plan._replace(one_tile=bucket.one_tile), backward)
 
 
 def _configs_for(call: TrilinearSimilarity) -> tuple[Config, Config]:
-    kind = arithmetic(call.context.dtype)
-    return _configs(call.context.shape[2], kind, *scoring.query_bucket(call.query.shape[1], kind))
+    kind, shared_memory = arithmetic(dtype_of(call)), card.shared_memory(call.context.device)
+    bucket = query_bucket(call.query.shape[1], kind)
+    return _configs(call.context.shape[2], scoring.dtype_name(call), kind, bucket, shared_memory)
 
 
 def allocate_saved(call: TrilinearSimilarity) -> list[Tensor]:
@@ -48,7 +48,7 @@ def forward(call: TrilinearSimilarity, outputs: Sequence[Tensor], saved: Sequenc
     [scores], config = outputs, _configs_for(call)[0]
     batch, context_len, query_len = scores.shape
     programs = batch * cdiv(context_len, config.plan.rows) * cdiv(query_len, config.plan.queries)
-    keys = scoring.allocate_keys(call.query, 1)
+    keys = scoring.allocate_keys(call, 1)
     scoring.fill_keys(scoring.raw_query(call.query, call.weight), None, *keys)
     operands = Scoring(input_view(call.context, config.plan.width), *keys)
     launch(
@@ -65,7 +65,7 @@ def backward(
     (batch, context_len, _), query_len = call.context.shape, call.query.shape[1]
     upstream = dense(output_grads[0])
     if upstream is None:
-        upstream = call.context.new_zeros((batch, context_len, query_len))
+        upstream = call.context.new_zeros((batch, context_len, query_len), dtype=dtype_of(call))
     config = _configs_for(call)[1]
     span = scoring.backward_span(context_len, call.query, config.plan)
     spans = cdiv(context_len, span)
@@ -74,6 +74,6 @@ def backward(
     args = input_view(call.context, config.plan.width), source, upstream, view(sums), partial
     launch(similarity_backward, batch * spans, upstream.device, config, *args, context_len, query_len, span)
     deliver(grads.context, sums)
-    scoring.finish_query(source, None, partial, None, grads.query, grads.weight)
+    scoring.finish_query(config.plan.dtype, source, None, partial, None, grads.query, grads.weight)
     if grads.bias is not None:
         grads.bias.copy_(upstream.sum(dtype=torch.float32))

@@ -1,0 +1,138 @@
+"""Times many cases in little of a card's time.
+
+Compiling takes far longer than timing: Triton's kernels, `torch.compile`, and cuDNN's plan for each shape. So
+several processes first build and warm up their shares of the cases, all at once. They then take turns, and each has
+the card and the processor to itself while it times.
+"""
+
+import multiprocessing
+import statistics
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from fastmc import backends
+from fastmc.benchmarks.measure import Timed, seconds
+
+AUTOMATIC = "fastmc"  # the contender that lets fastmc choose
+_CALLS_IN_A_GRAPH = 4  # so that the cost of starting a graph is a small part of a short call
+_MOST_BYTES = 8 << 30
+_ROUND_SECONDS = 0.002
+
+
+@dataclass
+class Contest:
+    calls: dict[str, Timed]
+    graphed: Sequence[str] = ()  # those that are also timed inside a CUDA graph
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+class Case(NamedTuple):
+    suite: str
+    series: str  # cases of one series differ in `size` alone
+    size: int
+    training: bool
+    build: Callable[[], Contest]
+
+
+def _warmed(case: Case) -> Contest:
+    contest = case.build()
+    backends.forget_choices()
+    choices: list[str] = []
+
+    def noted(*args: Any, choose: Any = backends.choose, **options: Any) -> Any:
+        choices.append((choice := choose(*args, **options)).backend)
+        return choice
+
+    for name, call in contest.calls.items():
+        with mock.patch.object(backends, "choose", noted) if name == AUTOMATIC else nullcontext():
+            call()
+    contest.facts["chosen"] = "+".join(sorted(set(choices)))
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # the processes share the card's memory
+    return contest
+
+
+def _captured(call: Timed) -> Timed:
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin()  # `torch.cuda.graph` would collect Python's garbage first, which takes longer than all else
+    try:
+        for _ in range(_CALLS_IN_A_GRAPH):
+            call()
+    finally:
+        graph.capture_end()
+    return graph.replay
+
+
+def _microseconds(calls: dict[str, Timed], device: str, rounds: int) -> dict[str, float]:
+    """Medians. The calls take turns, so that drift in the machine's speed reaches all alike."""
+    repeats = {}
+    for name, call in calls.items():
+        seconds(call, device, 3)  # by the third call, a plan and a recorded launch are in use
+        repeats[name] = max(1, int(_ROUND_SECONDS / seconds(call, device, 2)))
+    samples = [{name: seconds(call, device, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
+    return {name: round(1e6 * statistics.median(sample[name] for sample in samples), 1) for name in calls}
+
+
+def _timed(case: Case, contest: Contest, device: str, rounds: int) -> dict[str, Any]:
+    row = {name: getattr(case, name) for name in ("suite", "series", "size", "training")} | contest.facts
+    row["eager"] = _microseconds(contest.calls, device, rounds)
+    if device == "cuda":
+        graphs = _microseconds({name: _captured(contest.calls[name]) for name in contest.graphed}, device, 3)
+        row["graph"] = {name: round(time / _CALLS_IN_A_GRAPH, 1) for name, time in graphs.items()}
+    return row
+
+
+def _attempt(case: Case, step: Callable[..., Any], *args: Any) -> Any:
+    """`step(case, *args)`, or None if it fails, since one case must not cost the others."""
+    try:
+        with torch.set_grad_enabled(case.training):
+            return step(case, *args)
+    except Exception:
+        print(f"{case.series}, size {case.size}, failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
+        return None
+
+
+def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection) -> None:
+    torch.manual_seed(0)
+    if device == "cuda":
+        torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    contests = [_attempt(case, _warmed) for case in cases]
+    if device == "cuda":
+        torch.cuda.synchronize()
+    parent.send("ready")
+    parent.recv()
+    for case in cases:
+        contest = contests.pop(0)
+        row = contest and _attempt(case, _timed, contest, device, rounds)
+        if device == "cuda" and torch.cuda.memory_reserved() > _MOST_BYTES:
+            torch.cuda.empty_cache()  # each graph leaves a pool of memory behind
+        parent.send(row)
+
+
+def run(shares: Sequence[Sequence[Case]], device: str, rounds: int) -> Iterator[dict[str, Any] | None]:
+    """A row for each case, or None where it failed. Each share has a process."""
+    context, workers = multiprocessing.get_context("spawn"), []
+    for share in shares:
+        ours, theirs = context.Pipe()
+        workers.append((context.Process(target=_work, args=(share, device, rounds, theirs)), ours))
+        workers[-1][0].start()
+        theirs.close()
+    for _, pipe in workers:
+        pipe.poll(None)
+    for share, (process, pipe) in zip(shares, workers, strict=True):
+        try:
+            pipe.recv()
+            pipe.send("your turn")
+            yield from (pipe.recv() for _ in share)
+        except (EOFError, BrokenPipeError):  # the process crashed
+            yield None
+        process.kill()  # an orderly exit of torch's compiler takes seconds
+        process.join()
