@@ -42,8 +42,8 @@ def main() -> None:
     }
     with (
         mock.patch.multiple(runtime, DEVICE_TYPE="cpu", module=lambda: extension, device_count=lambda: 1),
-        mock.patch.object(torch.cuda, "current_device", lambda: 0),  # a CPU tensor has no index of its own
-        mock.patch.object(private, "current_stream", lambda index: 0),
+        mock.patch.object(torch.cuda, "current_device", lambda: 0),  # noqa: PT008, as a mock is slow
+        mock.patch.object(private, "current_stream", lambda index: 0),  # noqa: PT008
         fastmc.use_backend("cuda"),
     ):
         for name, (ours, theirs) in forms.items():
