@@ -1,279 +1,177 @@
-"""The episodic memory's score of each fact c, against the question q and the memory m.
+"""The episodic memory's gate for each fact c of a story, from the question q and the memory m.
 
-    hidden = tanh(offset + [c*q, c*m, |c-q|, |c-m|, c] @ weight.T + [c.key0, c.key1] @ weight_match.T)
-    score = hidden . weight_out + bias_out
+    features = [c, m, q, c*q, c*m, |c-q|, |c-m|, c . (B @ q), c . (B @ m)]
+    hidden = tanh(features @ W.T + bias)
+    score = hidden . out_weight + out_bias
+    gate = sigmoid(score)
 
-Only the "full" form has the block for c and the two matches. Features exist only as tiles in registers, and
-tiles that are all padding are skipped.
+DMN+ has only the four features in the middle, and a softmax over the story's facts for the sigmoid. B @ q and B @ m
+are called keys, and the last two features matches. `gate_scores_backward.py` has the gradients.
+
+The story's program takes a tile of facts at a time. Features exist only as tiles in registers.
 """
-
-from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from fastmc._kernels.tiles import (
-    Rows,
-    View,
-    any_kept,
-    load,
-    load_at,
-    load_entries,
+from fastmc._kernels.linear import load_weight
+from fastmc._kernels.scan_steps import Samples
+from fastmc._kernels.sequences import Rows, Sequences, column_tile, from_block, load, steps_of, store, store_entries
+from fastmc._kernels.state_product import streamed_products
+from fastmc._kernels.story import (
+    GATE,
+    MEMORY,
+    MEMORY_KEY,
+    MEMORY_MATCH,
+    QUESTION,
+    QUESTION_KEY,
+    QUESTION_MATCH,
+    SCORE,
+    Layers,
+    Passes,
+    kept_facts,
+    load_parameter,
+    load_scalars,
     load_vector,
-    product,
-    row_start,
-    select,
-    split_index,
-    store,
-    store_entries,
-    tanh,
-    zeros,
+    store_scalars,
+    store_vector,
+    vector_row,
 )
+from fastmc._kernels.tiles import product, split_index, tanh, zeros
 
-
-class Plan(NamedTuple):
-    """What a gate score kernel is compiled for."""
-
-    size: int  # H
-    units: int  # G, the hidden layer's size
-    precision: str
-    features: int  # F: blocks of H columns in the weight; 5 for the full form, else 4
-    rows: int  # facts in a tile
-    columns: int  # columns of a fact in a tile
-    unit_tile: int
-
-
-class Story(NamedTuple):
-    """The inputs that belong to a sample, or their gradients."""
-
-    facts: View  # [B,T,H]
-    question: View  # [B,H]
-    memory: View  # [B,H]
-    keys: View | None  # [B,2,H]
-    offset: View  # [B,G]
-
-
-class Layers(NamedTuple):
-    weight: Any  # in the facts' dtype: [FH,G] for forward and [G,FH] for backward, as their products read it
-    weight_match: Any  # [2,G]
-    weight_out: Any  # [G]
-    bias_out: Any  # [1]
-
-
-class Saved(NamedTuple):
-    """Written for the kept facts alone."""
-
-    hidden: View | None  # [B,T,G]
-    question_match: Any  # float32 [B,T]
-    memory_match: Any
+# Features that are H wide are numbered as in the DMN's weight: c, m, q, c*q, c*m, |c-q|, |c-m|.
+FACT = tl.constexpr(0)
+FIRST_PRODUCT = tl.constexpr(3)
+FIRST_DISTANCE = tl.constexpr(5)
+WIDE_FEATURES = tl.constexpr(7)
+SCALARS_TILE = tl.constexpr(128)  # facts in a tile of scalars
 
 
 @triton.jit
-def _vector(view: View, sample: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, row: tl.constexpr = 0) -> tl.tensor:
-    return load_vector(row_start(view, sample, row, WIDTH), columns, WIDTH)
+def probe_slot(feature: tl.tensor) -> tl.tensor:
+    """Whether the MEMORY or the QUESTION goes into a feature."""
+    return tl.where((feature == 1) | (feature == 4) | (feature == 6), MEMORY, QUESTION)
 
 
 @triton.jit
-def _store_sums(
-    view: View, sample: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, terms: tl.tensor, row: tl.constexpr = 0
-) -> None:
-    tl.store(row_start(view, sample, row, WIDTH) + columns, tl.sum(terms, 0), columns < WIDTH)
+def feature_tile(feature: tl.tensor, facts: tl.tensor, probe: tl.tensor) -> tl.tensor:
+    """In the dtype of `facts`."""
+    alone = tl.where(feature == FACT, facts, probe)
+    paired = tl.where(feature < FIRST_DISTANCE, facts * probe, tl.abs(facts - probe))
+    return tl.where(feature < FIRST_PRODUCT, alone, paired).to(facts.dtype)
 
 
 @triton.jit
-def _features(story: Story, rows: Rows, columns: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, ...]:
-    facts = load(story.facts, rows, columns, PLAN.size)
-    question = _vector(story.question, rows.sample, columns, PLAN.size)
-    memory = _vector(story.memory, rows.sample, columns, PLAN.size)
-    return facts * question, facts * memory, tl.abs(facts - question), tl.abs(facts - memory), facts
+def match_weights(
+    layers: Layers, units: tl.tensor, SIZE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr
+) -> tl.tuple:
+    """The gate weight's columns for the match with the question, and for that with the memory."""
+    start = layers.gate_weight + WIDE_FEATURES * SIZE * COLUMN_STRIDE
+    return load_parameter(start, units, SIZE, ROW_STRIDE), load_parameter(
+        start + COLUMN_STRIDE, units, SIZE, ROW_STRIDE
+    )
 
 
 @triton.jit
-def _weight_tile(
-    layers: Layers, feature: tl.constexpr, units: tl.tensor, columns: tl.tensor, PLAN: tl.constexpr
-) -> tl.tensor:
-    starts = layers.weight + (units * PLAN.features + feature) * PLAN.size
-    return load_at(starts, units < PLAN.units, columns, PLAN.size)
+def make_keys(layers: Layers, vectors: Sequences, story: Samples, LOOP: tl.constexpr) -> None:
+    for visit in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
+        tile, of_question = split_index(visit, 2)
+        probe = from_block(vectors, tl.where(of_question == 1, QUESTION, MEMORY), LOOP.size)
+        key = streamed_products(probe, vector_row(story), layers.bilinear, tile * LOOP.columns, 1, LOOP.size, LOOP)[0]
+        columns = column_tile(tile * LOOP.columns, LOOP.columns)
+        store_vector(vectors, story, MEMORY_KEY + of_question, columns, LOOP.size, key)
+    tl.debug_barrier()
 
 
 @triton.jit
-def _matches(story: Story, rows: Rows, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    with_question = zeros(PLAN.rows, PLAN.columns)
+def _matches(facts: Sequences, vectors: Sequences, story: Samples, rows: Rows, TILES: tl.constexpr) -> tl.tuple:
+    with_question = zeros(TILES.rows, TILES.columns)
     with_memory = with_question
-    for first in range(0, PLAN.size, PLAN.columns):
-        columns = first + tl.arange(0, PLAN.columns)
-        facts = load(story.facts, rows, columns, PLAN.size)
-        with_question += facts * _vector(story.keys, rows.sample, columns, PLAN.size, 0)
-        with_memory += facts * _vector(story.keys, rows.sample, columns, PLAN.size, 1)
-    return tl.sum(with_question, 1), tl.sum(with_memory, 1)
-
-
-@triton.jit(do_not_specialize=["length"])
-def score_facts(
-    story: Story,
-    layers: Layers,
-    mask: tl.tensor,
-    saved: Saved,
-    scores: tl.tensor,
-    padding_score: float,
-    length: int,
-    PLAN: tl.constexpr,
-) -> None:
-    """One program for each tile of facts."""
-    sample, tile = split_index(tl.program_id(0), tl.cdiv(length, PLAN.rows))
-    rows = select(mask, sample, tile * PLAN.rows, length, PLAN.rows)
-    result = zeros(PLAN.rows)
-    if any_kept(rows):
-        if PLAN.features == 5:
-            question_match, memory_match = _matches(story, rows, PLAN)
-            if saved.hidden is not None:
-                store_entries(saved.question_match, rows, question_match)
-                store_entries(saved.memory_match, rows, memory_match)
-        for first_unit in range(0, PLAN.units, PLAN.unit_tile):
-            units = first_unit + tl.arange(0, PLAN.unit_tile)
-            total = zeros(PLAN.rows, PLAN.unit_tile)
-            for first in range(0, PLAN.size, PLAN.columns):
-                columns = first + tl.arange(0, PLAN.columns)
-                features = _features(story, rows, columns, PLAN)
-                for index in tl.static_range(tl.constexpr(PLAN.features)):
-                    starts = layers.weight + (index * PLAN.size + columns) * PLAN.units
-                    total = product(
-                        features[index], load_at(starts, columns < PLAN.size, units, PLAN.units), total, PLAN
-                    )
-            total += _vector(story.offset, rows.sample, units, PLAN.units)
-            if PLAN.features == 5:
-                total += question_match[:, None] * load_vector(layers.weight_match, units, PLAN.units)
-                total += memory_match[:, None] * load_vector(layers.weight_match + PLAN.units, units, PLAN.units)
-            hidden = tanh(total)
-            if saved.hidden is not None:
-                store(saved.hidden, rows, units, PLAN.units, hidden)
-            result += tl.sum(hidden * load_vector(layers.weight_out, units, PLAN.units), 1)
-    store_entries(scores, rows, tl.where(rows.kept, result + tl.load(layers.bias_out), padding_score))
-
-
-@triton.jit(do_not_specialize=["length"])
-def output_layer_backward(
-    layers: Layers,
-    mask: tl.tensor,
-    saved: Saved,
-    scores_grad: tl.tensor,
-    total_grad: View,
-    offset_grad: View,
-    partial: View,
-    length: int,
-    PLAN: tl.constexpr,
-) -> None:
-    """Fill `total_grad` [B,T,G], from before the tanh. One program for each sample and tile of units.
-
-    `partial` [B,4,G] gets each sample's gradients of weight_out, of bias_out (G times over) and of weight_match.
-    """
-    sample, tile = split_index(tl.program_id(0), tl.cdiv(PLAN.units, PLAN.unit_tile))
-    units = tile * PLAN.unit_tile + tl.arange(0, PLAN.unit_tile)
-    on_offset = zeros(PLAN.rows, PLAN.unit_tile)
-    on_weight, on_bias, on_question_match, on_memory_match = on_offset, on_offset, on_offset, on_offset
-    for start in range(0, length, PLAN.rows):
-        rows = select(mask, sample, start, length, PLAN.rows)
-        score_grad = load_entries(scores_grad, rows).to(tl.float32)[:, None]
-        hidden = load(saved.hidden, rows, units, PLAN.units).to(tl.float32)
-        grad = score_grad * load_vector(layers.weight_out, units, PLAN.units) * (1 - hidden * hidden)
-        store(total_grad, rows, units, PLAN.units, grad)
-        on_offset += grad
-        on_weight += score_grad * hidden
-        on_bias += score_grad
-        if PLAN.features == 5:
-            on_question_match += grad * load_entries(saved.question_match, rows)[:, None]
-            on_memory_match += grad * load_entries(saved.memory_match, rows)[:, None]
-    _store_sums(offset_grad, sample, units, PLAN.units, on_offset)
-    _store_sums(partial, sample, units, PLAN.units, on_weight, 0)
-    _store_sums(partial, sample, units, PLAN.units, on_bias, 1)
-    _store_sums(partial, sample, units, PLAN.units, on_question_match, 2)
-    _store_sums(partial, sample, units, PLAN.units, on_memory_match, 3)
+    for first in tl.range(0, TILES.inputs, TILES.columns, num_stages=1):
+        columns = column_tile(first, TILES.columns)
+        tile = load(facts, rows, columns, TILES.inputs)
+        with_question += tile * load_vector(vectors, story, QUESTION_KEY, columns, TILES.inputs)
+        with_memory += tile * load_vector(vectors, story, MEMORY_KEY, columns, TILES.inputs)
+    return tl.sum(with_question, 1, keep_dims=True), tl.sum(with_memory, 1, keep_dims=True)
 
 
 @triton.jit
-def _along(distance_grad: tl.tensor, difference: tl.tensor) -> tl.tensor:
-    """The gradient of a difference from that of its absolute value; 0 at 0."""
-    return tl.where(difference > 0, distance_grad, tl.where(difference < 0, -distance_grad, 0.0))
+def _wide_terms(
+    facts: Sequences,
+    layers: Layers,
+    vectors: Sequences,
+    story: Samples,
+    rows: Rows,
+    units: tl.tensor,
+    FIRST_FEATURE: tl.constexpr,
+    TILES: tl.constexpr,
+) -> tl.tensor:
+    """The hidden layer's sum over the features that are H wide."""
+    total, tiles_in_feature = zeros(TILES.rows, TILES.columns), tl.cdiv(TILES.inputs, TILES.depth)
+    for visit in range(0, (WIDE_FEATURES - FIRST_FEATURE) * tiles_in_feature):
+        block, tile = split_index(visit, tiles_in_feature)
+        columns = column_tile(tile * TILES.depth, TILES.depth)
+        probe = load_vector(vectors, story, probe_slot(FIRST_FEATURE + block), columns, TILES.inputs)
+        values = feature_tile(FIRST_FEATURE + block, load(facts, rows, columns, TILES.inputs), probe)
+        start = layers.gate_weight + block * (TILES.inputs * TILES.input_stride)
+        total = product(values, load_weight(start, tile * TILES.depth, units, TILES).to(values.dtype), total, TILES)
+    return total
 
 
-@triton.jit(do_not_specialize=["length"])
-def story_backward(
-    story: Story, layers: Layers, mask: tl.tensor, total_grad: View, grads: Story, length: int, PLAN: tl.constexpr
+@triton.jit
+def score_facts(
+    facts: Sequences, mask: tl.tensor, layers: Layers, passes: Passes, story: Samples, PLAN: tl.constexpr
 ) -> None:
-    """The gradients of the facts, question, memory and keys. One program for each sample and tile of columns."""
-    SIZE: tl.constexpr = PLAN.size
-    sample, tile = split_index(tl.program_id(0), tl.cdiv(SIZE, PLAN.columns))
-    columns = tile * PLAN.columns + tl.arange(0, PLAN.columns)
-    question, memory = _vector(story.question, sample, columns, SIZE), _vector(story.memory, sample, columns, SIZE)
-    nothing = zeros(PLAN.rows, PLAN.columns)
-    on_question, on_memory, on_question_key, on_memory_key = nothing, nothing, nothing, nothing
-    for start in range(0, length, PLAN.rows):
-        rows = select(mask, sample, start, length, PLAN.rows)
-        facts_grad = nothing
-        if any_kept(rows):
-            times_question, times_memory, from_question, from_memory = nothing, nothing, nothing, nothing
-            question_terms = zeros(PLAN.rows, PLAN.unit_tile)
-            memory_terms = question_terms
-            for first in range(0, PLAN.units, PLAN.unit_tile):
-                units = first + tl.arange(0, PLAN.unit_tile)
-                grad = load(total_grad, rows, units, PLAN.units)
-                times_question = product(grad, _weight_tile(layers, 0, units, columns, PLAN), times_question, PLAN)
-                times_memory = product(grad, _weight_tile(layers, 1, units, columns, PLAN), times_memory, PLAN)
-                from_question = product(grad, _weight_tile(layers, 2, units, columns, PLAN), from_question, PLAN)
-                from_memory = product(grad, _weight_tile(layers, 3, units, columns, PLAN), from_memory, PLAN)
-                if PLAN.features == 5:
-                    facts_grad = product(grad, _weight_tile(layers, 4, units, columns, PLAN), facts_grad, PLAN)
-                    question_terms += grad * load_vector(layers.weight_match, units, PLAN.units)
-                    memory_terms += grad * load_vector(layers.weight_match + PLAN.units, units, PLAN.units)
-            facts = load(story.facts, rows, columns, SIZE)
-            from_question, from_memory = _along(from_question, facts - question), _along(from_memory, facts - memory)
-            facts_grad += times_question * question + times_memory * memory + from_question + from_memory
-            on_question += times_question * facts - from_question
-            on_memory += times_memory * facts - from_memory
-            if PLAN.features == 5:
-                question_match, memory_match = tl.sum(question_terms, 1)[:, None], tl.sum(memory_terms, 1)[:, None]
-                facts_grad += question_match * _vector(story.keys, sample, columns, SIZE, 0)
-                facts_grad += memory_match * _vector(story.keys, sample, columns, SIZE, 1)
-                on_question_key += question_match * facts
-                on_memory_key += memory_match * facts
-        store(grads.facts, rows, columns, SIZE, tl.where(rows.kept[:, None], facts_grad, 0.0))
-    _store_sums(grads.question, sample, columns, SIZE, on_question)
-    _store_sums(grads.memory, sample, columns, SIZE, on_memory)
-    if PLAN.features == 5:
-        _store_sums(grads.keys, sample, columns, SIZE, on_question_key, 0)
-        _store_sums(grads.keys, sample, columns, SIZE, on_memory_key, 1)
-
-
-@triton.jit(do_not_specialize=["batch", "length", "group"])
-def weight_backward(
-    story: Story,
-    mask: tl.tensor,
-    total_grad: View,
-    partial: View,
-    batch: int,
-    length: int,
-    group: int,
-    PLAN: tl.constexpr,
-) -> None:
-    """Fill `partial` [groups, G, FH]. One program for each `group` samples, tile of units and tile of columns."""
-    rest, tile = split_index(tl.program_id(0), tl.cdiv(PLAN.size, PLAN.columns))
-    part, unit_tile = split_index(rest, tl.cdiv(PLAN.units, PLAN.unit_tile))
-    columns = tile * PLAN.columns + tl.arange(0, PLAN.columns)
-    units = select(None, part, unit_tile * PLAN.unit_tile, PLAN.units, PLAN.unit_tile)
-    nothing = zeros(PLAN.unit_tile, PLAN.columns)
-    sums = (nothing, nothing, nothing, nothing, nothing)
-    tiles = tl.cdiv(length, PLAN.rows)
-    for visit in range(0, tl.minimum(group, batch - part * group) * tiles):
-        rows = select(mask, part * group + visit // tiles, visit % tiles * PLAN.rows, length, PLAN.rows)
-        if any_kept(rows):
-            grad = tl.trans(load(total_grad, rows, units.positions, PLAN.units))
-            features = _features(story, rows, columns, PLAN)
-            sums = (
-                product(grad, features[0].to(grad.dtype), sums[0], PLAN),
-                product(grad, features[1].to(grad.dtype), sums[1], PLAN),
-                product(grad, features[2].to(grad.dtype), sums[2], PLAN),
-                product(grad, features[3].to(grad.dtype), sums[3], PLAN),
-                product(grad, features[4], sums[4], PLAN) if PLAN.features == 5 else nothing,
+    TILES: tl.constexpr = PLAN.scores
+    for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
+        rows = kept_facts(story, mask, first_fact, TILES.rows)
+        if PLAN.original:
+            question_match, memory_match = _matches(facts, passes.vectors, story, rows, TILES)
+            store_scalars(passes.scalars, rows, QUESTION_MATCH, question_match)
+            store_scalars(passes.scalars, rows, MEMORY_MATCH, memory_match)
+        scores = zeros(TILES.rows, 1) + tl.load(layers.out_bias).to(tl.float32)
+        for first_unit in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
+            units = column_tile(first_unit, TILES.columns)
+            total = _wide_terms(
+                facts, layers, passes.vectors, story, rows, units, FACT if PLAN.original else FIRST_PRODUCT, TILES
             )
-    for index in tl.static_range(tl.constexpr(PLAN.features)):
-        store(partial, units, columns, PLAN.size, sums[index], index, PLAN.features)
+            if PLAN.original:
+                on_question, on_memory = match_weights(
+                    layers, units, PLAN.size, TILES.input_stride, TILES.output_stride
+                )
+                total += question_match * on_question + memory_match * on_memory
+            hidden = tanh(total + load_parameter(layers.gate_bias, units, PLAN.size))
+            store(passes.hidden, rows, units, PLAN.size, hidden)
+            scores += tl.sum(hidden * load_parameter(layers.out_weight, units, PLAN.size), 1, keep_dims=True)
+        store_scalars(passes.scalars, rows, SCORE, scores)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _softmax_terms(scalars: Sequences, mask: tl.tensor, story: Samples) -> tl.tuple:
+    """The largest score, and the sum of the exponentials less that."""
+    largest = zeros(SCALARS_TILE, 1) - float("inf")
+    for first in tl.range(0, story.end, SCALARS_TILE, num_stages=1):
+        rows = kept_facts(story, mask, first, SCALARS_TILE)
+        largest = tl.where(rows.wanted, tl.maximum(largest, load_scalars(scalars, rows, SCORE)), largest)
+    row_max, terms = tl.max(largest, 0, keep_dims=True), zeros(SCALARS_TILE, 1)
+    for first in tl.range(0, story.end, SCALARS_TILE, num_stages=1):
+        rows = kept_facts(story, mask, first, SCALARS_TILE)
+        terms += tl.where(rows.wanted, tl.exp(load_scalars(scalars, rows, SCORE) - row_max), 0.0)
+    return row_max, tl.sum(terms, 0, keep_dims=True)
+
+
+@triton.jit
+def open_gates(
+    scalars: Sequences, mask: tl.tensor, logits: Sequences, padding_score: tl.tensor, story: Samples, PLAN: tl.constexpr
+) -> None:
+    """Turn the scores into gates, and write them out as logits."""
+    if not PLAN.original:
+        row_max, row_sum = _softmax_terms(scalars, mask, story)
+    for first in tl.range(0, story.length, SCALARS_TILE, num_stages=1):
+        rows = kept_facts(story, mask, first, SCALARS_TILE)
+        scores = load_scalars(scalars, rows, SCORE)
+        store_scalars(scalars, rows, GATE, tl.sigmoid(scores) if PLAN.original else tl.exp(scores - row_max) / row_sum)
+        every_fact = steps_of(story.run, story.indices, first, story.length, SCALARS_TILE)
+        store_entries(logits, every_fact, tl.where(rows.wanted, scores, padding_score))
+    tl.debug_barrier()

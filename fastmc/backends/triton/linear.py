@@ -1,0 +1,112 @@
+"""Launches of the linear layers around a time loop: the input's projection, and the gradients of inputs and weights."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from fastmc._kernels import linear
+from fastmc._kernels import weight_gradient as outer
+from fastmc.backends.triton.launch import ALL_REGISTERS, Config, arithmetic, cdiv, dense, launch, precision
+from fastmc.backends.triton.scan_tiles import ProductTiles, product_tiles
+from fastmc.backends.triton.sequences import directions, optional_sequences, padded_rows, sequences
+from fastmc.backends.triton.sums import transposed
+
+_WEIGHT_PROGRAMS = 528  # four for each multiprocessor of an H100; each has its own partial sums
+_LEAST_TILES_IN_PART = 4  # so that a small call's partial sums are small too
+
+
+def in_place(weights: Sequence[Tensor]) -> list[Tensor]:
+    """The weights themselves, or dense copies of those that are not dense."""
+    return [x for x in map(dense, weights) if x is not None]
+
+
+def for_forward(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Matrices [outputs, inputs], laid out for a forward product in `dtype`.
+
+    Without tensor cores the threads of a warp read adjacent outputs, and these must lie in different banks of shared
+    memory. So those products get a transposed copy.
+    """
+    if arithmetic(dtype) == "ieee":
+        return [x.T for x in transposed(weights, dtype)]
+    return in_place(weights)
+
+
+def tile_fields(tiles: ProductTiles) -> dict[str, int]:
+    return {"rows": tiles.rows, "columns": tiles.columns, "depth": tiles.depth}
+
+
+def plan_for(weight: Tensor, tiles: ProductTiles, dtype: torch.dtype) -> linear.Plan:
+    """For a product with `weight` [outputs, inputs]."""
+    (outputs, inputs), (output_stride, input_stride) = weight.shape, weight.stride()
+    if weight.numel() >= 2**31:
+        raise ValueError(f"a weight has shape {tuple(weight.shape)}, but Triton's kernels take under 2**31 elements")
+    return linear.Plan(inputs, outputs, input_stride, output_stride, precision(arithmetic(dtype)), **tile_fields(tiles))
+
+
+def projection(
+    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], use: str, widest_tile: int | None = None
+) -> tuple[linear.Projection, Config]:
+    """The arguments for projecting `input` [B,T,I] with each direction's bias, and its weight from `for_forward`."""
+    outputs, inputs = weights[0].shape
+    tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs)
+    pointers = linear.Directions(weights[0], weights[1] if len(weights) == 2 else None)
+    config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
+    return linear.Projection(sequences(input), pointers, directions(list(biases))), config
+
+
+def project(
+    input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], mask: Tensor | None, result: Tensor
+) -> None:
+    """Fill the kept steps of `result` [directions,B,T,outputs]."""
+    layer, config = projection(input, weights, biases, "linear")
+    runs, batch, length, outputs = result.shape
+    programs = runs * cdiv(batch * length, config.plan.rows) * cdiv(outputs, config.plan.columns)
+    launch(linear.project, programs, input.device, config, layer, sequences(result), mask, runs, batch, length)
+
+
+def input_gradient(
+    output_grad: Tensor,
+    weights: Sequence[Tensor],
+    mask: Tensor | None,
+    result: Tensor,
+    other_paths: Tensor | None = None,
+) -> None:
+    """Fill `result` [B,T,I] from `output_grad` [runs,B,T,outputs]. There is a weight for each run, or one for all."""
+    (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
+    pointers, tiles = (
+        directions(list(weights)),
+        product_tiles("linear", arithmetic(result.dtype), None, inputs, outputs),
+    )
+    config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
+    tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
+    programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)
+    launch(linear.input_gradient, programs, result.device, config, *tensors, runs, batch, length)
+
+
+def count_parts(steps: int, tiles: ProductTiles, programs_in_part: int) -> int:
+    """Into how many parts a weight's gradient divides its sum over `steps`. It is 0 if there are none."""
+    return min(cdiv(_WEIGHT_PROGRAMS, programs_in_part), cdiv(steps, _LEAST_TILES_IN_PART * tiles.depth))
+
+
+def weight_gradient(
+    output_grad: Tensor, input: Tensor, mask: Tensor | None, *, bias: bool = True, skipped: range = range(0)
+) -> Tensor:
+    """Partial sums [parts,runs,outputs,I+1] of a layer's gradients. The last column, if `bias`, is the bias's.
+
+    `output_grad` is [runs,B,T,*], and its columns are the layer's outputs, but for those that are `skipped`.
+    `input` is [runs,B,T,I] or [B,T,I].
+    """
+    runs, batch, length, stored = output_grad.shape
+    outputs, inputs, kind = stored - len(skipped), input.shape[-1], arithmetic(input.dtype)
+    width = inputs + bias
+    tiles = product_tiles("weight gradient", kind, outputs, width, None)
+    programs_in_part = runs * cdiv(outputs, tiles.rows) * cdiv(width, tiles.columns)
+    parts = count_parts(batch * length, tiles, programs_in_part)
+    partial = padded_rows(input, parts, runs, outputs, width, dtype=torch.float32)
+    shape = outputs, inputs, width, partial.shape[3]
+    plan = outer.Plan(*shape, precision(kind), **tile_fields(tiles), gap_start=skipped.start, gap=len(skipped))
+    config = Config(plan, tiles.warps, tiles.stages, ALL_REGISTERS)
+    args = sequences(output_grad), sequences(input), mask, partial, parts, runs, batch, length
+    launch(outer.weight_gradient, parts * programs_in_part, input.device, config, *args)
+    return partial[..., :width]

@@ -1,0 +1,34 @@
+"""`recurrent` as a layer of the shared time loop, with one direction or two and no gate."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastmc.backends.calls import Recurrent
+from fastmc.backends.triton import scan
+
+NEEDS_OUTPUTS = False
+
+
+def _layer(tensors: Recurrent, call: Recurrent) -> scan.Layer:
+    """`tensors` is the call itself, or its gradients."""
+    onward = scan.Weights(tensors.weight_ih, tensors.weight_hh, tensors.bias_ih, tensors.bias_hh)
+    reverse = scan.Weights(
+        tensors.reverse_weight_ih, tensors.reverse_weight_hh, tensors.reverse_bias_ih, tensors.reverse_bias_hh
+    )
+    directions = [onward, reverse] if call.bidirectional else [onward]
+    return scan.Layer(
+        call.cell, tensors.input, gate=None, mask=tensors.mask, h0=tensors.h0, c0=tensors.c0, directions=directions
+    )
+
+
+def allocate_saved(call: Recurrent) -> list[Tensor]:
+    return [scan.allocate_record(call.input, call.cell, call.weight_hh.shape[1], runs=2 if call.bidirectional else 1)]
+
+
+def forward(call: Recurrent, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    scan.forward(_layer(call, call), scan.Results(*outputs), saved[0] if saved else None)
+
+
+def backward(call: Recurrent, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Recurrent) -> None:
+    scan.backward(_layer(call, call), saved[0], scan.Results(*output_grads), _layer(grads, call))

@@ -1,0 +1,179 @@
+"""Addressing for the recurrent kernels, whose tensors may be batch-major or time-major."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastmc._kernels.tiles import STRIDE_SCALE, is_kept
+
+MASK_TILE = tl.constexpr(128)  # steps of a mask that are read at once
+
+
+class Sequences(NamedTuple):
+    """A tensor [runs, samples, steps, blocks * width]. A run is a direction of a layer, or a pass of a memory.
+
+    The last stride is 1. The others are multiples of gcd(width, 8), or 0 to repeat the tensor along that
+    dimension, and they travel multiplied by STRIDE_SCALE.
+    """
+
+    data: Any
+    run_stride: Any
+    sample_stride: Any
+    step_stride: Any
+
+
+class Rows(NamedTuple):
+    """Some rows of a `Sequences`. Each field is a scalar, or [R,1] with an entry for each row."""
+
+    run: Any
+    sample: Any  # int64, and within the batch even where the row is not wanted
+    step: Any
+    wanted: Any  # Other rows load as zeros and are not stored.
+
+
+class Directions(NamedTuple):
+    """A layer's weight or bias. With no `reverse`, every run takes `onward`."""
+
+    onward: Any
+    reverse: Any
+
+
+@triton.jit
+def for_run(pointers: Directions, run: tl.tensor) -> tl.tensor:
+    return pointers.onward if pointers.reverse is None else tl.where(run == 0, pointers.onward, pointers.reverse)
+
+
+@triton.jit
+def column_tile(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Column numbers [1,COUNT]."""
+    return first + tl.arange(0, COUNT)[None, :]
+
+
+@triton.jit
+def only(rows: Rows, wanted: tl.tensor) -> Rows:
+    return Rows(rows.run, rows.sample, rows.step, wanted)
+
+
+@triton.jit
+def from_block(x: Sequences, block: tl.tensor, WIDTH: tl.constexpr) -> Sequences:
+    """`x` without the blocks before `block`."""
+    return Sequences(x.data + block * WIDTH, x.run_stride, x.sample_stride, x.step_stride)
+
+
+@triton.jit
+def row_starts(x: Sequences, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
+    # Dividing and multiplying shows the compiler the alignment, which gives vector loads.
+    ALIGN: tl.constexpr = (WIDTH | 8) & -(WIDTH | 8)
+    UNIT: tl.constexpr = STRIDE_SCALE * ALIGN
+    offset = (x.run_stride // UNIT).to(tl.int64) * rows.run + (x.sample_stride // UNIT).to(tl.int64) * rows.sample
+    return x.data + (offset + (x.step_stride // UNIT).to(tl.int64) * rows.step) * ALIGN
+
+
+@triton.jit
+def load(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[R,C] in the dtype of `x`."""
+    return tl.load(row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH), other=0.0)
+
+
+@triton.jit
+def load_float(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """[R,C] in float32, which is all zeros if `x` is None."""
+    if x is None:
+        tile = tl.zeros((rows.wanted & (columns < WIDTH)).shape, tl.float32)
+    else:
+        tile = load(x, rows, columns, WIDTH).to(tl.float32)
+    return tile
+
+
+@triton.jit
+def store(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
+    """Does nothing if `x` is None."""
+    if x is not None:
+        tl.store(row_starts(x, rows, WIDTH) + columns, tile, rows.wanted & (columns < WIDTH))
+
+
+@triton.jit
+def load_blocks(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
+    """A tile from each of the first COUNT blocks, in the dtype of `x`."""
+    pointers, wanted = row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH)
+    tiles = ()
+    for block in tl.static_range(COUNT):
+        tiles += (tl.load(pointers + block * WIDTH, wanted, other=0.0),)
+    return tiles
+
+
+@triton.jit
+def store_blocks(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tiles: tl.tuple) -> None:
+    """Does nothing if `x` is None."""
+    if x is not None:
+        pointers, wanted = row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH)
+        for block in tl.static_range(len(tiles)):
+            tl.store(pointers + block * WIDTH, tiles[block], wanted)
+
+
+@triton.jit
+def load_entries(x: Sequences, rows: Rows) -> tl.tensor:
+    """The first number of each row."""
+    return tl.load(row_starts(x, rows, 1), rows.wanted, other=0.0)
+
+
+@triton.jit
+def store_entries(x: Sequences, rows: Rows, entries: tl.tensor) -> None:
+    """Write [R,1] to the first column. Does nothing if `x` is None."""
+    store(x, rows, column_tile(0, 1), 1, entries)
+
+
+@triton.jit
+def load_bias(bias: Directions, run: tl.tensor, start: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Float32 [1,C] from the WIDTH numbers at `start`, which are zeros in a layer without this bias."""
+    if bias.onward is None:
+        tile = tl.zeros(columns.shape, tl.float32)
+    else:
+        tile = tl.load(for_run(bias, run) + start + columns, columns < WIDTH, other=0.0).to(tl.float32)
+    return tile
+
+
+@triton.jit
+def steps_of(run: tl.tensor, sample: tl.tensor, first: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> Rows:
+    """COUNT steps of one sample. Those that exist are wanted."""
+    steps = first + tl.arange(0, COUNT)[:, None]
+    return Rows(run, sample, steps, steps < length)
+
+
+@triton.jit
+def flat_rows(run: tl.tensor, tile: tl.tensor, batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> Rows:
+    """A tile of the batch's steps, taken sample after sample. Those that exist are wanted."""
+    first = tl.cast(tile, tl.int64) * COUNT
+    steps = (first % length).to(tl.int32) + tl.arange(0, COUNT)[:, None]
+    samples = first // length + steps // length
+    return Rows(run, tl.minimum(samples, batch - 1), steps % length, samples < batch)
+
+
+@triton.jit
+def without_padding(rows: Rows, mask: tl.tensor, length: tl.tensor) -> Rows:
+    return only(rows, is_kept(mask, rows.sample, rows.step, length, rows.wanted))
+
+
+@triton.jit
+def any_wanted(rows: Rows) -> tl.tensor:
+    return tl.max(tl.max(rows.wanted.to(tl.int32), 1), 0) != 0
+
+
+@triton.jit
+def steps_to_run(mask: tl.tensor, sample: tl.tensor, exists: tl.tensor, length: tl.tensor) -> tl.tensor:
+    """One past the last step that any of the samples keeps. `sample` and `exists` are scalars or [R,1]."""
+    end = length
+    if mask is not None:
+        if mask.dtype.element_ty == tl.int64:
+            longest = tl.load(mask + sample, exists, other=0)
+            if len(longest.shape) == 2:
+                longest = tl.max(tl.max(longest, 1), 0)
+            end = tl.minimum(tl.maximum(longest, 0), length).to(tl.int32)
+        else:
+            end = end * 0
+            for first in tl.range(0, length, MASK_TILE, num_stages=1):
+                steps = column_tile(first, MASK_TILE)
+                kept = is_kept(mask, sample, steps, length, exists & (steps < length))
+                end = tl.maximum(end, tl.max(tl.max(tl.where(kept, steps + 1, 0), 1), 0))
+    return end
