@@ -17,6 +17,7 @@ from fastmc._kernels.sequences import (
     Rows,
     Sequences,
     any_wanted,
+    at_run_time,
     column_tile,
     flat_rows,
     for_run,
@@ -60,7 +61,7 @@ def load_weight(weight: tl.tensor, first_input: tl.tensor, outputs: tl.tensor, P
 def add_product(
     x: Sequences, rows: Rows, weight: tl.tensor, outputs: tl.tensor, total: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
-    for first in range(0, PLAN.inputs, PLAN.depth):
+    for first in range(0, at_run_time(PLAN.inputs), PLAN.depth):
         tile = load(x, rows, column_tile(first, PLAN.depth), PLAN.inputs)
         total = product(tile, load_weight(weight, first, outputs, PLAN).to(tile.dtype), total, PLAN)
     return total

@@ -20,7 +20,7 @@ _FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru")
 # The backends with kernels of our own, and the ops that each has.
 OPS: dict[str, tuple[str, ...]] = {
     "cpu": (*_FLOW_OPS, "episodic_memory", "masked_attention", "recurrent"),
-    "triton": _FLOW_OPS,
+    "triton": (*_FLOW_OPS, "episodic_memory", "recurrent"),
     "cuda": ("masked_attention",),
 }
 PLAIN = ("reference", "torch")  # the backends that are written in PyTorch, and serve every call

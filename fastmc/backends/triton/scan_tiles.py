@@ -49,6 +49,7 @@ class ProductTiles(NamedTuple):
 
 LARGEST_RESIDENT = 128  # hidden size
 LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which the whole card shares.
+WIDE = 1
 LANES = 2  # threads for each output of one sample's product
 
 # fmt: off
@@ -94,18 +95,18 @@ def _covering(width: int) -> int:
 
 def _strip(size: int, weight_bytes: int) -> int:
     """Each of an output's threads takes as many adjacent weights as it can load at once."""
-    return LANES * math.gcd(size, 16 // weight_bytes)
+    return LANES * math.gcd(size, 4) * WIDE
 
 
 def _one_sample(cell: str, size: int, weight_bytes: int, card: Architecture) -> LoopTiles | None:
     if size > LARGEST_RESIDENT:
         return None
     columns, strip = _covering(size), _strip(size, weight_bytes)
-    registers_per_block = math.ceil(size / strip) * strip // LANES
+    registers_per_block = math.ceil(size / strip) * strip // 2
     held = min(GATES[cell], card.weight_registers // registers_per_block)
     if (GATES[cell] - held) * size * size * weight_bytes > card.weight_cache * 1024:
         return None
-    return LoopTiles(1, columns, columns, warps=columns * LANES // 32, stages=1, strip=strip, held=held)
+    return LoopTiles(1, columns, columns, warps=columns // 16, stages=1, strip=strip, held=held)
 
 
 def _tensor_cores(cell: str, size: int, arithmetic: str, card: Architecture) -> LoopTiles | None:
