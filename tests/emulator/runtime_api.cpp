@@ -14,6 +14,8 @@ using emulator::settings;
 std::vector<emulator::Launch> launches;
 std::map<std::pair<int64_t, const void*>, size_t> shared_opt_ins;  // by device and function
 std::string last_fault;
+using Interceptor = void (*)(const void* argument);
+Interceptor interceptor = nullptr;
 
 cudaError_t fail(std::string why) {
   last_fault = std::move(why);
@@ -68,6 +70,10 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   }
   launches.push_back({reinterpret_cast<intptr_t>(function), grid.x, block.x, int64_t(shared_bytes),
                       reinterpret_cast<intptr_t>(stream), settings.current_device, 0, 0});
+  if (interceptor) {
+    interceptor(arguments[0]);
+    return cudaSuccess;
+  }
   const std::string fault = emulator::run_grid(launches.back(), arguments[0]);
   return fault.empty() ? cudaSuccess : fail(fault);
 }
@@ -78,8 +84,12 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
 emulator::Settings* emulator_reset() {
   launches.clear();
   shared_opt_ins.clear();
+  interceptor = nullptr;
   return &(settings = {});
 }
+
+// Until the next reset, launches go to this function and no kernel runs.
+void emulator_intercept(Interceptor function) { interceptor = function; }
 
 // Null beyond the last.
 const emulator::Launch* emulator_launch(size_t index) { return index < launches.size() ? &launches[index] : nullptr; }
