@@ -14,11 +14,17 @@
 
 namespace fastmc {
 
-// A bijection in which each input bit reaches every output bit. Word is uint32_t or a vector of them.
+// All of dropout_mix but its last step. Word is uint32_t or a vector of them.
+template <class Word>
+FASTMC_SHARED Word dropout_multiply(Word x) {
+  x = (x ^ (x >> 16)) * 0x7FEB352Du;
+  return (x ^ (x >> 15)) * 0x846CA68Bu;
+}
+
+// A bijection in which each input bit reaches every output bit.
 template <class Word>
 FASTMC_SHARED Word dropout_mix(Word x) {
-  x = (x ^ (x >> 16)) * 0x7FEB352Du;
-  x = (x ^ (x >> 15)) * 0x846CA68Bu;
+  x = dropout_multiply(x);
   return x ^ (x >> 16);
 }
 
@@ -37,6 +43,15 @@ FASTMC_SHARED Word dropout_bits(Word row_key, uint32_t column_key) {
 }
 
 FASTMC_SHARED uint32_t dropout_threshold(double probability) { return uint32_t(probability * (1 << 24)); }
+
+// Whether dropout_bits(row_key, column_key) >= threshold, in two shifts fewer. `cutoff` is threshold << 8, so the
+// threshold must be below 2^24.
+//
+// The mix ends with x ^ (x >> 16), which changes only the low half of x. That half decides the comparison only if
+// the high half equals the cutoff's, so the cutoff's high half can stand in for that of x.
+FASTMC_SHARED bool dropout_survives(uint32_t row_key, uint32_t column_key, uint32_t cutoff) {
+  return (dropout_multiply(row_key + column_key) ^ (cutoff >> 16)) >= cutoff;
+}
 
 // What the survivors are multiplied by.
 FASTMC_SHARED float dropout_gain(double probability) { return probability < 1 ? float(1 / (1 - probability)) : 0.f; }

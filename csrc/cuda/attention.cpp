@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 #include "common/dropout.h"
 
@@ -30,7 +31,8 @@ PaddingMask padding_mask(const View& view, int size) {
 
 class Attention {
  public:
-  Attention(const MaskedAttention& call, const Queue& queue) : queue_(queue), batch_(call.query.size[0]) {
+  Attention(const MaskedAttention& call, const Queue& queue)
+      : queue_(queue), batch_(call.query.size[0]), key_heads_(int(call.key.size[1])) {
     const View &query = call.query, &key = call.key;
     const int64_t width = std::max(query.size[3], call.value.size[3]);
     require(width <= kMaxWidth, "heads up to 256 wide");
@@ -44,25 +46,27 @@ class Attention {
     kernels_ = table[std::lower_bound(std::begin(kWidths), std::end(kWidths), width) - kWidths].data();
 
     problem_.heads = int(query.size[1]);
-    problem_.key_heads = int(key.size[1]);
-    problem_.group = problem_.key_heads ? problem_.heads / problem_.key_heads : 0;
+    problem_.group = divisor_of(key_heads_ ? problem_.heads / key_heads_ : 0);
     problem_.queries = int(query.size[2]);
     problem_.keys = int(key.size[2]);
     problem_.query = operand(query);
     problem_.key = operand(key);
     problem_.value = operand(call.value);
-    problem_.attn_mask = operand(call.attn_mask);
+    const bool same_for_all_queries = call.attn_mask.stride[2] == 0 || problem_.queries == 1;
+    (same_for_all_queries ? problem_.key_bias : problem_.attn_mask) = operand(call.attn_mask);
     problem_.query_mask = padding_mask(call.query_mask, problem_.queries);
     problem_.key_mask = padding_mask(call.key_mask, problem_.keys);
     problem_.causal = call.causal;
 
     // Only a positive factor of moderate size can wait until after the maximum, and leave -inf as it is.
     problem_.scale = float(call.scale);
-    problem_.scale_first = call.attn_mask.present() || !(call.scale > 1e-30 && call.scale < 1e30);
+    const bool adds_bias = call.attn_mask.present() && call.attn_mask.dtype != DType::kBool;
+    problem_.scale_first = adds_bias || !(call.scale > 1e-30 && call.scale < 1e30);
     problem_.unit = float(problem_.scale_first ? kLog2E : kLog2E * call.scale);
 
     problem_.seed = static_cast<const int64_t*>(call.seed.data);
-    problem_.dropout_threshold = dropout_threshold(call.dropout_p);
+    // A probability of 1 has no cutoff, but its gain of 0 clears the few weights that the highest one lets through.
+    problem_.dropout_cutoff = std::min(dropout_threshold(call.dropout_p), (1u << 24) - 1) << 8;
     problem_.dropout_gain = problem_.seed ? dropout_gain(call.dropout_p) : 1.f;
   }
 
@@ -92,7 +96,7 @@ class Attention {
       problem_.terms = reinterpret_cast<RowTerms*>(allocate(query_count() * int64_t(sizeof(RowTerms) / sizeof(float))));
     }
     launch_tiled(kQueryGrad, kTallQueryGrad, problem_.heads, problem_.queries);
-    if (for_keys) launch_tiled(kKeyGrad, kTallKeyGrad, problem_.key_heads, problem_.keys);
+    if (for_keys) launch_tiled(kKeyGrad, kTallKeyGrad, key_heads_, problem_.keys);
   }
 
  private:
@@ -121,26 +125,36 @@ class Attention {
     const bool is_long = std::min(problem_.queries, problem_.keys) >= kMinTallLength;
     const bool may_be_tall = is_long && kernels_[tall].function && !problem_.has_score_tensor();
     const Role role = may_be_tall && blocks(tall) >= blocks_to_fill_device() ? tall : usual;
-    problem_.row_tiles = int(divide_up(rows, kernels_[role].rows));
+    problem_.row_tiles = divisor_of(int(divide_up(rows, kernels_[role].rows)));
+    problem_.grid_heads = divisor_of(heads);
     launch(kernels_[role], blocks(role), problem_, queue_);
   }
 
   void decode(const Allocate& allocate) {
     const Kernel& kernel = kernels_[kDecode];
-    problem_.row_tiles = int(divide_up(problem_.group * problem_.queries, kernel.rows));
-    const int64_t blocks = batch_ * problem_.key_heads * problem_.row_tiles;
+    const int group = problem_.group.value;
+    // A block's rows are the queries of a whole group, and a key_bias must be the same for all of them.
+    if (problem_.key_bias.data && group > 1 && problem_.key_bias.stride[1] != 0) {
+      std::swap(problem_.key_bias, problem_.attn_mask);
+    }
+    problem_.head_rows = divisor_of(problem_.queries);
+    problem_.row_tiles = divisor_of(int(divide_up(group * problem_.queries, kernel.rows)));
+    problem_.grid_heads = divisor_of(key_heads_);
+    const int64_t blocks = batch_ * key_heads_ * problem_.row_tiles.value;
     // Twice what fills the device, so that short samples leave no multiprocessor idle for long.
     const int64_t useful = std::min(2 * blocks_to_fill_device() / blocks, divide_up(problem_.keys, kMinKeysPerSplit));
-    problem_.splits = int(std::clamp<int64_t>(useful, 1, kMaxSplits));
-    if (problem_.splits > 1) {
-      problem_.partials = allocate(query_count() * problem_.splits * (kPartialHeader + problem_.output.columns));
+    const int splits = int(std::clamp<int64_t>(useful, 1, kMaxSplits));
+    problem_.splits = divisor_of(splits);
+    if (splits > 1) {
+      problem_.partials = allocate(query_count() * splits * (kPartialHeader + problem_.output.columns));
     }
-    launch(kernel, blocks * problem_.splits, problem_, queue_);
-    if (problem_.splits > 1) launch(merge_kernel(), query_count(), problem_, queue_);
+    launch(kernel, blocks * splits, problem_, queue_);
+    if (splits > 1) launch(merge_kernel(), query_count(), problem_, queue_);
   }
 
   const Queue& queue_;
   const int64_t batch_;
+  const int key_heads_;
   DType tile_dtype_;
   const Kernel* kernels_;  // by role
   Problem problem_{};

@@ -8,6 +8,7 @@
 // summed by one thread in a fixed order: there are no atomics, and the same call gives the same bits.
 #pragma once
 
+#include "cuda/dropout.cuh"
 #include "cuda/scores.cuh"
 #include "cuda/softmax.cuh"
 
@@ -29,20 +30,9 @@ FASTMC_DEVICE void find_weight_grads(typename T::Scores& grads, const typename T
   }
 }
 
-// Calls visit(i, j, dropout) for each entry of a window, where dropout(x) is what that entry's dropout makes
-// of x. query_key(i, j) gives the dropout key of its query.
-template <class Scores, class Rows, class QueryKey, class Visit>
-FASTMC_DEVICE void each_with_dropout(const Problem& problem, const Rows& rows, int first, QueryKey query_key,
-                                     Visit visit) {
-  if (problem.seed) {
-    Scores::each([&](int i, int j) {
-      const int key = rows.at(Scores::row(i), first + Scores::column(j)).key;
-      const float factor = survives(problem, query_key(i, j), key) ? problem.dropout_gain : 0.f;
-      visit(i, j, [&](float x) { return __fmul_rn(x, factor); });  // never fused, so both kernels round alike
-    });
-  } else {
-    Scores::each([&](int i, int j) { visit(i, j, [](float x) { return x; }); });
-  }
+// What dropout makes of x. The product is never fused with a sum, so that both kernels round alike.
+FASTMC_DEVICE float after_dropout(float x, bool kept, const Problem& problem) {
+  return __fmul_rn(x, kept ? problem.dropout_gain : 0.f);
 }
 
 // The first kernel. A block owns a tile of one head's queries, and streams the keys and values for dQ and
@@ -65,16 +55,17 @@ class QueryGrad {
   FASTMC_DEVICE QueryGrad(const Problem& problem, Shared& shared)
       : problem_(problem),
         shared_(shared),
-        place_(place_of<T, QueryRows>(blockIdx.x, problem.row_tiles, problem.heads)),
+        place_(place_of<T, QueryRows>(problem, int(blockIdx.x))),
         sample_(problem, place_.batch),
-        rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}} {}
+        rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}},
+        dropout_(problem, rows_) {}
 
   FASTMC_DEVICE void run() {
     const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
     load_own_rows<T>(shared_.output_grad, problem_.output_grad, sample_.queries, place_);
     const int key_end = any_query ? sample_.key_end(place_.first + T::kRows) : 0;
     const bool one_step = key_end <= T::kStep;
-    read_terms();
+    read_statistics();
     if (!one_step) find_means_from_output();
 
     typename T::Sums query_grad;
@@ -83,7 +74,7 @@ class QueryGrad {
     if (!problem_.query_grad.data) return;
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      query_grad.scale_or_clear(i, terms_[i].statistics.inverse_sum == 0 ? 0.f : problem_.scale);
+      query_grad.scale_or_clear(i, statistics_[i].inverse_sum == 0 ? 0.f : problem_.scale);
     }
     store_rows<T>(query_grad, shared_.query, problem_.query_grad, place_, problem_.queries);
   }
@@ -91,14 +82,13 @@ class QueryGrad {
  private:
   using Scores = typename T::Scores;
 
-  FASTMC_DEVICE void read_terms() {
+  FASTMC_DEVICE void read_statistics() {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       const Coordinates at = rows_.at(Scores::row(i), 0);
       if (at.query < problem_.queries) {
-        terms_[i].statistics = problem_.statistics[row_index(problem_, at.batch, at.head, at.query)];
+        statistics_[i] = problem_.statistics[row_index(problem_, at.batch, at.head, at.query)];
       }
-      if (problem_.seed) terms_[i].dropout_key = dropout_key_of_query(problem_, at);
     }
   }
 
@@ -106,8 +96,9 @@ class QueryGrad {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       const Coordinates at = rows_.at(Scores::row(i), 0);
+      const RowTerms terms{statistics_[i], mean_grad_[i], problem_.seed ? dropout_.query_hash(i) : 0};
       if (at.query < problem_.queries && Scores::first_column() == 0) {
-        problem_.terms[row_index(problem_, at.batch, at.head, at.query)] = terms_[i];
+        problem_.terms[row_index(problem_, at.batch, at.head, at.query)] = terms;
       }
     }
   }
@@ -120,22 +111,25 @@ class QueryGrad {
     if (lane() < T::kWarpRows) mean += output_dot_grad(T::first_warp_row() + lane());
     __syncthreads();  // the keys take the output's place
 #pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) terms_[i].mean_grad = __shfl_sync(kAllLanes, mean, Scores::row(i));
+    for (int i = 0; i < Scores::kRows; ++i) mean_grad_[i] = __shfl_sync(kAllLanes, mean, Scores::row(i));
   }
 
   // In the order of Fma::dot_rows, so that it equals dW where the output is one of the values.
   FASTMC_DEVICE float output_dot_grad(int row) const {
-    struct alignas(16) Terms {
-      typename T::Element at[kTermsPerSum];
+    struct alignas(16) Vector {
+      typename T::Element at[T::kVector];
     };
     float sum = 0;
 #pragma unroll 2
-    for (int column = 0; column < T::kWidth; column += kTermsPerSum) {
-      const Terms output = reinterpret_cast<const Terms&>(shared_.output[row][column]);
-      const Terms grad = reinterpret_cast<const Terms&>(shared_.output_grad[row][column]);
+    for (int first = 0; first < T::kWidth; first += kTermsPerSum) {
       float part = 0;
 #pragma unroll
-      for (int k = 0; k < kTermsPerSum; ++k) part = fmaf(value_of(grad.at[k]), value_of(output.at[k]), part);
+      for (int column = first; column < first + kTermsPerSum; column += T::kVector) {
+        const Vector output = reinterpret_cast<const Vector&>(T::Math::at(shared_.output, row, column));
+        const Vector grad = reinterpret_cast<const Vector&>(T::Math::at(shared_.output_grad, row, column));
+#pragma unroll
+        for (int k = 0; k < T::kVector; ++k) part = fmaf(value_of(grad.at[k]), value_of(output.at[k]), part);
+      }
       sum += part;
     }
     return sum;
@@ -171,33 +165,33 @@ class QueryGrad {
       float sum = 0;
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) sum = fmaf(probabilities.at[i][j], grads.at[i][j], sum);
-      terms_[i].mean_grad = across_lanes<Scores::kLanes>(sum, Sum());
+      mean_grad_[i] = across_lanes<Scores::kLanes>(sum, Sum());
     }
   }
 
   // Turns a window of dW into dS.
   FASTMC_DEVICE void through_softmax(Scores& grads, Scores& scores, int first, bool one_step) {
-    each_with_dropout<Scores>(
-        problem_, rows_, first, [&](int i, int) { return terms_[i].dropout_key; },
-        [&](int i, int j, auto dropout) { grads.at[i][j] = dropout(grads.at[i][j]); });
-    Scores::each(
-        [&](int i, int j) { scores.at[i][j] = weight_of(scores.at[i][j], terms_[i].statistics, problem_.unit); });
+    if (problem_.seed) {
+      dropout_.each(first,
+                    [&](int i, int j, bool kept) { grads.at[i][j] = after_dropout(grads.at[i][j], kept, problem_); });
+    }
+    Scores::each([&](int i, int j) { scores.at[i][j] = weight_of(scores.at[i][j], statistics_[i], problem_.unit); });
     if (one_step) find_means_from_window(scores, grads);
-    Scores::each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - terms_[i].mean_grad); });
+    Scores::each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - mean_grad_[i]); });
   }
 
   FASTMC_DEVICE void accumulate(typename T::Sums& query_grad, int key_end, bool one_step) {
     const Scorer<T, QueryRows> scorer(problem_, sample_, rows_);
-    const int key_head = place_.head / problem_.group, own = T::first_warp_row();
+    const int key_head = divide(place_.head, problem_.group).quotient, own = T::first_warp_row();
     WindowWriter<T> mask_writer(problem_, problem_.mask_grad, rows_);
     auto& scratch = shared_.scratch[warp()];
     auto& streamed = shared_.streamed;
     stream<T>(
-        sample_.keys, 0, key_end,
+        VisibleKeys<T>{problem_, sample_.keys, place_.batch, place_.head}, 0, key_end,
         [&](int stage, Step step) { streamed.load(problem_, place_.batch, key_head, stage, step); },
         [&](int stage, Step step) {
-          Scores scores, grads;
-          if (!scorer.compute(scores, rows_, shared_.query + own, streamed.key[stage], step, scratch)) return;
+          if (!scorer.sees_any(rows_, step, scratch)) return;
+          Scores scores = scorer.compute(rows_, shared_.query + own, streamed.key[stage], step, scratch), grads;
           find_weight_grads<T>(grads, scores, problem_, rows_, step.first, shared_.output_grad + own,
                                streamed.value[stage], scratch);
           through_softmax(grads, scores, step.first, one_step);
@@ -212,7 +206,9 @@ class QueryGrad {
   const Place place_;
   const Sample sample_;
   const QueryRows rows_;
-  RowTerms terms_[Scores::kRows] = {};
+  const QueryDropout<T> dropout_;
+  RowStatistics statistics_[Scores::kRows] = {};
+  float mean_grad_[Scores::kRows] = {};
 };
 
 // The second kernel. A block owns a tile of one head's keys and values, and streams the queries of every
@@ -230,25 +226,28 @@ class KeyGrad {
   FASTMC_DEVICE KeyGrad(const Problem& problem, Shared& shared)
       : problem_(problem),
         shared_(shared),
-        place_(place_of<T, KeyRows>(blockIdx.x, problem.row_tiles, problem.key_heads)),
+        place_(place_of<T, KeyRows>(problem, int(blockIdx.x))),
         sample_(problem, place_.batch) {}
 
   FASTMC_DEVICE void run() {
     const bool any_key = load_own_rows<T>(shared_.key, problem_.key, sample_.keys, place_);
     load_own_rows<T>(shared_.value, problem_.value, sample_.keys, place_);
 
-    KeyRows rows{{place_.batch, place_.head * problem_.group, place_.first + T::first_warp_row()}};
-    const Scorer<T, KeyRows> scorer(problem_, sample_, rows);
+    const int group = problem_.group.value, first_key = place_.first + T::first_warp_row();
     const int query_end = any_key ? sample_.queries.end() : 0;
+    if (problem_.seed) key_hashes_.fill([&](int row) { return dropout_column_key(problem_.seed, first_key + row); });
+    Scorer<T, KeyRows> scorer(problem_, sample_, KeyRows{{place_.batch, place_.head * group, first_key}});
     typename T::Sums key_grad, value_grad;
 #pragma unroll 1
-    for (; rows.place.head < (place_.head + 1) * problem_.group; ++rows.place.head) {
+    for (int head = place_.head * group; head < (place_.head + 1) * group; ++head) {
+      const KeyRows rows{{place_.batch, head, first_key}};
+      scorer.start_head(rows);
       stream<T>(
           sample_.queries, sample_.first_query(place_.first), query_end,
-          [&](int stage, Step step) { load_queries(rows.place.head, stage, step); },
+          [&](int stage, Step step) { load_queries(head, stage, step); },
           [&](int stage, Step step) { accumulate(key_grad, value_grad, scorer, rows, stage, step); });
     }
-    if (problem_.group == 0) wait_for_tiles();  // no stream has done so
+    if (group == 0) wait_for_tiles();  // no stream has done so
 
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
@@ -268,7 +267,7 @@ class KeyGrad {
     load_rows<T, T::kStep>(shared_.query[stage], problem_.query, step.kept, queries);
     load_rows<T, T::kStep>(shared_.output_grad[stage], problem_.output_grad, step.kept, queries);
     static_assert(T::kStep <= T::kThreads);
-    if (const int row = int(threadIdx.x); row < T::kStep) {
+    if (const int row = int(ptx::thread_index()); row < T::kStep) {
       const RowTerms* from = problem_.terms + row_index(problem_, place_.batch, head, step.first + row);
       ptx::copy_async(&shared_.terms[stage][row], from, step.kept >> row & 1);
     }
@@ -278,19 +277,29 @@ class KeyGrad {
                                 const Scorer<T, KeyRows>& scorer, const KeyRows& rows, int stage, Step step) {
     const int own = T::first_warp_row(), first_column = T::share() * T::kWarpWidth;
     auto& scratch = shared_.scratch[warp()];
-    Scores scores, grads;
-    if (!scorer.compute(scores, rows, shared_.key + own, shared_.query[stage], step, scratch)) return;
+    if (!scorer.sees_any(rows, step, scratch)) return;
+    Scores scores = scorer.compute(rows, shared_.key + own, shared_.query[stage], step, scratch), grads;
     find_weight_grads<T>(grads, scores, problem_, rows, step.first, shared_.value + own, shared_.output_grad[stage],
                          scratch);
     const RowTerms* terms = shared_.terms[stage];
-    each_with_dropout<Scores>(
-        problem_, rows, step.first, [&](int, int j) { return terms[Scores::column(j)].dropout_key; },
-        [&](int i, int j, auto dropout) {
-          const RowTerms query = terms[Scores::column(j)];
-          const float probability = weight_of(scores.at[i][j], query.statistics, problem_.unit);
-          grads.at[i][j] = probability * (dropout(grads.at[i][j]) - query.mean_grad);
-          scores.at[i][j] = dropout(probability);
-        });
+    // Turns a score into its weight and dW into dS. dropout(x) is what this entry's dropout makes of x.
+    auto through_softmax = [&](int i, int j, auto dropout) {
+      const RowTerms query = terms[Scores::column(j)];
+      const float probability = weight_of(scores.at[i][j], query.statistics, problem_.unit);
+      grads.at[i][j] = probability * (dropout(grads.at[i][j]) - query.mean_grad);
+      scores.at[i][j] = dropout(probability);
+    };
+    if (problem_.seed) {
+      uint32_t key_hashes[Scores::kRows];
+#pragma unroll
+      for (int i = 0; i < Scores::kRows; ++i) key_hashes[i] = key_hashes_.template at_row<Scores>(i);
+      Scores::each([&](int i, int j) {
+        const bool kept = survives(problem_, terms[Scores::column(j)].dropout_hash, key_hashes[i]);
+        through_softmax(i, j, [&](float x) { return after_dropout(x, kept, problem_); });
+      });
+    } else {
+      Scores::each([&](int i, int j) { through_softmax(i, j, [](float x) { return x; }); });
+    }
     T::Math::add_weighted_rows(value_grad, scores, shared_.output_grad[stage], first_column, scratch);
     T::Math::add_weighted_rows(key_grad, grads, shared_.query[stage], first_column, scratch);
   }
@@ -299,6 +308,7 @@ class KeyGrad {
   Shared& shared_;
   const Place place_;
   const Sample sample_;
+  LaneVector<uint32_t, T::kWarpRows> key_hashes_;  // for dropout
 };
 
 }  // namespace fastmc::gpu

@@ -5,6 +5,7 @@
 // blocks, and merge.cu then joins their results.
 #pragma once
 
+#include "cuda/dropout.cuh"
 #include "cuda/partials.cuh"
 #include "cuda/scores.cuh"
 
@@ -18,14 +19,14 @@ struct GroupRows {
 
   // A row beyond the group gets a query beyond the last.
   FASTMC_DEVICE Coordinates at(int row, int key) const {
-    const unsigned index = place.first + row, count = problem.queries;
-    const int member = int(index / count), query = int(member < problem.group ? index % count : count);
-    return {place.batch, place.head * problem.group + member, query, key};
+    const auto [member, query] = divide(place.first + row, problem.head_rows);
+    const int group = problem.group.value;
+    return {place.batch, place.head * group + member, member < group ? query : problem.queries, key};
   }
 
   FASTMC_DEVICE const GroupRows& queries(int /* first_key */) const { return *this; }
   FASTMC_DEVICE int query_count(const Problem&, int /* first_key */) const {
-    return problem.group * problem.queries - place.first;
+    return problem.group.value * problem.queries - place.first;
   }
 
   // As a source of rows, like Place.
@@ -55,9 +56,8 @@ class Decode {
   FASTMC_DEVICE Decode(const Problem& problem, Shared& shared)
       : problem_(problem),
         shared_(shared),
-        split_(int(blockIdx.x % unsigned(problem.splits))),
-        rows_{problem,
-              place_of<T, GroupRows>(blockIdx.x / unsigned(problem.splits), problem.row_tiles, problem.key_heads)},
+        split_(divide(int(blockIdx.x), problem.splits).remainder),
+        rows_{problem, place_of<T, GroupRows>(problem, divide(int(blockIdx.x), problem.splits).quotient)},
         sample_(problem, rows_.place.batch) {}
 
   FASTMC_DEVICE void run() {
@@ -65,7 +65,8 @@ class Decode {
     const int key_end = any_query ? max(sample_.key_end(problem_.queries), 0) : 0;
     // Splits divide the sample's own length, so a mostly empty cache still spreads over the blocks.
     const int steps = (key_end + T::kStep - 1) / T::kStep;
-    const int span = max((steps + problem_.splits - 1) / problem_.splits * T::kStep, kMinKeysPerSplit);
+    const int steps_per_split = divide(steps + problem_.splits.value - 1, problem_.splits).quotient;
+    const int span = max(steps_per_split * T::kStep, kMinKeysPerSplit);
 
     OnlineSoftmax<T> softmax;
     attend(softmax, split_ * span, min((split_ + 1) * span, key_end));
@@ -88,20 +89,21 @@ class Decode {
 
   FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int begin, int end) {
     const Scorer<T, GroupRows> scorer(problem_, sample_, rows_);
+    const QueryDropout<T> dropout(problem_, rows_);
+    // A key_bias is the same for the whole group here, so its first head speaks for all.
+    const VisibleKeys<T> keys{problem_, sample_.keys, rows_.place.batch, rows_.place.head * problem_.group.value};
     const int own = warp() * T::kWarpStep;
     auto& scratch = shared_.scratch[warp()];
     auto& streamed = shared_.streamed;
     stream<T>(
-        sample_.keys, begin, end,
+        keys, begin, end,
         [&](int stage, Step step) { streamed.load(problem_, rows_.place.batch, rows_.place.head, stage, step); },
         [&](int stage, Step step) {
           const Step part{step.first + own, step.kept >> own & low_bits(T::kWarpStep)};
-          Scores scores;
-          if (!part.kept || !scorer.compute(scores, rows_, shared_.query, streamed.key[stage] + own, part, scratch)) {
-            return;
-          }
+          if (!part.kept || !scorer.sees_any(rows_, part, scratch)) return;
+          Scores scores = scorer.compute(rows_, shared_.query, streamed.key[stage] + own, part, scratch);
           softmax.absorb(scores, problem_.unit);
-          drop(scores, problem_, rows_, part.first);
+          dropout.drop(scores, part.first);
           T::Math::add_weighted_rows(softmax.values, scores, streamed.value[stage] + own, 0, scratch);
         });
   }
@@ -121,15 +123,15 @@ class Decode {
     const int rows = min(T::kRows, rows_.query_count(problem_, 0));
     const int width = problem_.output.columns;
 #pragma unroll 1
-    for (int index = int(threadIdx.x); index < rows * T::kWidth; index += T::kThreads) {
+    for (int index = int(ptx::thread_index()); index < rows * T::kWidth; index += T::kThreads) {
       const int row = index / T::kWidth, column = index % T::kWidth;
       if (column >= width) continue;
       const Partial joined(shared_.partials[row], T::kWarps, kPartialPitch, column, problem_.unit);
       const Coordinates at = rows_.at(row, 0);
-      if (problem_.splits == 1) {
+      if (problem_.splits.value == 1) {
         joined.finish(problem_, at.batch, at.head, at.query, column);
       } else {
-        const int64_t part = row_index(problem_, at.batch, at.head, at.query) * problem_.splits + split_;
+        const int64_t part = row_index(problem_, at.batch, at.head, at.query) * problem_.splits.value + split_;
         joined.save(problem_.partials + part * (kPartialHeader + width), column);
       }
     }

@@ -13,6 +13,15 @@ struct Fma {
   // Tiles of float32 are large, and sm_75 has no asynchronous copy. Other blocks hide the wait.
   static constexpr int kStages = 1;
 
+  // With 16 spare bytes, any eight rows in succession start in different banks. A swizzle would add arithmetic to
+  // the products' inner loops.
+  static constexpr int kRowPadding = 4;
+
+  template <class Row>
+  static FASTMC_DEVICE auto& at(Row* tile, int row, int column) {
+    return tile[row][column];
+  }
+
   template <int kRows, int kColumns>
   using Scores = Fragment<kRows, kColumns, 8, 1>;
   template <int kRows, int kColumns>

@@ -5,6 +5,7 @@
 // recomputes them, now that each row's maximum and sum are known.
 #pragma once
 
+#include "cuda/dropout.cuh"
 #include "cuda/scores.cuh"
 #include "cuda/softmax.cuh"
 
@@ -22,11 +23,12 @@ class Forward {
   FASTMC_DEVICE Forward(const Problem& problem, Shared& shared)
       : problem_(problem),
         shared_(shared),
-        place_(place_of<T, QueryRows>(blockIdx.x, problem.row_tiles, problem.heads)),
-        key_head_(place_.head / problem.group),
+        place_(place_of<T, QueryRows>(problem, int(blockIdx.x))),
+        key_head_(divide(place_.head, problem.group).quotient),
         sample_(problem, place_.batch),
         rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}},
-        scorer_(problem, sample_, rows_) {}
+        scorer_(problem, sample_, rows_),
+        dropout_(problem, rows_) {}
 
   FASTMC_DEVICE void run() {
     const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
@@ -45,20 +47,22 @@ class Forward {
 
   FASTMC_DEVICE auto& scratch() { return shared_.scratch[warp()]; }
 
-  FASTMC_DEVICE bool score(Scores& scores, int stage, Step step) {
+  FASTMC_DEVICE VisibleKeys<T> visible_keys() const { return {problem_, sample_.keys, place_.batch, place_.head}; }
+
+  FASTMC_DEVICE Scores score(int stage, Step step) {
     const auto* queries = shared_.query + T::first_warp_row();
-    return scorer_.compute(scores, rows_, queries, shared_.streamed.key[stage], step, scratch());
+    return scorer_.compute(rows_, queries, shared_.streamed.key[stage], step, scratch());
   }
 
   FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int key_end) {
     stream<T>(
-        sample_.keys, 0, key_end,
+        visible_keys(), 0, key_end,
         [&](int stage, Step step) { shared_.streamed.load(problem_, place_.batch, key_head_, stage, step); },
         [&](int stage, Step step) {
-          Scores scores;
-          if (!score(scores, stage, step)) return;
+          if (!scorer_.sees_any(rows_, step, scratch())) return;
+          Scores scores = score(stage, step);
           softmax.absorb(scores, problem_.unit);
-          drop(scores, problem_, rows_, step.first);
+          dropout_.drop(scores, step.first);
           T::Math::add_weighted_rows(softmax.values, scores, shared_.streamed.value[stage], 0, scratch());
         });
   }
@@ -78,19 +82,19 @@ class Forward {
   FASTMC_DEVICE void write_weights(const RowStatistics (&statistics)[Scores::kRows], int key_end) {
     WindowWriter<T> writer(problem_, problem_.weights, rows_);
     stream<T>(
-        sample_.keys, 0, key_end,
+        visible_keys(), 0, key_end,
         [&](int stage, Step step) {
           const Place keys{place_.batch, key_head_, step.first};
           load_rows<T, T::kStep>(shared_.streamed.key[stage], problem_.key, step.kept, keys);
         },
         [&](int stage, Step step) {
-          Scores scores;
-          if (!score(scores, stage, step)) return;
+          if (!scorer_.sees_any(rows_, step, scratch())) return;
+          Scores scores = score(stage, step);
           Scores::each([&](int i, int j) {
             const float weight = weight_of(scores.at[i][j], statistics[i], problem_.unit) * problem_.dropout_gain;
             scores.at[i][j] = scores.at[i][j] == -INFINITY ? 0.f : weight;  // even in a row with a NaN
           });
-          drop(scores, problem_, rows_, step.first);
+          dropout_.drop(scores, step.first);
           writer.put(scores, step.first, scratch());
         });
     writer.finish();
@@ -103,6 +107,7 @@ class Forward {
   const Sample sample_;
   const QueryRows rows_;
   const Scorer<T, QueryRows> scorer_;
+  const QueryDropout<T> dropout_;
 };
 
 }  // namespace fastmc::gpu

@@ -14,15 +14,14 @@ constexpr unsigned kAllLanes = 0xFFFFFFFF;
 // Dot products are summed in parts of this many terms, as one long chain would round much worse.
 constexpr int kTermsPerSum = 16;
 
-FASTMC_DEVICE int lane() { return int(threadIdx.x % kWarpSize); }
-FASTMC_DEVICE int warp() { return int(threadIdx.x / kWarpSize); }
+FASTMC_DEVICE int lane() { return int(ptx::thread_index() % kWarpSize); }
+FASTMC_DEVICE int warp() { return int(ptx::thread_index() / kWarpSize); }
 
 struct Sum {
   FASTMC_DEVICE float operator()(float a, float b) const { return a + b; }
 };
 struct Max {
   FASTMC_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-  FASTMC_DEVICE int operator()(int a, int b) const { return max(a, b); }
 };
 struct Min {
   FASTMC_DEVICE int operator()(int a, int b) const { return min(a, b); }
@@ -37,6 +36,13 @@ FASTMC_DEVICE Value across_lanes(Value value, Combine combine) {
   }
   return value;
 }
+
+// From sm_80 on, one instruction does the work of five shuffles.
+FASTMC_DEVICE int warp_min(int value) {
+  if constexpr (ptx::kAmpere) return ptx::reduce_min(value);
+  return across_lanes(value, Min());
+}
+FASTMC_DEVICE int warp_max(int value) { return -warp_min(-value); }
 
 // kLanesPerRow neighbouring lanes share each row, and take turns to hold kRun adjacent columns.
 // With 4 lanes and runs of 2, this is the layout of mma's accumulators.
@@ -69,6 +75,53 @@ struct Fragment {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) at[i][j] = factor == 0 ? 0.f : at[i][j] * factor;
   }
+};
+
+// kCount values, one for each row or column of a fragment. Lane l holds values l, l + 32 and so on. If there
+// are fewer values than lanes, they repeat.
+template <class Value, int kCount>
+class LaneVector {
+ public:
+  // Sets value k to source(k).
+  template <class Source>
+  FASTMC_DEVICE void fill(Source source) {
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) held_[word] = source(word * kWarpSize + lane() % kCount);
+  }
+
+  // The value in this lane.
+  FASTMC_DEVICE Value own() const {
+    static_assert(kWords == 1);
+    return held_[0];
+  }
+
+  // The rest need the whole warp.
+
+  // Bit k tells whether value k passes the test. The bits from kCount on repeat those.
+  template <class Test>
+  FASTMC_DEVICE uint64_t ballot(Test test) const {
+    uint64_t bits = 0;
+#pragma unroll
+    for (int word = 0; word < kWords; ++word) {
+      bits |= uint64_t(__ballot_sync(kAllLanes, test(held_[word]))) << word * kWarpSize;
+    }
+    return bits;
+  }
+
+  // The values that belong to this thread's row i and column j of a fragment.
+  template <class Layout>
+  FASTMC_DEVICE Value at_row(int i) const {
+    return __shfl_sync(kAllLanes, own(), Layout::row(i));
+  }
+  template <class Layout>
+  FASTMC_DEVICE Value at_column(int j) const {
+    const int offset = Layout::column_offset(j);
+    return __shfl_sync(kAllLanes, held_[offset / kWarpSize], Layout::first_column() + offset % kWarpSize);
+  }
+
+ private:
+  static constexpr int kWords = (kCount + kWarpSize - 1) / kWarpSize;
+  Value held_[kWords] = {};
 };
 
 // A warp's own piece of shared memory, which takes a fragment to or from another layout.

@@ -9,13 +9,27 @@
 
 namespace fastmc::gpu {
 
+struct Division {
+  int quotient, remainder;
+};
+
+FASTMC_DEVICE Division divide(int number, Divisor divisor) {
+  const uint32_t high = uint32_t(uint64_t(uint32_t(number)) * divisor.multiplier >> 32);
+  const int quotient = int((uint32_t(number) + high) >> divisor.shift);
+  return {quotient, number - quotient * divisor.value};
+}
+
+// An index is never negative, and saying so halves the instructions of the product.
+FASTMC_DEVICE int64_t times(int index, int64_t stride) { return uint32_t(index) * stride; }
+
 FASTMC_DEVICE int64_t offset_of(const Operand& tensor, int batch, int head, int row, int column = 0) {
-  return batch * tensor.stride[0] + head * tensor.stride[1] + row * tensor.stride[2] + column * tensor.stride[3];
+  return times(batch, tensor.stride[0]) + times(head, tensor.stride[1]) + times(row, tensor.stride[2]) +
+         times(column, tensor.stride[3]);
 }
 
 // A query's place in an array [B,heads,L].
 FASTMC_DEVICE int64_t row_index(const Problem& problem, int batch, int head, int query) {
-  return (int64_t(batch) * problem.heads + head) * problem.queries + query;
+  return times(problem.queries, times(batch, uint32_t(problem.heads)) + uint32_t(head)) + uint32_t(query);
 }
 
 // A flag of attn_mask counts as what it adds to a score.
@@ -42,6 +56,13 @@ FASTMC_DEVICE void with_data(const Operand& tensor, Use use) {
   } else {
     with_any_data(tensor, use);
   }
+}
+
+// The same for attn_mask, which may also be bool.
+template <class T, class Use>
+FASTMC_DEVICE void with_mask_data(const Operand& mask, Use use) {
+  if (mask.dtype == DType::kBool) return use(static_cast<uint8_t*>(mask.data));
+  with_data<T, true>(mask, use);
 }
 
 template <class Stored>
@@ -80,9 +101,10 @@ FASTMC_DEVICE void gather(const Stored* data, const Operand& tensor, const Sourc
   constexpr int kAcross = kColumns < kThreads ? kColumns : kThreads, kDown = kThreads / kAcross;
   constexpr int kInFlight = kRows / kDown < 8 ? kRows / kDown : 8;
   static_assert(kRows % (kInFlight * kDown) == 0 && kColumns % kAcross == 0);
-  const int first_row = int(threadIdx.x % kThreads / kAcross);
+  const uint32_t thread = ptx::thread_index();
+  const int first_row = int(thread % kThreads / kAcross);
 #pragma unroll 1
-  for (int column = int(threadIdx.x % kAcross); column < kColumns; column += kAcross) {
+  for (int column = int(thread % kAcross); column < kColumns; column += kAcross) {
     const Stored* from = data + source.start(tensor, first_row) + column * tensor.stride[3];
 #pragma unroll 1
     for (int row = first_row; row < kRows; row += kInFlight * kDown) {
@@ -105,10 +127,10 @@ FASTMC_DEVICE void gather(const Stored* data, const Operand& tensor, const Sourc
 template <class T>
 struct VectorLayout {
   static constexpr int kPerRow = T::kWidth / T::kVector, kPassRows = T::kThreads / kPerRow;
-  static_assert(T::kThreads % kPerRow == 0);
+  static_assert(T::kThreads % kPerRow == 0 && kPassRows <= 32);
 
-  static FASTMC_DEVICE int row() { return int(threadIdx.x / kPerRow); }
-  static FASTMC_DEVICE int column() { return int(threadIdx.x % kPerRow) * T::kVector; }
+  static FASTMC_DEVICE int row() { return int(ptx::thread_index() / kPerRow); }
+  static FASTMC_DEVICE int column() { return int(ptx::thread_index() % kPerRow) * T::kVector; }
 };
 
 // The block starts to fill a tile with the rows whose bits are set in `kept`. All else is zeros, so
@@ -121,18 +143,18 @@ FASTMC_DEVICE void load_rows(typename T::Row* tile, const Operand& tensor, uint6
   if (tensor.vectors) {
     const int row = Layout::row(), column = Layout::column();
     if (kRows < Layout::kPassRows && row >= kRows) return;
-    const uint64_t real = column < tensor.columns ? kept >> row : 0;
+    const uint32_t own_bit = column < tensor.columns ? 1u << row : 0;
     const Element* from = static_cast<const Element*>(tensor.data) + source.start(tensor, row) + column;
 #pragma unroll
     for (int pass = 0; pass < kRows; pass += Layout::kPassRows) {
-      ptx::copy_async(&tile[row + pass][column], from, real >> pass & 1);
+      ptx::copy_async(&T::Math::at(tile, row + pass, column), from, uint32_t(kept >> pass) & own_bit);
       from += source.distance(tensor, row + pass, Layout::kPassRows);
     }
   } else {
     with_data<T>(tensor, [&](const auto* data) {
       gather<kRows, T::kWidth, T::kThreads>(
           data, tensor, source, Extent{kept, tensor.columns, 0.f},
-          [&](int row, int column, float value) { tile[row][column] = Element(value); });
+          [&](int row, int column, float value) { T::Math::at(tile, row, column) = Element(value); });
     });
   }
 }
@@ -146,22 +168,22 @@ FASTMC_DEVICE void store_rows(const typename T::Sums& sums, typename T::Row* til
   T::Math::put(sums, tile + T::first_warp_row(), T::share() * T::kWarpWidth);
   __syncthreads();
   const int rows = min(T::kRows, length - place.first);
-  const int64_t start = place.start(tensor, 0);
   if (tensor.vectors) {
-    const int column = Layout::column();
-    auto* to = static_cast<typename T::Element*>(tensor.data) + start + column;
+    const int first_row = Layout::row(), column = Layout::column();
+    auto* to = static_cast<typename T::Element*>(tensor.data) + place.start(tensor, first_row) + column;
     if (column >= tensor.columns) return;
 #pragma unroll 2
-    for (int row = Layout::row(); row < rows; row += Layout::kPassRows) {
-      *reinterpret_cast<uint4*>(to + row * tensor.stride[2]) = *reinterpret_cast<const uint4*>(&tile[row][column]);
+    for (int row = first_row; row < rows; row += Layout::kPassRows) {
+      *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(T::Math::at(tile, row, column));
+      to += Layout::kPassRows * tensor.stride[2];
     }
   } else {
     with_data<T>(tensor, [&](auto* data) {
 #pragma unroll 2
-      for (unsigned index = threadIdx.x; int(index) < rows * T::kWidth; index += T::kThreads) {
+      for (unsigned index = ptx::thread_index(); int(index) < rows * T::kWidth; index += T::kThreads) {
         const int row = int(index / T::kWidth), column = int(index % T::kWidth);
         if (column >= tensor.columns) continue;
-        round_into(data[start + row * tensor.stride[2] + column], value_of(tile[row][column]));
+        round_into(data[place.start(tensor, row) + column], value_of(T::Math::at(tile, row, column)));
       }
     });
   }

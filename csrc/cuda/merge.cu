@@ -9,9 +9,9 @@ constexpr int kMergeThreads = 128;
 __global__ void __launch_bounds__(kMergeThreads) merge_splits(const Problem __grid_constant__ problem) {
   const int row = int(blockIdx.x), query = row % problem.queries, matrix = row / problem.queries;
   const int pitch = kPartialHeader + problem.output.columns;
-  const float* parts = problem.partials + int64_t(row) * problem.splits * pitch;
+  const float* parts = problem.partials + int64_t(row) * problem.splits.value * pitch;
   for (int column = int(threadIdx.x); column < problem.output.columns; column += kMergeThreads) {
-    const Partial joined(parts, problem.splits, pitch, column, problem.unit);
+    const Partial joined(parts, problem.splits.value, pitch, column, problem.unit);
     joined.finish(problem, matrix / problem.heads, matrix % problem.heads, query, column);
   }
 }

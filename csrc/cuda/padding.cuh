@@ -7,12 +7,18 @@
 
 namespace fastmc::gpu {
 
+// Up to 64 positions of the streamed sequence, with a bit for each that is kept.
+struct Step {
+  int first;
+  uint64_t kept;
+};
+
 // One sample's padding mask. Only `keeps` may be called by less than a whole warp.
 class Padding {
  public:
   FASTMC_DEVICE Padding(const PaddingMask& mask, int batch) : mask_(mask), batch_(batch), end_(mask.size) {
     if (mask.lengths) {
-      const int64_t length = mask.lengths[batch * mask.batch_stride];
+      const int64_t length = mask.lengths[times(batch, mask.batch_stride)];
       end_ = length < 0 ? 0 : length < mask.size ? int(length) : mask.size;
     } else if (mask.flags) {
       end_ = find_end();
@@ -27,23 +33,28 @@ class Padding {
   // Bit i tells whether position first + i is kept.
   template <int kCount>
   FASTMC_DEVICE uint64_t bits(int first) const {
-    if (!mask_.flags) return low_bits(end_ - first) & low_bits(kCount);
-    uint64_t result = 0;
-#pragma unroll
-    for (int word = 0; word < kCount; word += kWarpSize) {
-      const int index = word + lane();
-      result |= uint64_t(__ballot_sync(kAllLanes, index < kCount && keeps(first + index))) << word;
-    }
-    return result;
+    if (!mask_.flags) return before_end<kCount>(first);
+    LaneVector<uint32_t, kCount> flags;
+    flags.fill([&](int index) { return flag(min(first + index, mask_.size - 1)); });
+    return before_end<kCount>(first) & flags.ballot([](uint32_t flag) { return flag != 0; });
+  }
+
+  // Whether a position before the end may be padding.
+  FASTMC_DEVICE bool has_gaps() const { return mask_.flags; }
+
+  template <int kCount>
+  FASTMC_DEVICE uint64_t before_end(int first) const {
+    const uint64_t bits = low_bits(min(end_ - first, kCount));
+    return kCount <= 32 ? uint32_t(bits) : bits;  // the cast spares a register
   }
 
  private:
-  FASTMC_DEVICE bool flag(int position) const {
-    return mask_.flags[batch_ * mask_.batch_stride + position * mask_.flag_stride];
+  FASTMC_DEVICE uint8_t flag(int position) const {
+    return mask_.flags[times(batch_, mask_.batch_stride) + times(position, mask_.flag_stride)];
   }
 
   FASTMC_DEVICE int find_end() const {
-    constexpr int kInFlight = 8;
+    constexpr int kInFlight = 4;
     int end = 0;
 #pragma unroll 1
     for (int top = mask_.size; top > 0 && end == 0; top -= kInFlight * kWarpSize) {
@@ -52,7 +63,7 @@ class Padding {
         const int position = max(top - 1 - k * kWarpSize - lane(), 0);
         end = max(end, flag(position) ? position + 1 : 0);
       }
-      end = across_lanes(end, Max());
+      end = warp_max(end);
     }
     return end;
   }
@@ -92,21 +103,16 @@ FASTMC_DEVICE bool load_own_rows(typename T::Row* tile, const Operand& tensor, c
   return any;
 }
 
-// Up to 64 positions of the streamed sequence.
-struct Step {
-  int first;
-  uint64_t kept;
-};
-
-// The block calls load(stage, step) and then visit(stage, step) for each step from `begin` to `end` that
-// is not all padding. With two stages, a step loads while the one before is visited. Loads that were
-// started earlier land before the first visit, and on return shared memory is free for any use.
-template <class T, class Load, class Visit>
-FASTMC_DEVICE void stream(const Padding& padding, int begin, int end, Load load, Visit visit) {
+// The block calls load(stage, step) and then visit(stage, step) for each step from `begin` to `end` in which
+// `positions`, such as a Padding, keeps any. With two stages, a step loads while the one before is visited. Loads
+// that were started earlier land before the first visit, and on return shared memory is free for any use.
+template <class T, class Positions, class Load, class Visit>
+FASTMC_DEVICE void stream(const Positions& positions, int begin, int end, Load load, Visit visit) {
   auto seek = [&](int first) {
+    if (!positions.has_gaps()) return Step{first, first < end ? positions.template before_end<T::kStep>(first) : 0};
     uint64_t kept = 0;
 #pragma unroll 1
-    while (first < end && !(kept = padding.bits<T::kStep>(first))) first += T::kStep;
+    while (first < end && !(kept = positions.template bits<T::kStep>(first))) first += T::kStep;
     return Step{first, kept};
   };
   if constexpr (T::kStages == 2) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "common/calls.h"
+#include "cuda/divisor.h"
 
 namespace fastmc::gpu {
 
@@ -39,15 +40,19 @@ struct alignas(8) RowStatistics {
 struct alignas(16) RowTerms {
   RowStatistics statistics;
   float mean_grad;  // of the weights, under the weights
-  uint32_t dropout_key;
+  uint32_t dropout_hash;
 };
 
 struct Problem {
-  int heads, key_heads, group;  // group = heads / key_heads
-  int queries, keys;
-  int row_tiles;  // blocks for each head, set for each launch
+  int heads, queries, keys;
+  Divisor group;  // query heads for each key head
 
-  Operand query, key, value, attn_mask, output, weights;
+  // The grid, set for each launch: blocks for each head, and heads for each sample.
+  Divisor row_tiles, grid_heads;
+
+  Operand query, key, value, output, weights;
+  // The call's attn_mask is one of these: key_bias if it is the same for every query.
+  Operand attn_mask, key_bias;
   PaddingMask query_mask, key_mask;
   Causal causal;
   RowStatistics* statistics;  // [B,heads,L], or null if no backward pass follows
@@ -57,12 +62,12 @@ struct Problem {
   bool scale_first;
 
   const int64_t* seed;  // null without dropout
-  uint32_t dropout_threshold;
+  uint32_t dropout_cutoff;
   float dropout_gain;
 
   // Decoding
-  int splits;
-  float* partials;  // [B,heads,L,splits,kPartialHeader+dv]
+  Divisor splits, head_rows;  // blocks for each cache, and rows for each query head
+  float* partials;            // [B,heads,L,splits,kPartialHeader+dv]
 
   // Backward
   Operand output_grad, weights_grad, query_grad, key_grad, value_grad, mask_grad;

@@ -9,7 +9,7 @@
 
 namespace fastmc::gpu::ptx {
 
-// Whether the code being compiled may use cp.async and mma.m16n8k16.
+// Whether the code being compiled may use cp.async, redux and mma.m16n8k16.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
 constexpr bool kAmpere = false;
 #else
@@ -17,12 +17,29 @@ constexpr bool kAmpere = true;
 #endif
 
 __device__ __forceinline__ void* shared_memory() {
-  extern __shared__ uint4 dynamic_shared[];
+  extern __shared__ __align__(128) uint4 dynamic_shared[];
   return dynamic_shared;
+}
+
+// threadIdx.x. From sm_100 on it is read afresh each time: the compiler would otherwise hold on to whatever it has
+// derived from an earlier reading, and spill that in the tall kernels' main loops.
+__device__ __forceinline__ uint32_t thread_index() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
+  uint32_t index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return index;
+#else
+  return threadIdx.x;
+#endif
 }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return uint32_t(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ void store_shared(uint32_t address, uint32_t value) {
+  asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
 // Starts to copy 16 aligned bytes to shared memory. Unless `real`, it writes zeros and reads nothing.
@@ -46,18 +63,25 @@ __device__ __forceinline__ void wait_for_copies() {
   if constexpr (kAmpere) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane 8m + r gives the address of row r of matrix m.
+// The least of the warp's values.
+__device__ __forceinline__ int reduce_min(int value) {
+  int least;
+  asm volatile("redux.sync.min.s32 %0, %1, 0xFFFFFFFF;" : "=r"(least) : "r"(value));
+  return least;
+}
+
+// Four 8x8 matrices of 16-bit elements. Lane 8m + r gives the shared address of row r of matrix m.
 template <bool kTransposed>
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
+__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   } else {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(shared_address(row))
+                 : "r"(row)
                  : "memory");
   }
 }

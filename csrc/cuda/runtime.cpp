@@ -3,8 +3,11 @@
 #include <cuda_runtime_api.h>
 
 #include <limits>
+#include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace fastmc::gpu {
 namespace {
@@ -22,6 +25,18 @@ void select(int index) {
   int current = 0;
   check(cudaGetDevice(&current), "finding the current device");
   if (current != index) check(cudaSetDevice(index), "selecting the device");
+}
+
+// Lets a kernel use the most shared memory that it ever needs. The driver remembers that for each device, and
+// asking it again would slow every launch.
+void reserve_shared_memory(const Kernel& kernel, int device) {
+  static std::mutex mutex;
+  static std::set<std::pair<const void*, int>> reserved;
+  const std::lock_guard lock(mutex);
+  if (reserved.count({kernel.function, device})) return;
+  check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.most_shared_bytes),
+        "masked_attention: reserving shared memory");
+  reserved.insert({kernel.function, device});
 }
 
 }  // namespace
@@ -44,11 +59,7 @@ void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const 
   }
   select(queue.device.index);
   const int shared_bytes = problem.has_score_tensor() ? kernel.most_shared_bytes : kernel.shared_bytes;
-  if (shared_bytes > kSharedBytesWithoutOptIn) {
-    // Always the kernel's maximum, so that one thread cannot lower the limit under another's launch.
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.most_shared_bytes),
-          "masked_attention: reserving shared memory");
-  }
+  if (shared_bytes > kSharedBytesWithoutOptIn) reserve_shared_memory(kernel, queue.device.index);
   void* arguments[] = {const_cast<Problem*>(&problem)};
   check(cudaLaunchKernel(kernel.function, dim3(unsigned(blocks)), dim3(kernel.threads), arguments, shared_bytes,
                          static_cast<cudaStream_t>(queue.stream)),

@@ -1,11 +1,10 @@
-// A warp's window on the [L,S] scores: masks, dropout, and tensors of that shape.
+// A warp's window on the [L,S] scores: masks, and tensors of that shape.
 //
 // The window's rows are the warp's own, and its columns are a step of the streamed sequence. A `Rows` type
 // says which score that is: at(row, position) gives its coordinates.
 #pragma once
 
-#include "common/dropout.h"
-#include "cuda/padding.cuh"
+#include "cuda/key_bias.cuh"
 
 namespace fastmc::gpu {
 
@@ -44,9 +43,10 @@ FASTMC_DEVICE bool given(const Operand& tensor) {
 // Which rows a block owns. Neighbouring blocks share a head, and so its streamed tiles in the L2 cache.
 // Under a causal mask the last queries and the first keys have the most work, so they start first.
 template <class T, class Rows>
-FASTMC_DEVICE Place place_of(unsigned block, unsigned tiles, unsigned heads) {
-  const unsigned tile = block % tiles, matrix = block / tiles;
-  return {int(matrix / heads), int(matrix % heads), int(Rows::kAreKeys ? tile : tiles - 1 - tile) * T::kRows};
+FASTMC_DEVICE Place place_of(const Problem& problem, int block) {
+  const auto [matrix, tile] = divide(block, problem.row_tiles);
+  const auto [batch, head] = divide(matrix, problem.grid_heads);
+  return {batch, head, (Rows::kAreKeys ? tile : problem.row_tiles.value - 1 - tile) * T::kRows};
 }
 
 // The warp copies its window of attn_mask, or of the weights' gradient, to `scratch`. Returns whether any
@@ -68,10 +68,10 @@ FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& 
                                        });
   };
   __syncwarp();
-  if (kIsMask && tensor.dtype == DType::kBool) {
-    copy(static_cast<const uint8_t*>(tensor.data));
+  if constexpr (kIsMask) {
+    with_mask_data<T>(tensor, copy);
   } else {
-    with_data<T, kIsMask>(tensor, copy);
+    with_data<T>(tensor, copy);
   }
   __syncwarp();
   return __any_sync(kAllLanes, any);
@@ -122,57 +122,90 @@ class Scorer {
   using Scores = typename T::Scores;
 
   FASTMC_DEVICE Scorer(const Problem& problem, const Sample& sample, const Rows& rows) : problem_(problem) {
-    lowest_edge_ = kFar;
-    highest_edge_ = 0;
-#pragma unroll
-    for (int i = 0; i < Scores::kRows; ++i) {
-      const Coordinates at = rows.at(Scores::row(i), 0);
+    edges_.fill([&](int row) {
+      const Coordinates at = rows.at(row, 0);
       if constexpr (Rows::kAreKeys) {
-        edge_[i] = sample.keys.keeps(at.key) ? sample.first_query(at.key) : kFar;
+        return sample.keys.keeps(at.key) ? sample.first_query(at.key) : kFar;
       } else {
-        edge_[i] = sample.queries.keeps(at.query) ? max(at.query + sample.reach, 0) : 0;
+        return sample.queries.keeps(at.query) ? max(at.query + sample.reach, 0) : 0;
       }
-      lowest_edge_ = min(lowest_edge_, edge_[i]);
-      highest_edge_ = max(highest_edge_, edge_[i]);
-    }
-    lowest_edge_ = across_lanes(lowest_edge_, Min());
-    highest_edge_ = across_lanes(highest_edge_, Max());
+    });
+    if constexpr (!Rows::kAreKeys) find_extreme_edges();
   }
 
-  // Adds to `scores`, which must be zeros. If the whole window is hidden, it multiplies nothing and
-  // returns false.
-  FASTMC_DEVICE bool compute(Scores& scores, const Rows& rows, const typename T::Row* own,
-                             const typename T::Row* streamed, Step step, typename T::WarpScratch& scratch) const {
-    const int end = step.first + T::kWarpStep;
-    if (Rows::kAreKeys ? end <= lowest_edge_ : step.first >= highest_edge_) return false;
-    if (given<T>(problem_.attn_mask) && !read_window<T, true>(scratch, problem_, rows, step.first)) return false;
+  // If the rows are keys, this comes before each head's queries, as a key_bias may differ between the heads.
+  FASTMC_DEVICE void start_head(const Rows& rows) {
+    if (problem_.key_bias.data) row_bias_ = read_key_bias<T, T::kWarpRows>(problem_, rows.place);
+    find_extreme_edges();
+  }
 
+  // Whether this thread's row i is real, if the rows are keys. The whole warp must ask.
+  FASTMC_DEVICE bool keeps_key(int i) const { return edges_.template at_row<Scores>(i) != kFar; }
+
+  // Whether any score of the window is visible. If so, `compute` must come next, before `scratch` has another use.
+  FASTMC_DEVICE bool sees_any(const Rows& rows, Step step, typename T::WarpScratch& scratch) const {
+    if (Rows::kAreKeys ? step.first + T::kWarpStep <= lowest_edge_ : step.first >= highest_edge_) return false;
+    return !given<T>(problem_.attn_mask) || read_window<T, true>(scratch, problem_, rows, step.first);
+  }
+
+  FASTMC_DEVICE Scores compute(const Rows& rows, const typename T::Row* own, const typename T::Row* streamed, Step step,
+                               const typename T::WarpScratch& scratch) const {
+    // A bool mask for each key has done its work by now, through `step.kept` or the edges.
+    const bool adds_key_bias = problem_.key_bias.data && problem_.key_bias.dtype != DType::kBool;
+    LaneVector<float, T::kWarpStep> column_bias;
+    if (!Rows::kAreKeys && adds_key_bias) {
+      const Coordinates at = rows.at(0, step.first);
+      column_bias = read_key_bias<T, T::kWarpStep>(problem_, {at.batch, at.head, at.key});
+    }
+
+    Scores scores;
     T::Math::template dot_rows<T::kWidth>(scores, own, streamed);
 
     if (problem_.scale_first) {
-      const float scale = problem_.scale;
-      Scores::each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], scale); });
+      Scores::each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], problem_.scale); });
     }
-    if (given<T>(problem_.attn_mask)) {
-      Scores::each([&](int i, int j) {
-        // Adding -inf to a NaN would not hide it.
-        const float bias = scratch.at[Scores::row(i)][Scores::column(j)];
-        scores.at[i][j] = (bias == -INFINITY ? 0.f : scores.at[i][j]) + bias;
-      });
-    }
-    const bool within_edges = Rows::kAreKeys ? step.first >= highest_edge_ : end <= lowest_edge_;
+    if (given<T>(problem_.attn_mask)) add_window(scores, scratch);
+    if (adds_key_bias) add_key_bias(scores, column_bias);
+    const bool within_edges = Rows::kAreKeys ? step.first >= highest_edge_ : step.first + T::kWarpStep <= lowest_edge_;
     if (!within_edges || step.kept != low_bits(T::kWarpStep)) hide(scores, step);
-    return true;
+    return scores;
   }
 
-  // Whether this thread's row i is real, if the rows are keys.
-  FASTMC_DEVICE bool keeps_key(int i) const { return edge_[i] != kFar; }
-
  private:
+  // The edges, where no query sees a key that the key_bias hides.
+  FASTMC_DEVICE LaneVector<int, T::kWarpRows> visible_edges() const {
+    LaneVector<int, T::kWarpRows> edges;
+    edges.fill([&](int) { return Rows::kAreKeys && row_bias_.own() == -INFINITY ? kFar : edges_.own(); });
+    return edges;
+  }
+
+  FASTMC_DEVICE void find_extreme_edges() {
+    lowest_edge_ = warp_min(visible_edges().own());
+    highest_edge_ = warp_max(visible_edges().own());
+  }
+
+  FASTMC_DEVICE void add_window(Scores& scores, const typename T::WarpScratch& window) const {
+    Scores::each([&](int i, int j) {
+      // Adding -inf to a NaN would not hide it.
+      const float bias = window.at[Scores::row(i)][Scores::column(j)];
+      scores.at[i][j] = (bias == -INFINITY ? 0.f : scores.at[i][j]) + bias;
+    });
+  }
+
+  FASTMC_DEVICE void add_key_bias(Scores& scores, const LaneVector<float, T::kWarpStep>& column_bias) const {
+    constexpr int kKeys = Rows::kAreKeys ? Scores::kRows : Scores::kColumns;
+    float bias[kKeys];
+#pragma unroll
+    for (int k = 0; k < kKeys; ++k) {
+      bias[k] = Rows::kAreKeys ? row_bias_.template at_row<Scores>(k) : column_bias.template at_column<Scores>(k);
+    }
+    Scores::each([&](int i, int j) { scores.at[i][j] += bias[Rows::kAreKeys ? i : j]; });
+  }
+
   FASTMC_DEVICE void hide(Scores& scores, Step step) const {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const uint64_t before_edge = low_bits(edge_[i] - step.first);
+      const uint64_t before_edge = low_bits(visible_edges().template at_row<Scores>(i) - step.first);
       const uint64_t seen = (step.kept & (Rows::kAreKeys ? ~before_edge : before_edge)) >> Scores::first_column();
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) {
@@ -184,28 +217,9 @@ class Scorer {
   const Problem& problem_;
   // The causal mask and the row's own padding, in one number: a query sees the keys before its edge, and a
   // key is seen by the queries from its edge on.
-  int edge_[Scores::kRows];
-  int lowest_edge_, highest_edge_;  // in the warp
+  LaneVector<int, T::kWarpRows> edges_;
+  int lowest_edge_ = 0, highest_edge_ = 0;    // in the warp
+  LaneVector<float, T::kWarpRows> row_bias_;  // if the rows are keys and there is a key_bias
 };
-
-FASTMC_DEVICE uint32_t dropout_key_of_query(const Problem& problem, Coordinates at) {
-  return dropout_row_key(problem.seed, row_index(problem, at.batch, at.head, at.query));
-}
-
-FASTMC_DEVICE bool survives(const Problem& problem, uint32_t query_key, int key) {
-  return dropout_bits(query_key, dropout_column_key(problem.seed, key)) >= problem.dropout_threshold;
-}
-
-// Clears the dropped weights of a window whose rows are queries. The gain is left to the caller.
-template <class Scores, class Rows>
-FASTMC_DEVICE void drop(Scores& weights, const Problem& problem, const Rows& rows, int first) {
-  if (!problem.seed) return;
-  uint32_t query_keys[Scores::kRows];
-#pragma unroll
-  for (int i = 0; i < Scores::kRows; ++i) query_keys[i] = dropout_key_of_query(problem, rows.at(Scores::row(i), 0));
-  Scores::each([&](int i, int j) {
-    weights.at[i][j] = survives(problem, query_keys[i], first + Scores::column(j)) ? weights.at[i][j] : 0.f;
-  });
-}
 
 }  // namespace fastmc::gpu

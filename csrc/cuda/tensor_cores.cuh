@@ -14,6 +14,16 @@ struct TensorCores {
   static constexpr bool kTensorCores = true;
   static constexpr int kStages = 2;
 
+  static constexpr int kRowPadding = 0;
+
+  // Rows are swizzled: their 16-byte vectors change places, so that one column of any eight rows in succession
+  // covers all the banks. The pattern repeats, so `tile` may point at any row that is a multiple of 8.
+  template <class Row>
+  static FASTMC_DEVICE auto& at(Row* tile, int row, int column) {
+    constexpr int kRowsPerLine = sizeof(Row) < 128 ? 128 / sizeof(Row) : 1;  // the banks hold 128 bytes
+    return tile[row][column ^ (row & 7) / kRowsPerLine * 8];
+  }
+
   template <int kRows, int kColumns>
   using Scores = Fragment<kRows, kColumns, 4, 2>;
   template <int kRows, int kColumns>
@@ -23,27 +33,27 @@ struct TensorCores {
   template <int kWidth, class Scores, int kPitch>
   static FASTMC_DEVICE void dot_rows(Scores& scores, const Element (*left)[kPitch], const Element (*right)[kPitch]) {
     constexpr int kRowTiles = Scores::kRows / 2;
-    const Element* left_lane = &left[lane() % 16][lane() / 16 * 8];
-    const Element* right_lane = &right[lane() % 8 + lane() / 16 * 8][lane() / 8 % 2 * 8];
+    const Anchor<kPitch> left_lane(left, lane() % 16, lane() / 16 * 8);
+    const Anchor<kPitch> right_lane(right, lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * 8);
 #pragma unroll
     for (int k = 0; k < kWidth; k += 16) {
       uint32_t a[kRowTiles][4], b[4];
 #pragma unroll
-      for (int m = 0; m < kRowTiles; ++m) ptx::load_matrices<false>(a[m], left_lane + 16 * m * kPitch + k);
+      for (int m = 0; m < kRowTiles; ++m) ptx::load_matrices<false>(a[m], left_lane.moved(16 * m, k));
 #pragma unroll
       for (int n = 0; n < Scores::kColumns / 4; ++n) {
-        ptx::load_matrices<false>(b, right_lane + 16 * n * kPitch + k);
+        ptx::load_matrices<false>(b, right_lane.moved(16 * n, k));
         multiply(scores, n, a, b);
       }
     }
   }
 
-  // sums [R,W] += weights [R,N] rows [N, first_column : first_column + W]
+  // sums [R,W] += weights [R,N] rows [N, first_column : first_column + W], with first_column a multiple of 64
   template <class Sums, class Scores, int kPitch, class Unused>
   static FASTMC_DEVICE void add_weighted_rows(Sums& sums, const Scores& weights, const Element (*rows)[kPitch],
                                               int first_column, Unused&) {
     constexpr int kRowTiles = Scores::kRows / 2;
-    const Element* rows_lane = &rows[lane() % 16][first_column + lane() / 16 * 8];
+    const Anchor<kPitch> rows_lane(rows, lane() % 16, first_column + lane() / 16 * 8);
 #pragma unroll
     for (int k = 0; k < Scores::kColumns / 4; ++k) {
       // Two accumulator tiles side by side have the layout of one left operand, so nothing moves between lanes.
@@ -58,7 +68,7 @@ struct TensorCores {
       }
 #pragma unroll
       for (int n = 0; n < Sums::kColumns / 4; ++n) {
-        ptx::load_matrices<true>(b, rows_lane + 16 * k * kPitch + 16 * n);
+        ptx::load_matrices<true>(b, rows_lane.moved(16 * k, 16 * n));
         multiply(sums, n, a, b);
       }
     }
@@ -67,14 +77,32 @@ struct TensorCores {
   // rows [R, first_column : first_column + W] = sums [R,W]
   template <class Sums, int kPitch>
   static FASTMC_DEVICE void put(const Sums& sums, Element (*rows)[kPitch], int first_column) {
+    const Anchor<kPitch> first(rows, Sums::row(0), first_column + Sums::first_column());
     Sums::each([&](int i, int j) {
       if (j % 2) return;
-      *reinterpret_cast<uint32_t*>(&rows[Sums::row(i)][first_column + Sums::column(j)]) =
-          pack(sums.at[i][j], sums.at[i][j + 1]);
+      ptx::store_shared(first.moved(8 * i, Sums::column_offset(j)), pack(sums.at[i][j], sums.at[i][j + 1]));
     });
   }
 
  private:
+  // A lane's own element in the first square of 16x16 elements of a tile, from which it finds those in the others.
+  template <int kPitch>
+  class Anchor {
+   public:
+    FASTMC_DEVICE Anchor(const Element (*tile)[kPitch], int row, int column)
+        : address_(ptx::shared_address(&at(tile, row, column))) {}
+
+    // The element so many rows and columns on, each a multiple of 8. Tiles start at multiples of 128 bytes, so the
+    // swizzle is one xor of the address, and the rest is a constant offset.
+    FASTMC_DEVICE uint32_t moved(int rows, int columns) const {
+      constexpr int kSize = sizeof(Element);
+      return (address_ ^ columns % 64 * kSize) + (rows * kPitch + columns / 64 * 64) * kSize;
+    }
+
+   private:
+    uint32_t address_;
+  };
+
   static FASTMC_DEVICE uint32_t pack(float low, float high) {
     if constexpr (std::is_same_v<Element, __half>) {
       const __half2 pair = __floats2half2_rn(low, high);

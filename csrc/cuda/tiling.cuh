@@ -65,9 +65,9 @@ struct Tiling {
   using Sums = typename Math::template Sums<kWarpRows, kWarpWidth>;
   using WarpScratch = Scratch<kWarpRows, kWarpStep>;
 
-  // A row of a tile. With 16 spare bytes, any eight rows in succession start in different banks.
   static constexpr int kVector = 16 / sizeof(Element);
-  using Row = Element[kWidth + kVector];
+  // A row of a tile. Math::at says where in it a column lies.
+  using Row = Element[kWidth + Math::kRowPadding];
 
   static FASTMC_DEVICE int first_warp_row() { return warp() / kSharers * kWarpRows; }
   static FASTMC_DEVICE int share() { return warp() % kSharers; }

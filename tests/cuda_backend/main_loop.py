@@ -16,7 +16,7 @@ from tests.emulator import device
 
 LENGTH = 512
 TILE_PRODUCTS = 2 * (32 // 16) * (64 // 8) * (64 // 16)  # the mma instructions of a tile of 32 queries by 64 keys
-_ARGUMENT_BYTES = 1024  # no fewer than `Problem` has
+
 
 _BIAS = torch.zeros(1, 1, 1, LENGTH, dtype=torch.bfloat16)
 _FLAGS = torch.ones(1, LENGTH, dtype=torch.bool)
@@ -25,8 +25,8 @@ OPTIONS = {
     "dropout": {"dropout_p": 0.1},
     "per-key bias": {"attn_mask": _BIAS},
     "per-key bool mask": {"attn_mask": _FLAGS},
-    "per-key bias and key_mask": {"attn_mask": _BIAS, "key_mask": _FLAGS},
-    "the same with dropout": {"attn_mask": _BIAS, "key_mask": _FLAGS, "dropout_p": 0.1},
+    "per-key bias and key_mask": {"attn_mask": _BIAS.float(), "key_mask": _FLAGS},
+    "the same with dropout": {"attn_mask": _BIAS.float(), "key_mask": _FLAGS, "dropout_p": 0.1},
     "full bias": {"attn_mask": _BIAS.repeat(1, 1, LENGTH, 1)},
 }
 # A call gets tall tiles only if they fill the device.
@@ -41,7 +41,8 @@ def listings():
 def launch_of(options, multiprocessors):
     """The role of the kernel that a call launches, and the bytes of its argument."""
     arguments = []
-    record = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda at: arguments.append(ctypes.string_at(at, _ARGUMENT_BYTES)))
+    interceptor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
+    record = interceptor(lambda address, size: arguments.append(ctypes.string_at(address, size)))
     x = torch.zeros(1, 1, LENGTH, 64, dtype=torch.bfloat16)
     with device.emulated(architecture=90, multiprocessors=multiprocessors) as emulator, fastmc.use_backend("cuda"):
         emulator.library.emulator_intercept(record)

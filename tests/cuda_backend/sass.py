@@ -176,6 +176,8 @@ class Lane:
                 return [bits != 0 or read(sources[4]), bits] if len(results) == 2 else [bits]
             case "PLOP3":
                 return [_look_up(read(table), *map(read, sources[:3])) & 1 for table in sources[3:]]
+            case "PRMT" if sources[1:] == ["0x7610", results[0]]:  # a move of 16 bits, whose other half is never read
+                return [read(sources[0]) & 0xFFFF]
             case "PRMT" if not modifiers:
                 pair, choices = read(sources[0]) + WORD * read(sources[2]), read(sources[1])
                 picked = [(pair >> 8 * (choices >> 4 * k & 7) & 255, choices >> 4 * k & 8) for k in range(4)]
@@ -206,6 +208,9 @@ class Lane:
                 votes = {number: lane.read(sources[0]) for number, lane in active.items()}
                 outcome = {"ANY": any, "ALL": all}[modifiers[0]](votes.values())
                 return [sum(vote << number for number, vote in votes.items()), outcome][-len(results) :]
+            case "REDUX":
+                values = (_signed(lane.read(sources[0])) for lane in active.values())
+                return [{"MIN": min, "MAX": max}[modifiers[0]](values)]
             case "SHFL":
                 mine = {"IDX": 0, "BFLY": self.values["SR_LANEID"]}[modifiers[0]]
                 return [1, active[(mine ^ read(sources[1])) % LANES].read(sources[0])]

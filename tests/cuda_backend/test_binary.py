@@ -58,10 +58,9 @@ def test_half_kernels_use_tensor_cores_and_float32_ones_do_not():
         assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", code), f"{kernel} would not be deterministic"
 
 
-def test_nothing_spills_at_widths_64_and_128():
-    checked = {kernel: used for kernel, used in binary.resources().items() if kernel.width in (64, 128)}
-    assert checked
-    assert {kernel: used for kernel, used in checked.items() if used["STACK"] or used["LOCAL"]} == {}
+def test_nothing_spills():
+    assert binary.resources()
+    assert {kernel: used for kernel, used in binary.resources().items() if used["STACK"] or used["LOCAL"]} == {}
 
 
 def test_every_kernel_fits_sm_86_and_the_fma_ones_sm_75():
@@ -69,7 +68,8 @@ def test_every_kernel_fits_sm_86_and_the_fma_ones_sm_75():
         threads, dynamic = binary.launch_shapes()[kernel[1:]]
         # From sm_90 on, the figure includes the kilobyte that the system reserves beyond a block's limit.
         static = max(used["SHARED"] - 1024, 0) if kernel.architecture >= 90 else used["SHARED"]
-        assert static + dynamic <= (64 if kernel.arithmetic == "fma" else 99) * 1024, kernel
+        assert static == 0, kernel  # so the launches alone say how many blocks fit
+        assert dynamic <= (64 if kernel.arithmetic == "fma" else 99) * 1024, kernel
         assert used["REG"] * threads <= 65536, kernel
 
 

@@ -1,5 +1,6 @@
 """The paths through the kernels that the shared op tests are too small, or too general, to reach."""
 
+import bisect
 import random
 
 import pytest
@@ -85,6 +86,24 @@ def test_a_single_key_gives_its_query_no_gradient(emulate, dtype):
 
 
 @each_arithmetic
+def test_dropout_is_exact_at_the_threshold(emulate, dtype):
+    """The kernels' shortcut through the hash differs from it only where a weight's bits are near the threshold."""
+    emulate()
+    args = [torch.zeros(1, 1, length, 8, dtype=dtype) for length in (3, 70, 70)]
+
+    def kept(threshold):
+        torch.manual_seed(1)
+        return masked_attention(*args, dropout_p=threshold / 2**24, need_weights=True)[1][0, 0] != 0
+
+    for row, key in [(0, 0), (1, 37), (2, 69)]:
+        with fastmc.use_backend("reference"):
+            first_dropped = bisect.bisect(range(2**24), False, lo=1, key=lambda n, at=(row, key): not kept(n)[at])
+            expected = kept(first_dropped - 1), kept(first_dropped)
+        assert [bool(mask[row, key]) for mask in expected] == [True, False]
+        assert_same_bits((kept(first_dropped - 1), kept(first_dropped)), expected)
+
+
+@each_arithmetic
 @pytest.mark.parametrize(("rows", "columns"), [(2, 300), (20, 30), (70, 140)])
 def test_nan_in_any_padding_is_never_used(emulate, dtype, rows, columns):
     emulate()
@@ -162,6 +181,10 @@ def random_call(choose):
 
     band = (torch.arange(columns) - torch.arange(rows)[:, None]).abs() < 10
     masks = band, torch.rand(batch, 1, rows, columns) < 0.6, randn(kv_heads * group, rows, columns), randn(1, columns)
+    masks += (
+        torch.rand(batch, kv_heads * group, 1, columns) < 0.6,
+        randn(batch, 1, 1, columns).where(band[0], -torch.inf),
+    )
     args = operands(batch, kv_heads * group, rows, columns, width, choose([width, 8, 33]), kv_heads)
     return [lay_out(x) for x in args], {
         "attn_mask": choose([None, lay_out(choose(masks))]),

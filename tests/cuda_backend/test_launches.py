@@ -78,6 +78,45 @@ def test_hidden_tiles_are_not_multiplied(emulate, emulator):
     assert work(emulator, args, attn_mask=tile[:, None] == tile)[0] == full * 4 // 16
 
 
+@pytest.mark.parametrize("mask", [None, torch.zeros(1, 512)], ids=["plain", "per-key"])
+@pytest.mark.parametrize(
+    ("width", "rows", "multiprocessors", "fitting"),
+    [
+        (32, 512, 84, {"forward", "query_grad", "key_grad"}),
+        (64, 512, 84, {"forward", "query_grad", "key_grad"}),
+        (64, 512, 1, {"tall_forward", "tall_query_grad", "tall_key_grad"}),
+        (64, 1, 84, {"decode"}),
+        (128, 64, 84, {"forward"}),
+    ],
+)
+def test_two_blocks_fit_a_multiprocessor_of_sm_86(emulate, emulator, width, rows, multiprocessors, fitting, mask):
+    """It has 100 KB, of which the system takes one for each block, and registers for any 256 threads."""
+    emulate(multiprocessors=multiprocessors)
+    options = {"dropout_p": 0.1, "key_mask": torch.tensor([1])}
+    evaluate(lambda *args: masked_attention(*args, mask, **options), halves(1, 1, rows, 512, width), {})
+    launches = zip(emulator.kernels_run(), emulator.launches(), strict=True)
+    assert fitting <= {role for (_, role), x in launches if 2 * (x.shared_bytes + 1024) <= 102400 and x.threads <= 128}
+
+
+@pytest.mark.parametrize("width", [32, 64, 128, 256])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_the_swizzle_leaves_ldmatrix_no_bank_conflict(emulate, emulator, width, rows):
+    emulate()
+    before = emulator.library.emulator_bank_conflicts()
+    assert work(emulator, halves(1, 1, rows, 70, width))[0] > 0
+    assert emulator.library.emulator_bank_conflicts() == before
+
+
+def test_shared_memory_is_reserved_once(emulate, emulator):
+    emulate()
+    args = halves(width=256)
+    evaluate(masked_attention, args, {})
+    reservations = emulator.library.emulator_opt_in_count()
+    evaluate(masked_attention, args, {})
+    assert all(launch.shared_bytes > 48 * 1024 for launch in emulator.launches())
+    assert emulator.library.emulator_opt_in_count() == reservations
+
+
 def test_nothing_the_size_of_the_scores_is_allocated(emulate):
     emulate()
     args = halves(1, 1, 300, 300, 8)
@@ -112,7 +151,7 @@ def test_the_guard_switches_only_to_another_device():
 
 def test_a_failed_launch_raises(emulate):
     emulate(shared_limit=48 * 1024)
-    with pytest.raises(RuntimeError, match="masked_attention: reserving shared memory failed"):
+    with pytest.raises(RuntimeError, match=r"masked_attention: .* failed: more shared memory than the device has"):
         masked_attention(*halves(width=256))
 
 

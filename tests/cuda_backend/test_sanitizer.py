@@ -17,6 +17,7 @@ SUBSETS = {
     " or any_strides or incoming_gradient or form_of_mask)",
     "tests/cuda_backend/test_kernels.py": "not descending and not bfloat16 and (every_tiling or splits or a_group"
     " or tall_tiles or clamped or no_heads)",
+    "tests/cuda_backend/test_key_bias.py": "not descending and not tall_tiles and not (bfloat16 and full_mask)",
 }
 
 

@@ -9,6 +9,9 @@
 #include "machine.h"
 
 namespace emulator {
+
+int bank_conflicts = 0;
+
 namespace {
 
 constexpr int kLanes = 32;
@@ -33,6 +36,12 @@ struct MatrixLoad {
 template <bool kTransposed>
 void run_ldmatrix(void* const* operands) {
   const Lanes<MatrixLoad> lanes{operands};
+  // Each matrix is read at once, so its eight rows of 16 bytes should cover the 128 bytes of the banks.
+  for (int first = 0; first < kLanes; first += 8) {
+    unsigned covered = 0;
+    for (int row = 0; row < 8; ++row) covered |= 1u << reinterpret_cast<uintptr_t>(lanes[first + row].row) / 16 % 8;
+    bank_conflicts += covered != 0xFF;
+  }
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int element = 0; element < 8; ++element) {
       const auto [giver, column] = ldmatrix(lane, element, kTransposed);

@@ -23,6 +23,7 @@ struct Launch {
 };
 
 extern Settings settings;
+extern int bank_conflicts;  // the matrices so far that ldmatrix could not have read in one pass
 
 // A kernel takes one struct, which `__grid_constant__` turns into a reference.
 using KernelFunction = void (*)(const void*);

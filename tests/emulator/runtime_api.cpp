@@ -5,6 +5,7 @@
 #include <map>
 #include <vector>
 
+#include "cuda/problem.h"
 #include "machine.h"
 
 namespace {
@@ -12,9 +13,11 @@ namespace {
 using emulator::settings;
 
 std::vector<emulator::Launch> launches;
-std::map<std::pair<int64_t, const void*>, size_t> shared_opt_ins;  // by device and function
+// By device and function. Like a driver's, and like the module's own record of them, they outlast a reset.
+std::map<std::pair<int64_t, const void*>, size_t> shared_opt_ins;
+int opt_in_count = 0;
 std::string last_fault;
-using Interceptor = void (*)(const void* argument);
+using Interceptor = void (*)(const void* problem, size_t bytes);
 Interceptor interceptor = nullptr;
 
 cudaError_t fail(std::string why) {
@@ -57,6 +60,7 @@ cudaError_t cudaFuncSetAttribute(const void* function, cudaFuncAttribute attribu
   if (attribute != cudaFuncAttributeMaxDynamicSharedMemorySize) return cudaErrorInvalidValue;
   if (value > settings.shared_limit) return fail("more shared memory than the device has");
   shared_opt_ins[{settings.current_device, function}] = value;
+  ++opt_in_count;
   return cudaSuccess;
 }
 
@@ -65,13 +69,14 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
   const auto opt_in = shared_opt_ins.find({settings.current_device, function});
   if (grid.y * grid.z * block.y * block.z != 1) return fail("the emulator runs one dimension alone");
   if (grid.x < 1 || grid.x > 0x7FFFFFFF || block.x < 1 || block.x > 1024) return fail("an invalid grid or block size");
+  if (int64_t(shared_bytes) > settings.shared_limit) return fail("more shared memory than the device has");
   if (shared_bytes > (opt_in == shared_opt_ins.end() ? 48 * 1024 : opt_in->second)) {
     return fail("more shared memory than the kernel has asked for");
   }
   launches.push_back({reinterpret_cast<intptr_t>(function), grid.x, block.x, int64_t(shared_bytes),
                       reinterpret_cast<intptr_t>(stream), settings.current_device, 0, 0});
   if (interceptor) {
-    interceptor(arguments[0]);
+    interceptor(arguments[0], sizeof(fastmc::gpu::Problem));
     return cudaSuccess;
   }
   const std::string fault = emulator::run_grid(launches.back(), arguments[0]);
@@ -83,13 +88,17 @@ cudaError_t cudaLaunchKernel(const void* function, dim3 grid, dim3 block, void**
 
 emulator::Settings* emulator_reset() {
   launches.clear();
-  shared_opt_ins.clear();
   interceptor = nullptr;
   return &(settings = {});
 }
 
-// Until the next reset, launches go to this function and no kernel runs.
+// Until the next reset, each launch hands its Problem to this function, and no kernel runs.
 void emulator_intercept(Interceptor function) { interceptor = function; }
+
+// How often cudaFuncSetAttribute has succeeded.
+int emulator_opt_in_count() { return opt_in_count; }
+
+int emulator_bank_conflicts() { return emulator::bank_conflicts; }
 
 // Null beyond the last.
 const emulator::Launch* emulator_launch(size_t index) { return index < launches.size() ? &launches[index] : nullptr; }

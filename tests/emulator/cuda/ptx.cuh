@@ -12,13 +12,28 @@ constexpr bool kAmpere = true;
 
 inline void* shared_memory() { return emulator::shared_memory(); }
 
+inline uint32_t thread_index() { return threadIdx.x; }
+
+inline uint32_t shared_address(const void* pointer) {
+  return uint32_t(static_cast<const char*>(pointer) - static_cast<const char*>(shared_memory()));
+}
+
+inline void* pointer_to(uint32_t address) { return static_cast<char*>(shared_memory()) + address; }
+
+inline void store_shared(uint32_t address, uint32_t value) { *static_cast<uint32_t*>(pointer_to(address)) = value; }
+
 inline void copy_async(void* to, const void* from, bool real) { emulator::start_copy(to, real ? from : nullptr); }
 
 inline void wait_for_copies() { emulator::land_copies(); }
 
+inline int reduce_min(int value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = min(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
+  return value;
+}
+
 template <bool kTransposed>
-void load_matrices(uint32_t (&to)[4], const void* row) {
-  emulator::load_matrices(to, row, kTransposed);
+void load_matrices(uint32_t (&to)[4], uint32_t row) {
+  emulator::load_matrices(to, pointer_to(row), kTransposed);
 }
 
 template <class Element>

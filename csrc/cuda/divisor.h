@@ -1,0 +1,23 @@
+// Division by a number that is known before the launch. A GPU has no instruction to divide integers, and
+// the two dozen that stand in for one would delay every block's first load.
+#pragma once
+
+#include <cstdint>
+
+namespace fastmc::gpu {
+
+// For 0 <= n < 2^31, n / value is (n + (n * multiplier >> 32)) >> shift.
+struct Divisor {
+  int value;
+  uint32_t multiplier, shift;
+};
+
+// 2^32 + multiplier is 2^(32 + shift) / value, rounded up. Nothing may be divided by a value of 0.
+inline Divisor divisor_of(int value) {
+  if (value == 0) return {};
+  uint32_t shift = 0;
+  while ((int64_t(1) << shift) < value) ++shift;
+  return {value, uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1), shift};
+}
+
+}  // namespace fastmc::gpu
