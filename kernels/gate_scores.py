@@ -16,7 +16,17 @@ import triton.language as tl
 
 from fastmc._kernels.linear import load_weight
 from fastmc._kernels.scan_steps import Samples
-from fastmc._kernels.sequences import Rows, Sequences, at_run_time, column_tile, from_block, load, steps_of, store, store_entries
+from fastmc._kernels.sequences import (
+    Rows,
+    Sequences,
+    at_run_time,
+    column_tile,
+    from_block,
+    load,
+    steps_of,
+    store,
+    store_entries,
+)
 from fastmc._kernels.state_product import streamed_products
 from fastmc._kernels.story import (
     GATE,
