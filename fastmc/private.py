@@ -5,7 +5,8 @@ Each has a slower public route, which is taken when the private name is missing.
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from operator import itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -85,6 +86,14 @@ def is_lazy_zero(x: Tensor) -> bool:
 is_profiling: Callable[[], bool] = (
     _C._autograd._profiler_enabled if _has(_C, "_autograd._profiler_enabled") else lambda: True
 )
+
+
+_UNLABELLED = nullcontext()
+
+
+def profiled(label: str) -> AbstractContextManager[Any]:
+    """Names a region for the profiler. That takes microseconds, so it is done only while one is running."""
+    return torch.profiler.record_function(label) if is_profiling() else _UNLABELLED
 
 
 class DispatchMode(python_dispatch.TorchDispatchMode):
@@ -189,6 +198,17 @@ def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, .
 
 
 # The insides of torch's modules.
+
+
+def read_attributes(module: Module, names: tuple[str, ...]) -> tuple[Any, ...]:
+    """Two or more attributes. Plain parameters are fetched together, since `Module.__getattr__` is slow."""
+    state = vars(module)
+    if state.keys().isdisjoint(names):
+        try:
+            return itemgetter(*names)(state["_parameters"])  # type: ignore[no-any-return]
+        except KeyError:  # pruning and parametrizations take a weight out of that table
+            pass
+    return tuple([getattr(module, name) for name in names])
 
 
 def flatten_rnn_weights(module: RNNBase, weights: Sequence[Tensor]) -> None:

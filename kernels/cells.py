@@ -139,7 +139,7 @@ def cell_backward(
     record: tl.tuple, grad: State, gate: tl.tensor, PLAN: tl.constexpr
 ) -> tuple[State, tl.tuple, tl.tensor]:
     """The gradients of the earlier state, of the projections, and of the gate, which is yet to be summed."""
-    if PLAN.cell == "lstm":  # noqa: SIM108, to mirror `cell_forward`
+    if PLAN.cell == "lstm":
         result = _lstm_backward(_widened(record), grad)
     else:
         result = _gru_backward(_widened(record), grad, gate.to(tl.float32), PLAN)

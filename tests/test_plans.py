@@ -35,11 +35,11 @@ def test_a_repeated_call_is_not_planned_again(choices, op, autocast):
     assert choices.call_count == 2
 
 
-def test_a_repeated_module_call_plans_its_stack_and_each_kind_of_layer(choices):
+def test_a_module_is_planned_as_one_call(choices):
     lstm = fastmc.nn.LSTM(3, 4, 3)
     for _ in range(4):
         lstm(torch.randn(5, 2, 3), mask=torch.tensor([5, 2]))
-    assert choices.call_count == 2 * 3
+    assert choices.call_count == 2
 
 
 CONVERTED = {

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 #include <type_traits>
+#include <vector>
 
 #include "common/calls.h"
 #include "common/dlpack.h"
@@ -81,6 +82,12 @@ class Reader {
     }
   }
 
+  static void read(pybind11::handle value, std::vector<View>& views) {
+    Reader reader(value);
+    views.resize(reader.count_);
+    for (View& view : views) reader.next(view);
+  }
+
   template <class Option>
   static void read(pybind11::handle value, Option& option) {
     if constexpr (std::is_enum_v<Option>) {
@@ -107,10 +114,11 @@ pybind11::object python_type(const Field& field) {
     for (const char* name : names_of(field)) names.append(name);
     return pybind11::tuple(names);
   } else {
-    return pybind11::str(std::is_same_v<Field, View>     ? "Tensor"
-                         : std::is_same_v<Field, bool>   ? "bool"
-                         : std::is_same_v<Field, double> ? "float"
-                                                         : "int");
+    return pybind11::str(std::is_same_v<Field, View>                ? "Tensor"
+                         : std::is_same_v<Field, std::vector<View>> ? "tuple"
+                         : std::is_same_v<Field, bool>              ? "bool"
+                         : std::is_same_v<Field, double>            ? "float"
+                                                                    : "int");
   }
 }
 

@@ -82,8 +82,10 @@ FASTMC_CALL(BiAttention, FASTMC_BI_ATTENTION);
   FIELD(View, bias_hh)          \
   FIELD(View, mask)             \
   FIELD(View, h0)               \
+  FIELD(View, batch_sizes)      \
   FIELD(Cell, mode)             \
-  FIELD(bool, return_states)
+  FIELD(bool, return_states)    \
+  FIELD(int64_t, packed_batch)
 FASTMC_CALL(GatedGRU, FASTMC_GATED_GRU);
 
 #define FASTMC_RECURRENT(FIELD)  \
@@ -99,8 +101,11 @@ FASTMC_CALL(GatedGRU, FASTMC_GATED_GRU);
   FIELD(View, reverse_weight_hh) \
   FIELD(View, reverse_bias_ih)   \
   FIELD(View, reverse_bias_hh)   \
+  FIELD(View, reset)             \
+  FIELD(View, batch_sizes)       \
   FIELD(Cell, cell)              \
-  FIELD(bool, bidirectional)
+  FIELD(bool, bidirectional)     \
+  FIELD(int64_t, packed_batch)
 FASTMC_CALL(Recurrent, FASTMC_RECURRENT);
 
 #define FASTMC_EPISODIC_MEMORY(FIELD) \

@@ -25,4 +25,11 @@ constexpr int64_t item_size(DType dtype) {
   return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt64 ? 8 : dtype == DType::kBool ? 1 : 2;
 }
 
+// `count` entries along one dimension, from `first`.
+static inline View narrow(View view, int dim, int64_t first, int64_t count) {
+  if (view.data) view.data = static_cast<char*>(view.data) + first * view.stride[dim] * item_size(view.dtype);
+  if (view.present()) view.size[dim] = count;
+  return view;
+}
+
 }  // namespace fastmc

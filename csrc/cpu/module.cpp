@@ -6,10 +6,12 @@
 #include <vector>
 
 #include "common/binding.h"
+#include "cpu/division.h"
 #include "cpu/huge_pages.h"
 #include "cpu/kernel_table.h"
 #include "cpu/records.h"
 #include "cpu/signature.h"
+#include "cpu/stack.h"
 #include "cpu/threads.h"
 
 namespace py = pybind11;
@@ -51,23 +53,31 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("the instruction set '" + name + "' is not one that this processor runs: " + names);
 }
 
-template <class Call>
-void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
-  module.def((op + "_forward").c_str(), [kernel](py::handle fields, py::handle output_list, py::handle saved_list) {
+// forward(table, call, outputs, saved) and backward(table, call, saved, output_grads, grads) run without the GIL.
+template <class Call, class Forward, class Backward>
+void bind(py::module_& module, const std::string& op, Forward forward, Backward backward) {
+  module.def((op + "_forward").c_str(), [forward](py::handle fields, py::handle output_list, py::handle saved_list) {
     const Call call = Reader::call<Call>(fields);
     const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
     const py::gil_scoped_release unlocked;
     for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
     for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
-    (active.load()->kernels->*kernel).forward(call, outputs, saved);
+    forward(*active.load()->kernels, call, outputs, saved);
   });
   module.def((op + "_backward").c_str(),
-             [kernel](py::handle fields, py::handle saved_list, py::handle output_grad_list, py::handle grad_fields) {
+             [backward](py::handle fields, py::handle saved_list, py::handle output_grad_list, py::handle grad_fields) {
                const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(grad_fields);
                const Tensors saved = Reader::tensors(saved_list), output_grads = Reader::tensors(output_grad_list);
                const py::gil_scoped_release unlocked;
-               (active.load()->kernels->*kernel).backward(call, saved, output_grads, grads);
+               backward(*active.load()->kernels, call, saved, output_grads, grads);
              });
+}
+
+template <class Call>
+void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
+  bind<Call>(
+      module, op, [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).forward(args...); },
+      [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).backward(args...); });
 }
 
 }  // namespace
@@ -75,7 +85,8 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
 
 PYBIND11_MODULE(_fastmc_cpu, module) {
   using namespace fastmc;
-  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, EpisodicMemory, MaskedAttention>(module);
+  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, RecurrentStack, EpisodicMemory,
+                   MaskedAttention>(module);
   export_signature(module);
   py::dict slots;
   for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell)
@@ -83,6 +94,12 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   module.attr("RECORD_SLOTS") = slots;
   module.attr("RECORD_LINE") = kRecordLine;
   module.def("borrow_threads", &borrow_threads);
+  // For tests: the parts, whether the directions run at once, and the team's size.
+  module.def("divide_recurrence", [](int64_t batch, int64_t directions, int64_t rows, int64_t longest,
+                                     int64_t projection, int64_t width, int64_t size) {
+    const Division division = divide_recurrence({batch, directions, rows, longest, projection, width, size}, 0);
+    return py::make_tuple(division.parts, division.by_direction, division.team);
+  });
   module.def("poison_scratch", &Scratch::poison);
   module.def("use_instruction_set", &use_instruction_set);
   module.def("instruction_set", [] { return active.load()->name; });
@@ -95,6 +112,10 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   bind(module, "bi_attention", &KernelTable::bi_attention);
   bind(module, "gated_gru", &KernelTable::gated_gru);
   bind(module, "recurrent", &KernelTable::recurrent);
+  bind<RecurrentStack>(
+      module, "recurrent_stack",
+      [](const KernelTable& table, const auto&... args) { stack_forward(table.recurrent, args...); },
+      [](const KernelTable& table, const auto&... args) { stack_backward(table.recurrent, args...); });
   bind(module, "episodic_memory", &KernelTable::episodic_memory);
   bind(module, "masked_attention", &KernelTable::masked_attention);
 }

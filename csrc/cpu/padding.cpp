@@ -4,6 +4,7 @@
 #include <numeric>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
 namespace fastmc {
 namespace {
@@ -44,6 +45,25 @@ const Order* read_padding(const View& mask, int64_t batch, int64_t length, const
   return orders;
 }
 
+const Order* read_packing(const View& batch_sizes, int64_t batch, int64_t rows, Scratch& scratch) {
+  const int64_t steps = batch_sizes.size[0];
+  Order* orders = scratch.take<Order>(batch);
+  int64_t* first_row = scratch.take<int64_t>(steps);
+  int64_t running = batch, total = 0;
+  bool is_valid = batch_sizes.dtype == DType::kInt64;
+  for (int64_t t = 0; is_valid && t <= steps; ++t) {
+    const int64_t size = t < steps ? static_cast<const int64_t*>(batch_sizes.data)[t * batch_sizes.stride[0]] : 0;
+    is_valid = size >= 0 && size <= running;
+    for (; is_valid && running > size; --running) orders[running - 1] = {{first_row, 0, t}, t};
+    if (t < steps) first_row[t] = std::exchange(total, total + running);
+  }
+  if (!is_valid || total != rows) {
+    throw std::invalid_argument("the packed data has " + std::to_string(rows) +
+                                " rows, but batch_sizes must never increase and must add up to that");
+  }
+  return orders;
+}
+
 int64_t total_kept(const Order* orders, int64_t batch) {
   int64_t total = 0;
   for (int64_t b = 0; b < batch; ++b) total += orders[b].count;
@@ -57,7 +77,8 @@ const Positions* deal_samples(const Order* orders, int64_t batch, int64_t parts,
   int64_t* owner = scratch.take<int64_t>(batch);
   int64_t* load = scratch.take<int64_t>(parts);
   std::iota(sorted, sorted + batch, 0);
-  std::stable_sort(sorted, sorted + batch, [&](int64_t a, int64_t b) { return orders[a].count > orders[b].count; });
+  const auto is_longer = [&](int64_t a, int64_t b) { return orders[a].count > orders[b].count; };
+  if (!std::is_sorted(sorted, sorted + batch, is_longer)) std::stable_sort(sorted, sorted + batch, is_longer);
   std::fill_n(load, parts, 0);
   std::fill_n(lists, parts, Positions{dealt, 0, 0});
   for (int64_t i = 0; i < batch; ++i) {

@@ -36,6 +36,10 @@ struct Order {
 // Every sample's Order. Throws std::invalid_argument, naming the mask, for a length out of range.
 const Order* read_padding(const View& mask, int64_t batch, int64_t length, const char* name, Scratch& scratch);
 
+// The same for a PackedSequence of `rows` rows, whose sample b has its step t in row b + positions[t]. None of its
+// samples has padding. Throws std::invalid_argument if `batch_sizes` does not describe those rows.
+const Order* read_packing(const View& batch_sizes, int64_t batch, int64_t rows, Scratch& scratch);
+
 int64_t total_kept(const Order* orders, int64_t batch);
 
 // The samples dealt into `parts` lists of about equal total length, each list longest first.

@@ -8,6 +8,8 @@
 #include <new>
 #include <stdexcept>
 
+#include "cpu/team.h"
+
 #ifdef __x86_64__
 #include <xmmintrin.h>
 #endif
@@ -51,7 +53,7 @@ class FlushDenormals {
 };
 
 // One thread's own range of tasks, in a cache line of its own.
-struct alignas(64) Share {
+struct alignas(64) Queue {
   std::atomic<int64_t> next;
   int64_t end;
 };
@@ -59,7 +61,7 @@ struct alignas(64) Share {
 struct Job {
   void (*task)(const void*, int64_t);
   const void* closure;
-  Share* shares;
+  Queue* queues;
   int64_t threads, grain;
   std::atomic<bool> failed{false};
   std::exception_ptr error{};
@@ -73,10 +75,10 @@ void work(int64_t thread, int64_t, void* context) noexcept {
   try {
     const Scratch held;  // keeps even a large stack until the last task is done
     for (int64_t turn = 0; turn < job.threads; ++turn) {
-      Share& share = job.shares[(thread + turn) % job.threads];
-      while (share.next.load(std::memory_order_relaxed) < share.end && !job.failed.load(std::memory_order_relaxed)) {
-        const int64_t first = share.next.fetch_add(job.grain, std::memory_order_relaxed);
-        for (int64_t i = first; i < std::min(first + job.grain, share.end); ++i) job.task(job.closure, i);
+      Queue& queue = job.queues[(thread + turn) % job.threads];
+      while (queue.next.load(std::memory_order_relaxed) < queue.end && !job.failed.load(std::memory_order_relaxed)) {
+        const int64_t first = queue.next.fetch_add(job.grain, std::memory_order_relaxed);
+        for (int64_t i = first; i < std::min(first + job.grain, queue.end); ++i) job.task(job.closure, i);
       }
     }
   } catch (...) {
@@ -94,19 +96,24 @@ void borrow_threads(uintptr_t parallel_for, uintptr_t get_num_threads) {
 }
 
 int workers_for(double work) {
-  uint32_t threads = 1;
-  if (work < 2 * kWorkPerThread || !torch_get_num_threads || torch_get_num_threads(&threads) != 0) return 1;
+  if (work < 2 * kWorkPerThread) return 1;
+  uint32_t threads = team_size();
+  if (threads == 1 && (!torch_get_num_threads || torch_get_num_threads(&threads) != 0)) return 1;
   return int(std::min<double>(threads, work / kWorkPerThread));
 }
 
 void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure) {
   if (count == 0) return;
-  const int64_t threads = std::min<int64_t>(workers, count);
+  // A team's threads are busy waiting for its leader, so they take the loop.
+  const bool leads_a_team = team_size() > 1;
+  const int64_t threads = std::min<int64_t>(leads_a_team ? std::min(workers, team_size()) : workers, count);
   Scratch scratch;
-  Job job{task, closure, scratch.take<Share>(threads), threads, std::max<int64_t>(1, count / (16 * threads))};
-  for (int64_t i = 0; i < threads; ++i) new (job.shares + i) Share{{count * i / threads}, count * (i + 1) / threads};
+  Job job{task, closure, scratch.take<Queue>(threads), threads, std::max<int64_t>(1, count / (16 * threads))};
+  for (int64_t i = 0; i < threads; ++i) new (job.queues + i) Queue{{count * i / threads}, count * (i + 1) / threads};
   if (threads == 1) {
     work(0, 0, &job);
+  } else if (leads_a_team) {
+    share_out(int(threads), [&](Share share) { work(share.index, 0, &job); });
   } else if (torch_parallel_for(0, threads, 1, work, &job) != 0) {
     throw std::runtime_error("fastmc: torch could not start its threads");
   }

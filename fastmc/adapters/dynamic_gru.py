@@ -14,8 +14,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape, shape_at
-from fastmc.ops.gated_gru import gated_gru
-from fastmc.ops.packing import Packing
+from fastmc.ops.gated_gru import packed_gated_gru
 from fastmc.ops.recurrent import Weights
 
 
@@ -53,10 +52,8 @@ class PackedGatedGRU(OutsideAdapter):
     def scan(self, module: Any, args: Arguments, dtype: torch.dtype) -> tuple[PackedSequence, Tensor]:
         """The packed states, and the last ones in sorted order, both in `dtype` whatever autocast does."""
         input, gate, h0 = args
-        packing = Packing(self.name, input, keep_sorted=True)
-        operands = packing.pad(input.data), packing.pad(gate.data.flatten()), *self.weights(module)
-        states, last = gated_gru(*operands, mask=packing.lengths, h0=h0, mode=self.mode, return_states=True)
-        return packing.pack(states.to(dtype)), last.to(dtype)
+        last, states = packed_gated_gru(input, gate.data.flatten(), self.weights(module), h0, self.mode, True)
+        return PackedSequence(states.to(dtype), *input[1:]), last.to(dtype)
 
 
 class _DeepCTR(PackedGatedGRU):

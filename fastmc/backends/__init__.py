@@ -23,6 +23,8 @@ OPS: dict[str, tuple[str, ...]] = {
     "triton": (*_FLOW_OPS, "episodic_memory", "recurrent"),
     "cuda": ("masked_attention",),
 }
+READ_PACKED_ROWS = ("cpu",)  # the others get a padded copy of a PackedSequence
+TAKE_WHOLE_STACKS = ("cpu",)  # these also have a launcher for all the layers of a GRU or LSTM
 PLAIN = ("reference", "torch")  # the backends that are written in PyTorch, and serve every call
 NAMES = (*PLAIN, *OPS)
 FUSED_DTYPES = (torch.float32, torch.float16, torch.bfloat16)

@@ -1,7 +1,8 @@
 """What a backend receives: one checked, normalised call for each op.
 
 Calls are built by keyword, and list their tensors before their options. csrc/common/calls.h has the same lists,
-and a native module loads only if they match. A new field goes at the end of its group, with a default.
+and a native module loads only if they match. A new option goes at the end, with a default, and a new
+tensor after the other tensors, as an optional one.
 
 In every call:
 
@@ -11,7 +12,9 @@ In every call:
 - Where a call's `autocast` names a dtype, that is the call's dtype instead, and all its floating tensors are
   "mixed". The kernels then read float32 as it is, which saves a cast of each input and of its gradient.
 - A padding mask is None, bool [B,T] with any pattern, or int64 lengths [B] of unchecked range.
-- A field whose name ends in "mask" is copied for the backward pass, since its owner may change it.
+- A `packed_batch` above 0 is the number of samples in a PackedSequence. Every tensor [B,T,*] is then its rows [R,*],
+  `batch_sizes` is its own on the CPU, the samples are longest first, and there is no mask.
+- `reset`, and a field whose name ends in "mask", is copied for the backward pass, since its owner may change it.
 - Batches and lengths may be 0. Widths are at least 1.
 """
 
@@ -66,8 +69,10 @@ class GatedGRU(NamedTuple):
     bias_hh: Tensor | None  # [KH], mixed
     mask: Tensor | None
     h0: Tensor | None  # [B,H], mixed
+    batch_sizes: Tensor | None
     mode: GatedMode
     return_states: bool
+    packed_batch: int = 0
 
 
 class Recurrent(NamedTuple):
@@ -85,8 +90,11 @@ class Recurrent(NamedTuple):
     reverse_weight_hh: Tensor | None
     reverse_bias_ih: Tensor | None
     reverse_bias_hh: Tensor | None
+    reset: Tensor | None  # bool [B,T]: a new sequence starts at this step, if it is kept
+    batch_sizes: Tensor | None
     cell: Cell
     bidirectional: bool
+    packed_batch: int = 0
 
 
 class RecurrentStack(NamedTuple):
@@ -98,13 +106,13 @@ class RecurrentStack(NamedTuple):
 
     input: Tensor  # [B,T,I] with `batch_first`, else [T,B,I]; or the rows [R,I] of a PackedSequence
     mask: Tensor | None
-    batch_sizes: Tensor | None  # these three come from a PackedSequence
-    sorted_indices: Tensor | None
-    unsorted_indices: Tensor | None
-    h0: Tensor | None  # [layers * N, B, *], in the caller's order of samples
+    reset: Tensor | None
+    batch_sizes: Tensor | None
+    h0: Tensor | None  # [layers * N, B, *]
     c0: Tensor | None
     weights: tuple[Tensor, ...]  # in torch's order: by layer, then by direction
     cell: Cell
+    batch: int
     hidden_size: int
     proj_size: int  # 0 for no projection
     layers: int

@@ -43,4 +43,4 @@ def _mismatch(module: ModuleType) -> str | None:
 def _same_type(hint: Any, native_type: str | tuple[str, ...] | None) -> bool:
     if get_origin(hint) is Literal:  # the native module must know each value
         return isinstance(native_type, tuple) and set(get_args(hint)) <= set(native_type)
-    return native_type == ("Tensor" if hint == Tensor | None else hint.__name__)
+    return native_type == ("Tensor" if hint == Tensor | None else (get_origin(hint) or hint).__name__)

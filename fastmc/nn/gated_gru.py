@@ -1,4 +1,4 @@
-"""`GatedGRU`."""
+"""The attention-gated GRU as a module."""
 
 from typing import Any
 
@@ -8,8 +8,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.ops.arguments import check_choice, check_positive
-from fastmc.ops.gated_gru import MODES, gated_gru
-from fastmc.ops.packing import Packing
+from fastmc.ops.gated_gru import MODES, gated_gru, packed_gated_gru
+from fastmc.ops.packing import in_batch_order, longest_first, steps_and_ranks
+from fastmc.ops.recurrent import Weights
 
 
 class GatedGRU(torch.nn.Module):
@@ -59,27 +60,36 @@ class GatedGRU(torch.nn.Module):
         If `input` is packed, so are `gate` and the states. `h0` and the last state stay in the batch's
         own order, as with `torch.nn.GRU`.
         """
-        weights = self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh
-        packing = None
-        if isinstance(input, PackedSequence) and isinstance(gate, PackedSequence):
-            if mask is not None:
-                raise ValueError("GatedGRU: mask came with a PackedSequence, which has its own lengths: pass one")
-            packing = Packing("GatedGRU", input)
-            gate = _padded_gate(gate, input, packing)
-            input, mask = packing.pad(input.data), packing.lengths
-        elif isinstance(input, PackedSequence) or isinstance(gate, PackedSequence):
+        weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        if not isinstance(input, PackedSequence) and not isinstance(gate, PackedSequence):
+            return gated_gru(input, gate, *weights, mask=mask, h0=h0, mode=self.mode, return_states=return_states)
+        if not isinstance(input, PackedSequence) or not isinstance(gate, PackedSequence):
             raise TypeError("GatedGRU: only one of input and gate is a PackedSequence, but both or neither must be")
-        result = gated_gru(input, gate, *weights, mask=mask, h0=h0, mode=self.mode, return_states=return_states)
-        return (packing.pack(result[0]), result[1]) if packing is not None and return_states else result
+        if mask is not None:
+            raise ValueError("GatedGRU: mask came with a PackedSequence, which has its own lengths: pass one")
+        h0 = longest_first(h0, input, dim=0)
+        last, *states = packed_gated_gru(input, _gate_rows(gate, input), weights, h0, self.mode, return_states)
+        last = in_batch_order(last, input, dim=0)
+        return (PackedSequence(states[0], *input[1:]), last) if return_states else last
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, bias={self.bias}, mode={self.mode!r}"
 
 
-def _padded_gate(gate: PackedSequence, input: PackedSequence, packing: Packing) -> Tensor:
-    # Samples of one length may have been sorted either way, so the gate is placed by its own order.
-    own = packing if gate.sorted_indices is input.sorted_indices else Packing("GatedGRU", gate)
-    on_cpu = own.lengths.is_cpu and packing.lengths.is_cpu  # elsewhere the comparison would sync
-    if not gate.batch_sizes.equal(input.batch_sizes) or (on_cpu and not own.lengths.equal(packing.lengths)):
-        raise ValueError("GatedGRU: gate and input were packed with different lengths, but each step needs one gate")
-    return own.pad(gate.data)
+def _gate_rows(gate: PackedSequence, input: PackedSequence) -> Tensor:
+    """The gate for each of the input's rows. Samples of one length may have been sorted either way."""
+    problem = "GatedGRU: gate and input were packed with different lengths, but each step needs one gate"
+    if not gate.batch_sizes.equal(input.batch_sizes):
+        raise ValueError(problem)
+    if gate.sorted_indices is input.sorted_indices:
+        return gate.data
+    steps, ranks = steps_and_ranks(gate.batch_sizes, len(gate.data))
+    places = torch.arange(int(gate.batch_sizes[0]), device=gate.data.device)
+    places = longest_first(in_batch_order(places, gate, dim=0), input, dim=0)  # of the input's samples, in the gate
+    # On a GPU the comparison would have to wait for it.
+    if places.is_cpu and bool((places[ranks] >= gate.batch_sizes[steps]).any()):
+        raise ValueError(problem)
+    first_rows, ranks = (
+        x.to(places.device, non_blocking=True) for x in (torch.arange(len(ranks), device="cpu") - ranks, ranks)
+    )
+    return gate.data.index_select(0, (first_rows + places[ranks]).clamp(max=len(ranks) - 1))

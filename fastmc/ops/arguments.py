@@ -165,6 +165,25 @@ class Arguments:
             return mask if dtype == torch.int64 else self._cast(name, mask, torch.int64)
         raise self.wrong_shape(name, mask, f"{(batch, length)} or {(batch,)}", "a flag per position or integer lengths")
 
+    def flags(self, name: str, x: Tensor | None, batch: int, length: int) -> Tensor | None:
+        """A flag for each position, as bool [B,T]."""
+        if x is None:
+            return None
+        self.tensor(name, x)
+        if x.dtype != torch.bool and x.dtype not in _INTEGERS:
+            raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but must be bool or integer: pass `{name} != 0`")
+        self.shaped(name, x, (batch, length), "a flag for each sample and step, whatever batch_first is")
+        return x if x.dtype == torch.bool else self._cast(name, x, torch.bool)
+
+    def rows(self, name: str, x: Tensor) -> Tensor:
+        """`data` that is the rows of a PackedSequence."""
+        x = self.data(name, x)
+        if x.dim() != 2 or x.shape[1] == 0:
+            raise ValueError(
+                f"{self.op}: {name} has packed data of shape {tuple(x.shape)}, but needs [rows,I], at least 1 wide"
+            )
+        return x
+
     def _not_a_tensor(self, name: str, x: object) -> TypeError:
         return TypeError(f"{self.op}: {name} is a {type(x).__name__}, but must be a tensor")
 

@@ -14,17 +14,19 @@ from typing import Any, TypeVar, get_type_hints
 import torch
 from torch import Tensor
 
-from fastmc import private, reference
+from fastmc import backends, private, reference
 from fastmc.backends import stock
 from fastmc.backends.calls import dtype_of
 from fastmc.backends.signature import signature
 from fastmc.ops.arguments import autocast_dtype
 from fastmc.ops.launching import Launch, with_masks_copied
+from fastmc.ops.packing import run_padded
 from fastmc.ops.planning import Builder, PlannedOp, Runner
 from fastmc.ops.registration import RegisteredOp
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
+_LAYOUT_FIELDS = ("autocast", "batch_sizes", "packed_batch")  # these are settled before the reference is called
 _Result = TypeVar("_Result")
 Grads = Sequence[Tensor | None]
 
@@ -74,7 +76,9 @@ class FusedOp(PlannedOp):
         self.reference, self.stock = getattr(reference, name), getattr(stock, name)
         self.fields: tuple[str, ...] = call_type._fields
         self.tensor_count = sum(hint in (Tensor, Tensor | None) for hint in get_type_hints(call_type).values())
-        self.mask_positions = [position for position, field in enumerate(self.fields) if field.endswith("mask")]
+        self.mask_positions = [
+            position for position, field in enumerate(self.fields) if field.endswith(("mask", "reset"))
+        ]
         self.registered = RegisteredOp(self)
 
     def runner(self, call: Any, backend: str, plain: bool) -> Runner:
@@ -83,6 +87,8 @@ class FusedOp(PlannedOp):
             return self.run_reference
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
         plain = plain or _is_plain(tensors)
+        if getattr(call, "packed_batch", 0) and not (plain and backend in backends.READ_PACKED_ROWS):
+            return partial(run_padded, lambda padded: self.runner(padded, backend, plain)(padded))
         if backend == "torch":
             return self._train_stock if training and plain and self.needs_second_order(call) else self._run_stock
         if not plain:
@@ -91,8 +97,10 @@ class FusedOp(PlannedOp):
         return partial(_train, launch) if training else launch.infer
 
     def run_reference(self, call: Any) -> list[Tensor]:
+        if getattr(call, "packed_batch", 0):
+            return run_padded(self.run_reference, call)
         widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in self._for_autograd(call)]
-        fields = {name: x for name, x in zip(self.fields, widened, strict=True) if name != "autocast"}
+        fields = {name: x for name, x in zip(self.fields, widened, strict=True) if name not in _LAYOUT_FIELDS}
         return [y.to(dtype_of(call)) for y in _without_autocast(call[0], self.reference, **fields)]
 
     def _run_stock(self, call: Any) -> list[Tensor]:
@@ -129,9 +137,7 @@ class FusedOp(PlannedOp):
         if torch.is_grad_enabled() or (not plain and _is_mapped(output_grads, compiling)):
             return self.differentiate_reference(call, output_grads, wanted)
         if has_saved and (plain or _is_plain([*tensors, *output_grads])):
-            if not private.is_profiling():
-                return launch.backward(call, saved, output_grads, wanted)  # type: ignore[no-any-return]
-            with torch.profiler.record_function(f"{self.label}_backward"):
+            with private.profiled(f"{self.label}_backward"):
                 return launch.backward(call, saved, output_grads, wanted)  # type: ignore[no-any-return]
         if not has_saved:  # a graph that was traced without gradients is being trained
             results, count = self.registered.forward(call, launch.backend, True), len(output_grads)

@@ -1,20 +1,23 @@
 """The attention-gated GRU of Dynamic Memory Networks and DIEN."""
 
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 from fastmc.backends.calls import GatedGRU, GatedMode
 from fastmc.ops.arguments import Arguments, check_choice
 from fastmc.ops.fused import FusedOp
+from fastmc.ops.recurrent import Weights
 
 MODES = get_args(GatedMode)
 
 
 def _shapes(call: GatedGRU) -> list[tuple[int, ...]]:
-    (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
-    return [(batch, size), (batch, steps, size)] if call.return_states else [(batch, size)]
+    batch, size = call.packed_batch or call.input.shape[0], call.weight_hh.shape[1]
+    return [(batch, size), (*call.gate.shape, size)] if call.return_states else [(batch, size)]
 
 
 def _flops(call: GatedGRU) -> int:
@@ -37,11 +40,14 @@ def _build(
     h0: Tensor | None,
     mode: GatedMode,
     return_states: bool,
+    batch_sizes: Tensor | None,
+    packed_batch: int,
 ) -> tuple[GatedGRU, Arguments]:
     check = Arguments("gated_gru", "input", input)
     check_choice("gated_gru", "mode", mode, MODES)
-    input, weight_hh = check.sequence("input", input, "[B,T,I]"), check.mixed("weight_hh", weight_hh)
-    batch, steps, width = input.shape
+    input = check.rows("input", input) if packed_batch else check.sequence("input", input, "[B,T,I]")
+    weight_hh = check.mixed("weight_hh", weight_hh)
+    batch, steps, width = packed_batch or input.shape[0], input.shape[-2], input.shape[-1]
     rows, size = weight_hh.shape if weight_hh.dim() == 2 else (0, 0)
     if size == 0 or (rows != 3 * size and (mode != "agru" or rows != 2 * size)):
         expected = "[3H,H] or [2H,H]" if mode == "agru" else "[3H,H]"
@@ -56,15 +62,17 @@ def _build(
         bias_hh = None if bias_hh is None else check.convert("bias_hh", bias_hh, _without_update)
     call = GatedGRU(
         input=input,
-        gate=check.required("gate", gate, (batch, steps), "one gate for each step"),
+        gate=check.required("gate", gate, tuple(input.shape[:-1]), "one gate for each step"),
         weight_ih=weight_ih,
         weight_hh=weight_hh,
         bias_ih=bias_ih,
         bias_hh=bias_hh,
         mask=check.padding("mask", mask, batch, steps),
         h0=check.optional("h0", h0, (batch, size), "one state for each sample"),
+        batch_sizes=batch_sizes,
         mode=mode,
         return_states=bool(return_states),
+        packed_batch=packed_batch,
     )
     return call, check
 
@@ -104,5 +112,16 @@ def gated_gru(
     Returns:
         The last state [B,H], or `(states [B,T,H], last)`.
     """
-    outputs = _OP(input, gate, weight_ih, weight_hh, bias_ih, bias_hh, mask, h0, mode, return_states)
+    outputs = _OP(input, gate, weight_ih, weight_hh, bias_ih, bias_hh, mask, h0, mode, return_states, None, 0)
     return (outputs[1], outputs[0]) if return_states else outputs[0]
+
+
+def packed_gated_gru(
+    input: PackedSequence, gate: Tensor, weights: Weights, h0: Tensor | None, mode: str, return_states: bool
+) -> Sequence[Tensor]:
+    """The last state, then the states' rows if asked for. `gate` has an entry for each of the input's rows.
+
+    `h0` and the last state have the samples longest first.
+    """
+    packing = input.batch_sizes, int(input.batch_sizes[0])
+    return _OP(input.data, gate, *weights, None, h0, mode, return_states, *packing)

@@ -1,35 +1,58 @@
-"""Between a `PackedSequence` and the padded batch that the ops take."""
+"""The order of a `PackedSequence`'s samples and rows, and its padded form for the routes that need one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fastmc.backends.calls import GatedGRU
 
-class Packing:
-    """Where each row of a `PackedSequence` lies in a padded batch [B,T,*].
+_State = TypeVar("_State", Tensor, Tensor | None)
 
-    Each way is one indexed copy, where torch's helpers copy step by step and then permute the batch.
-    Samples are in the caller's order, or longest first with `keep_sorted`.
+
+def longest_first(state: _State, sequence: PackedSequence, dim: int) -> _State:
+    """A state with its samples along `dim` in packed order. One that does not fit is left for the op to refuse."""
+    order = sequence.sorted_indices
+    if order is None or not isinstance(state, Tensor) or state.shape[dim : dim + 1] != order.shape:
+        return state
+    return state.index_select(dim, order) if state.device == order.device else state
+
+
+def in_batch_order(state: Tensor, sequence: PackedSequence, dim: int) -> Tensor:
+    return state if sequence.unsorted_indices is None else state.index_select(dim, sequence.unsorted_indices)
+
+
+def steps_and_ranks(batch_sizes: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """For each packed row, its step, and its sample's place among the samples, longest first."""
+    if int(batch_sizes.sum()) != rows or bool((batch_sizes.diff() > 0).any()):
+        raise ValueError(
+            f"the packed data has {rows} rows, but batch_sizes must never increase and must add up to that"
+        )
+    steps = torch.repeat_interleave(batch_sizes)
+    return steps, torch.arange(rows, device="cpu") - (batch_sizes.cumsum(0) - batch_sizes)[steps]
+
+
+def run_padded(run: Callable[[Any], Sequence[Tensor]], call: Any) -> list[Tensor]:
+    """The outputs of a packed `GatedGRU` or `Recurrent` call, from `run` on its padded form.
+
+    Each way is one indexed copy, where torch's helpers copy step by step.
     """
+    batch, length, device = call.packed_batch, len(call.batch_sizes), call.input.device
+    steps, ranks = steps_and_ranks(call.batch_sizes, len(call.input))
+    places = steps.add(ranks, alpha=length).to(device, non_blocking=True)
 
-    def __init__(self, op: str, sequence: PackedSequence, *, keep_sorted: bool = False) -> None:
-        data, sizes = sequence.data, sequence.batch_sizes
-        self._sequence, self.shape = sequence, (int(sizes[0]), len(sizes))
-        active = torch.arange(self.shape[0], device=sizes.device) < sizes.unsqueeze(1)  # [T,B]
-        steps, samples = active.nonzero().to(data.device, non_blocking=True).unbind(1)
-        if data.shape[:1] != steps.shape:
-            raise ValueError(f"{op}: packed data has shape {tuple(data.shape)}, but batch_sizes add up to {len(steps)}")
-        self.lengths = active.sum(0).to(data.device, non_blocking=True)
-        if not keep_sorted and sequence.sorted_indices is not None and sequence.unsorted_indices is not None:
-            samples = sequence.sorted_indices.index_select(0, samples)
-            self.lengths = self.lengths.index_select(0, sequence.unsorted_indices)
-        self._rows = steps.add(samples, alpha=self.shape[1])
+    def padded(rows: Tensor) -> Tensor:
+        """The padding is left unwritten, since no op reads it."""
+        flat = rows.new_empty((batch * length, *rows.shape[1:])).index_copy_(0, places, rows)
+        return flat.view(batch, length, *rows.shape[1:])
 
-    def pad(self, data: Tensor) -> Tensor:
-        """Packed rows [N,*] as [B,T,*]. The padding is left unwritten, since no op reads it."""
-        padded = data.new_empty((self.shape[0] * self.shape[1], *data.shape[1:]))
-        return padded.index_copy_(0, self._rows, data).view(*self.shape, *data.shape[1:])
-
-    def pack(self, padded: Tensor) -> PackedSequence:
-        _, *layout = self._sequence
-        return PackedSequence(padded.flatten(0, 1).index_select(0, self._rows), *layout)
+    lengths = ranks.bincount(minlength=batch).to(device, non_blocking=True)
+    call = call._replace(input=padded(call.input), mask=lengths, batch_sizes=None, packed_batch=0)
+    gated = isinstance(call, GatedGRU)
+    outputs = list(run(call._replace(gate=padded(call.gate)) if gated else call))
+    if not gated or call.return_states:
+        states = 1 if gated else 0
+        outputs[states] = outputs[states].flatten(0, 1).index_select(0, places)
+    return outputs

@@ -20,9 +20,10 @@ class Weights(NamedTuple):
 
 
 def _shapes(call: Recurrent) -> list[tuple[int, ...]]:
-    (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
+    batch, size = call.packed_batch or call.input.shape[0], call.weight_hh.shape[1]
     directions = 2 if call.bidirectional else 1
-    return [(batch, steps, directions * size), *[(directions, batch, size)] * (2 if call.cell == "lstm" else 1)]
+    states, last = (*call.input.shape[:-1], directions * size), (directions, batch, size)
+    return [states, last, last] if call.cell == "lstm" else [states, last]
 
 
 def _flops(call: Recurrent) -> int:
@@ -35,6 +36,9 @@ def _build(
     mask: Tensor | None,
     h0: Tensor | None,
     c0: Tensor | None,
+    reset: Tensor | None,
+    batch_sizes: Tensor | None,
+    packed_batch: int,
     cell: Cell,
     bidirectional: bool,
     weight_ih: Tensor,
@@ -47,8 +51,8 @@ def _build(
     reverse_bias_hh: Tensor | None,
 ) -> tuple[Recurrent, Arguments]:
     check = Arguments(cell.upper(), "input", input)
-    input = check.sequence("input", input, "[B,T,I]")
-    (batch, steps, width), size = input.shape, weight_hh.shape[-1]
+    input = check.rows("input", input) if packed_batch else check.sequence("input", input, "[B,T,I]")
+    batch, steps, width, size = packed_batch or input.shape[0], input.shape[-2], input.shape[-1], weight_hh.shape[-1]
     rows = (4 if cell == "lstm" else 3) * size
     state = (2 if bidirectional else 1, batch, size), "one state for each direction and sample"
     on_input = (rows, width), "a column for each input feature"
@@ -67,8 +71,11 @@ def _build(
         reverse_weight_hh=check.optional("reverse_weight_hh", reverse_weight_hh, *on_state),
         reverse_bias_ih=check.optional("reverse_bias_ih", reverse_bias_ih, *bias),
         reverse_bias_hh=check.optional("reverse_bias_hh", reverse_bias_hh, *bias),
+        reset=check.flags("reset", reset, batch, steps),
+        batch_sizes=batch_sizes,
         cell=cell,
         bidirectional=bidirectional,
+        packed_batch=packed_batch,
     )
     return call, check
 
@@ -83,11 +90,15 @@ def recurrent(
     mask: Tensor | None = None,
     h0: Tensor | None = None,
     c0: Tensor | None = None,
+    *,
+    reset: Tensor | None = None,
+    packing: tuple[Tensor, int] | None = None,
 ) -> Sequence[Tensor]:
     """For N directions: states [B,T,NH], zero in the padding; last h [N,B,H]; and an LSTM's last c.
 
     `cell` is "gru" or "lstm", and `input` is [B,T,I]. The states are time-major in memory if it is.
+    With `packing`, a PackedSequence's `batch_sizes` and its number of samples, the input and the states are rows.
     """
     bidirectional = len(directions) == 2
     reverse = directions[1] if bidirectional else (None, None, None, None)
-    return _OP(input, mask, h0, c0, cell, bidirectional, *directions[0], *reverse)
+    return _OP(input, mask, h0, c0, reset, *(packing or (None, 0)), cell, bidirectional, *directions[0], *reverse)

@@ -36,16 +36,18 @@ class RegisteredOp:
     """Each of the two ops takes the released fields, then arguments of its own, then the newer fields."""
 
     def __init__(self, op: "FusedOp") -> None:
-        self._op, self._defaults = op, op.call_type._field_defaults
+        hints = get_type_hints(op.call_type)
+        optional = {field: None for field, hint in hints.items() if hint == Tensor | None}
+        self._op, self._defaults = op, optional | op.call_type._field_defaults
         self._implied = released.IMPLIED.get(op.name, {})
         required = [field for field in op.fields if field not in self._implied and field not in self._defaults]
-        self._leading = released.FIELDS[op.name].split() if op.name in released.FIELDS else required
+        self._leading = released.FIELDS[op.name].split() if op.name in released.FIELDS else op.fields
         self._trailing = [field for field in op.fields if field not in self._leading and field not in self._implied]
         if lacking := [field for field in required if field not in self._leading]:
             raise ImportError(f"{op.call_type.__name__}.{lacking[0]} needs a default, since stored graphs lack it")
         self._launches: SignatureCache[Launch] = SignatureCache()
 
-        types = {field: _SCHEMA_TYPES.get(hint, "str") for field, hint in get_type_hints(op.call_type).items()}
+        types = {field: _SCHEMA_TYPES.get(hint, "str") for field, hint in hints.items()}
         leading = [f"{types[field]} {field}" for field in self._leading]
         trailing = [f"{types[field]} {field}={_literal(self._defaults[field])}" for field in self._trailing]
         self.forward_op = _register(op.name, [*leading, "str backend", "bool training", *trailing], self._forward)
@@ -65,7 +67,7 @@ class RegisteredOp:
     def _parse(self, arguments: Sequence[Any], own_count: int) -> tuple[Any, Sequence[Any]]:
         """The call and the op's own arguments. The dispatcher leaves out trailing arguments that have their default."""
         count = len(self._leading)
-        fields = dict(zip(self._leading, arguments, strict=False))
+        fields = self._defaults | dict(zip(self._leading, arguments, strict=False))
         fields.update(zip(self._trailing, arguments[count + own_count :], strict=False))
         implied = {name: infer(fields) for name, infer in self._implied.items()}
         return self._op.call_type(**fields, **implied), arguments[count : count + own_count]

@@ -1,7 +1,8 @@
 """The registered ops' signatures as they were released. Stored graphs call them by position, so these never change.
 
 `registration` puts each op's released fields first, then `backend` and `training`, and then any newer field with a
-default. A stored graph also indexes the results, so a launcher may never save fewer tensors than it once did.
+default. An op that is not listed here puts all its fields first, and must be listed when it is released. A stored
+graph also indexes the results, so a launcher may never save fewer tensors than it once did.
 """
 
 from collections.abc import Callable, Mapping

@@ -36,6 +36,7 @@ def recurrent(
     reverse_weight_hh: Tensor | None,
     reverse_bias_ih: Tensor | None,
     reverse_bias_hh: Tensor | None,
+    reset: Tensor | None,
     cell: str,
     bidirectional: bool,
 ) -> list[Tensor]:
@@ -52,7 +53,7 @@ def recurrent(
     histories, finals = [], []
     for index, (w_ih, w_hh, b_ih, b_hh) in enumerate(directions):
         state = [zeros if start is None else start[index] for start in initial]
-        history, state = scan(partial(step, w_hh, b_hh), F.linear(input, w_ih, b_ih), valid, state, index == 1)
+        history, state = scan(partial(step, w_hh, b_hh), F.linear(input, w_ih, b_ih), valid, state, index == 1, reset)
         histories.append(history)
         finals.append(state)
     return [torch.cat(histories, 2), *(torch.stack(parts) for parts in zip(*finals, strict=True))]

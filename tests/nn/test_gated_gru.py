@@ -55,7 +55,7 @@ def test_bad_input_names_its_cause():
         (ValueError, "its own lengths", lambda: module(pack(x), pack(gate), mask=LENGTHS)),
         (ValueError, "different lengths", lambda: module(pack(x), pack(gate, LENGTHS.clamp(max=5)))),
         (ValueError, "different lengths", lambda: module(pack(x), pack(gate, LENGTHS.flip(0)))),
-        (ValueError, "add up to 13", lambda: module(pack(x)._replace(data=x[0]), pack(gate))),
+        (ValueError, r"gate has shape \(13,\)", lambda: module(pack(x)._replace(data=x[0]), pack(gate))),
         (ValueError, "mode is 'gru'", lambda: fastmc.nn.GatedGRU(5, 7, mode="gru")),
         (ValueError, "hidden_size is 0", lambda: fastmc.nn.GatedGRU(5, 0)),
     ]:

@@ -1,9 +1,10 @@
 import inspect
+from unittest import mock
 
 import pytest
 import torch
 from torch.nn.utils import prune
-from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fastmc
@@ -62,7 +63,7 @@ def test_same_seed_gives_torch_s_state_dict(kind):
     assert repr(made[0]) == repr(made[1])
     assert list(made[0].state_dict()) == list(made[1].state_dict())
     torch.testing.assert_close(made[0].state_dict(), made[1].state_dict(), rtol=0, atol=0)
-    assert list(inspect.signature(made[0].forward).parameters) == ["input", "hx", "mask"]
+    assert list(inspect.signature(made[0].forward).parameters) == ["input", "hx", "mask", "reset"]
 
 
 @each_kind
@@ -85,6 +86,104 @@ def test_mask_with_gaps_skips_steps_whatever_they_hold(launches, kind):
     x = torch.randn(4, 6, 5).masked_fill(~mask[..., None], torch.nan)
     assert_close(results(ours, x, hx, mask=mask), results(theirs, x, hx, mask, call=sample_by_sample))
     assert_trained_fused(launches, "recurrent", 2)
+
+
+def piece_by_piece(module, x, hx, mask, reset):
+    """What `reset` means, from a batch-first torch module of one layer run on each piece alone."""
+    outputs, finals = [], []
+    for index, kept in enumerate(mask):
+        start, flags = tree_map(lambda s, index=index: s[:, index], hx), reset[index, kept].tolist()
+        pieces = x[index, kept].tensor_split([t for t, flag in enumerate(flags) if flag and t]) if flags else []
+        output, results = x.new_zeros(x.shape[1], 14), []
+        for place, piece in enumerate(pieces):
+            takes = torch.tensor([[place == 0 and not flags[0]], [place == len(pieces) - 1]], device=x.device)
+            results.append(module(piece, tree_map(lambda s, takes=takes: s * takes, start)))
+        if results:
+            output[kept] = torch.cat([states for states, _ in results])
+            start = tree_map(lambda last, first: torch.stack([last[0], first[1]]), results[-1][1], results[0][1])
+        outputs.append(output)
+        finals.append(start)
+    return torch.stack(outputs), tree_map(lambda *parts: torch.stack(parts, 1), *finals)
+
+
+@each_kind
+@pytest.mark.parametrize("backend", ["cpu", "torch", "reference"])
+def test_resets_run_the_pieces_separately(kind, backend):
+    ours, theirs = pair(kind, batch_first=True, bidirectional=True)
+    x, hx, mask, reset = torch.randn(8, 6, 5), state_for(ours, 8), holes(8, 6), torch.rand(8, 6) < 0.35
+    with fastmc.use_backend(backend):
+        got = results(ours, x, hx, mask=mask, reset=reset)
+    assert_close(got, results(theirs, x, hx, mask, reset, call=piece_by_piece))
+
+
+@each_kind
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_resets_in_a_deep_time_major_or_unbatched_module(kind, backend):
+    module, x, reset = pair(kind, **DEEP)[0], torch.randn(6, 4, 5), torch.randint(3, (4, 6)) // 2
+    for args, flags in (((x, state_for(module, 4)), reset), ((x[:, 0],), reset[0])):
+        with fastmc.use_backend("reference"):
+            expected = results(module, *args, reset=flags)
+        with fastmc.use_backend(backend):
+            assert_close(results(module, *args, reset=flags), expected)
+
+
+def test_bad_reset_names_its_cause():
+    module, x = fastmc.nn.GRU(5, 7), torch.randn(6, 4, 5)
+    for error, message, input, reset in [
+        (ValueError, r"reset has shape \(6, 4\).*\(4, 6\)", x, holes(6, 4)),
+        (ValueError, r"reset has shape \(4,\)", x, LENGTHS),
+        (TypeError, "reset has dtype torch.float32", x, torch.ones(4, 6)),
+        (ValueError, "reset came with a PackedSequence", pack_padded_sequence(x, [6, 4, 4, 1]), holes(4, 6)),
+    ]:
+        with pytest.raises(error, match=message):
+            module(input, reset=reset)
+
+
+@each_kind
+def test_all_layers_go_in_one_native_call(kind):
+    module, launcher = pair(kind, num_layers=3)[0], fastmc.backends.launcher("cpu", "recurrent_stack")
+    with mock.patch.multiple(
+        launcher, forward=mock.Mock(wraps=launcher.forward), backward=mock.Mock(wraps=launcher.backward)
+    ):
+        results(module, torch.randn(1, 2, 5))
+        assert (launcher.forward.call_count, launcher.backward.call_count) == (1, 1)
+
+
+@each_kind
+@pytest.mark.parametrize("packed", [False, True])
+def test_second_derivatives_and_batched_gradients_of_a_stack(kind, packed):
+    def derivatives(module):
+        def run(x):
+            return module(pack_padded_sequence(x, [3, 1]))[0].data if packed else module(x)[0]
+
+        loss = run(x).sin().sum()
+        slope = torch.autograd.grad(loss, x, create_graph=True)[0]
+        curvature = torch.autograd.grad(slope.square().sum(), [x, *module.parameters()])
+        return curvature, None if packed else torch.autograd.functional.jacobian(run, x, vectorize=True)
+
+    (ours, theirs), x = pair(kind, **DEEP), torch.randn(3, 2, 5, requires_grad=True)
+    assert_close(derivatives(ours), derivatives(theirs))
+
+
+class Watching(fastmc.private.DispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), options=None):
+        return function(*args, **(options or {}))
+
+
+@each_kind
+def test_packed_input_with_dropout_or_under_a_dispatch_mode(kind):
+    ours, theirs = pair(kind, dropout=1.0, **DEEP)
+    packed = pack_padded_sequence(torch.randn(6, 4, 5), LENGTHS, enforce_sorted=False)
+    assert_same_results(ours, theirs, packed, state_for(ours, 4))
+    with Watching():
+        got = results(ours, packed)
+    assert_close(got, results(theirs, packed))
+
+
+@pytest.mark.parametrize("sizes", [[2, 2], [2, 3, 1], [3, 3, 1], [7, -1]], ids=str)
+def test_batch_sizes_that_do_not_describe_the_rows_are_refused(sizes):
+    with pytest.raises(ValueError, match="has 6 rows, but batch_sizes must"):
+        fastmc.nn.GRU(5, 7)(PackedSequence(torch.randn(6, 5), torch.tensor(sizes)))
 
 
 def test_unbatched_mask_is_flags_or_one_length():
@@ -127,7 +226,8 @@ def test_torch_takes_a_masked_time_major_batch_in_one_gather_and_one_scatter(kin
         with torch.profiler.profile() as profile:
             module(x, mask=mask)
     names = [event.name for event in profile.events()]
-    assert (names.count("aten::index_select"), names.count("aten::index_copy_")) == (1, 1)
+    final_states = 2 if kind == "LSTM" else 1
+    assert (names.count("aten::index_select"), names.count("aten::index_copy_")) == (1 + final_states, 1)
     assert names.count(f"aten::{kind.lower()}") == 1
 
 

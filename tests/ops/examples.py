@@ -51,8 +51,8 @@ def remember(facts, question, *weights, mask=None, passes=2):
     return memories, logits.masked_fill(logits < -9000, 0)
 
 
-def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None):
-    return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0)
+def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None, reset=None):
+    return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0, reset=reset)
 
 
 def example(op, batch=3, long=7, short=5, width=12):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ops.checking import agrees, each_dtype, holes
+from tests.ops.checking import agrees, each_dtype, holes, on
 from tests.ops.examples import cell_weights, run_layer
 
 pytestmark = [pytest.mark.op("recurrent"), pytest.mark.parametrize("cell", ["gru", "lstm"])]
@@ -47,3 +47,27 @@ def test_saturated_gates(target, cell):
 def test_so_few_steps_that_the_weights_are_read_in_place(target, cell, dtype, sizes):
     args, state = layer(cell, 2, *sizes)
     agrees(target, run_layer, *args, cell=cell, **state, dtype=dtype)
+
+
+@each_dtype
+@pytest.mark.parametrize("directions", [1, 2])
+@pytest.mark.parametrize("masked", [False, True])
+def test_resets(target, cell, dtype, directions, masked):
+    args, state = layer(cell, directions, 5, 9, 7, 20)
+    options = {"reset": torch.rand(5, 9) < 0.3, "mask": holes(5, 9) if masked else None}
+    agrees(target, run_layer, *args, cell=cell, **options, **state, dtype=dtype)
+
+
+def test_resets_with_weights_too_wide_to_stay_on_a_chip(target, cell):
+    args, state = layer(cell, 2, 3, 4, 5, 136)
+    agrees(target, run_layer, *args, cell=cell, reset=torch.rand(3, 4) < 0.4, mask=holes(3, 4), **state)
+
+
+def test_nan_does_not_cross_a_reset(target, cell):
+    (input, *weights), _ = layer(cell, 2, 1, 6, 3, 4)
+    input[0, 2] = torch.nan
+    input, weights, reset = on(target, input, weights, torch.tensor([[0, 0, 1, 0, 1, 0]]))
+    states = run_layer(input.requires_grad_(), *weights, cell=cell, reset=reset)[0]
+    [grad] = torch.autograd.grad(states.sum(), input)
+    for result in (states, grad):
+        assert result[0].isnan().any(1).tolist() == [False, False, True, True, False, False]

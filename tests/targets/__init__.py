@@ -45,12 +45,17 @@ class Target:
                 for direction in ("forward", "backward"):
                     counted = self._counted(op, direction, getattr(launcher, direction))
                     stack.enter_context(mock.patch.object(launcher, direction, counted))
+            if self.backend in backends.TAKE_WHOLE_STACKS:
+                launcher = backends.launcher(self.backend, "recurrent_stack")
+                for direction in ("forward", "backward"):
+                    counted = self._counted("recurrent", direction, getattr(launcher, direction))
+                    stack.enter_context(mock.patch.object(launcher, direction, counted))
             yield self
 
     def _counted(self, op, direction, function):
-        def counted(*args):
-            self.launches[op, direction] += 1
-            return function(*args)
+        def counted(call, *args):
+            self.launches[op, direction] += getattr(call, "layers", 1)
+            return function(call, *args)
 
         return counted
 

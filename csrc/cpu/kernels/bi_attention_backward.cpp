@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpu/kernels/bi_attention.h"
+#include "cpu/kernels/dot_rows.h"
 #include "cpu/kernels/entries.h"
 
 namespace fastmc::FASTMC_ISA {

@@ -3,16 +3,6 @@
 #include "cpu/kernels/strip.h"
 
 namespace fastmc::FASTMC_ISA {
-namespace {
-
-View narrow(View view, int dim, int64_t first, int64_t count) {
-  if (!view.present()) return view;
-  view.data = static_cast<char*>(view.data) + first * view.stride[dim] * item_size(view.dtype);
-  view.size[dim] = count;
-  return view;
-}
-
-}  // namespace
 
 EpisodesPlan::EpisodesPlan(const EpisodicMemory& call, Scratch& scratch)
     : call(call),
@@ -21,10 +11,12 @@ EpisodesPlan::EpisodesPlan(const EpisodicMemory& call, Scratch& scratch)
       scan(inputs, View(), false, scratch),
       size(scan.size),
       layer_count(kUpdate + (original ? 2 : 3 * call.passes)),
-      layers(scratch.take<Linear>(layer_count)) {
+      layers(scratch.take<Linear>(layer_count)) {}
+
+void EpisodesPlan::prepare_layers(Scratch& scratch) const {
   for (int64_t layer = 0; layer < layer_count; ++layer) {
     const auto [weight, bias] = weights(call, layer);
-    if (weight.present()) layers[layer] = Linear(weight, bias, total_rows(layer), scratch);
+    if (weight.present()) layers[layer] = Linear(weight, bias, use_of(layer), scratch);
   }
 }
 
@@ -54,10 +46,13 @@ EpisodesPlan::Weights EpisodesPlan::weights(const EpisodicMemory& holder, int64_
           operand == 0 ? narrow(cell.bias_ih, 0, first_row, size) : View()};
 }
 
-int64_t EpisodesPlan::total_rows(int64_t layer) const {
+WeightUse EpisodesPlan::use_of(int64_t layer) const {
   const bool per_story =
       layer >= kUpdate || layer == kBilinear || layer == kQuestion + int(kOwn) || layer == kMemory + int(kOwn);
-  return per_story ? scan.batch : scan.rows;
+  if (layer == kState) return {call.passes * scan.rows, call.passes * scan.longest};
+  const int64_t uses =
+      layer < kMemory || layer == kFacts || layer == kInput || (layer >= kUpdate && !original) ? 1 : call.passes;
+  return {uses * (per_story ? scan.batch : scan.rows), uses};
 }
 
 Episodes::Episodes(const EpisodesPlan& plan, const ScanGroup& group, Scratch& scratch)
@@ -78,7 +73,14 @@ Episodes::Episodes(const EpisodesPlan& plan, const ScanGroup& group, Scratch& sc
   }
   add_terms(question, plan.layers[kQuestion + int(kProduct)].bias, fixed_terms_);
   if (plan.original) plan.layers[kFacts].apply(rows, facts, fixed_terms_, fixed_terms_);
-  plan.layers[kInput].apply(rows, facts, projected_, plan.layers[kInput].bias);
+  Scratch temporary;
+  plan.layers[kInput].apply(rows, facts_by_step(temporary), projected_, plan.layers[kInput].bias);
+}
+
+Matrix Episodes::facts_by_step(Scratch& scratch) const {
+  const Matrix copy = new_matrix(rows, size, scratch);
+  group.read_inputs(group.all_steps(), copy);
+  return copy;
 }
 
 Probe Episodes::probe_of(Layer layers, Matrix value, Scratch& scratch) const {
@@ -139,20 +141,12 @@ void Episodes::find_gates(const Pass& pass) const {
 
 template <class CellType>
 void Episodes::find_episode(const Pass& pass, bool for_backward) const {
-  const Linear& of_state = plan.layers[kState];
   Scratch scratch;
-  const Matrix from_state = new_projections(stories, plan.scan.projection, scratch), state = pass.episode;
-  for (int64_t t = 0; t < group.steps; ++t) {
-    const int64_t running = group.running(t);
-    const Matrix record = pass.records.from_row(for_backward ? group.first_row[t] : 0);
-    const auto step = [&](int64_t m) {
-      return Step{size,    whole_vectors(size),           record[m],     state[m],
-                  nullptr, projected_[first_fact[m] + t], from_state[m], pass.gates[m][t]};
-    };
-    of_state.apply(running, state, from_state, of_state.bias);
-    for (int64_t m = 0; m < running; ++m) CellType::open_gates(step(m));
-    for (int64_t m = 0; m < running; ++m) CellType::advance(step(m));
-  }
+  const StepRows step_rows{projected_, new_projections(stories, plan.scan.projection, scratch), pass.records,
+                           for_backward};
+  run_steps<CellType>(
+      group, group.all_steps(), plan.layers[kState], {pass.episode, {}}, step_rows,
+      [&](int64_t m, int64_t t) { return pass.gates[m][t]; }, [](int64_t, int64_t) {});
 }
 
 void Episodes::update(int64_t index, const Pass& pass, Matrix next) const {

@@ -11,13 +11,13 @@
 // terms without m. Backward replays a group's passes, and needs nothing saved.
 #pragma once
 
-#include "cpu/kernels/linear.h"
-#include "cpu/kernels/scan.h"
+#include "cpu/kernels/time_loop.h"
 
 namespace fastmc::FASTMC_ISA {
 
-// A term's layer is its probe's number plus its own. The update has a GRU cell's two layers, or for
-// each pass one on the memory, one on the episode and one on the question.
+// The layers are numbered. The question and the memory each have a layer for every Term, so the layer for the memory's
+// distance is kMemory + kDistance. From kUpdate on come a GRU cell's two layers, or in DMN+ three for each pass: on
+// the memory, on the episode and on the question.
 enum Term { kProduct, kDistance, kOwn, kMatch, kTerms };
 enum Layer { kQuestion = 0, kMemory = kTerms, kFacts = 2 * kTerms, kBilinear, kOut, kInput, kState, kUpdate };
 
@@ -31,7 +31,10 @@ struct EpisodesPlan {
   // A layer's tensors in `holder`, which is the call or its gradients. A variant may lack the layer.
   Weights weights(const EpisodicMemory& holder, int64_t layer) const;
   bool has(int64_t layer) const { return weights(call, layer).weight.present(); }
-  int64_t total_rows(int64_t layer) const;
+  WeightUse use_of(int64_t layer) const;
+
+  // Packs the weights that repay it. Call this inside `scan.run`.
+  void prepare_layers(Scratch& scratch) const;
 
   const EpisodicMemory& call;
   const bool original;  // the DMN, and not DMN+
@@ -71,6 +74,9 @@ class Episodes {
 
   Features features_of(const Probe& probe, Scratch& scratch) const;
 
+  // The facts in the order of ScanGroup's rows.
+  Matrix facts_by_step(Scratch& scratch) const;
+
   Positions kept(int64_t story) const { return plan.scan.orders[group.samples[story]].kept(); }
 
   // Calls visit(story, row) for each fact.
@@ -96,7 +102,8 @@ class Episodes {
   void find_episode(const Pass& pass, bool for_backward) const;
   void update(int64_t index, const Pass& pass, Matrix next) const;
 
-  const Matrix fixed_terms_, projected_;  // [rows, size], [rows, the GRU's projection]
+  const Matrix fixed_terms_;  // [rows, size]
+  const Matrix projected_;    // the GRU's projection of each fact, in the order of ScanGroup's rows
 };
 
 }  // namespace fastmc::FASTMC_ISA

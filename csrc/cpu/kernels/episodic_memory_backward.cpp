@@ -51,7 +51,12 @@ class Backward {
     add(question_, memory_, stories_, size_);
     through_terms(episodes_.question, fixed_terms_, question_);
     if (original_) through(kFacts, rows_, episodes_.facts, fixed_terms_, facts_, facts_);
-    through(kInput, rows_, episodes_.facts, projected_, facts_, facts_);
+    Scratch scratch;
+    const Matrix by_step = episodes_.facts_by_step(scratch);  // and then their gradient
+    through(kInput, rows_, by_step, projected_, by_step);
+    episodes_.for_each_fact([&](int64_t m, int64_t row) {
+      add(facts_.from_row(row), by_step.from_row(group_.first_row[row - episodes_.first_fact[m]] + m), 1, size_);
+    });
     write(grads.question, group_.samples, size_, question_);
     for (int64_t m = 0; m < stories_; ++m) {
       const int64_t sample = group_.samples[m];
@@ -98,19 +103,16 @@ class Backward {
   template <class CellType>
   void through_episode(const Pass& pass, Matrix state, Matrix gates) {
     Scratch scratch;
+    const Matrix from_input = new_projections(rows_, projection_, scratch);
     const Matrix from_state = new_projections(rows_, projection_, scratch);
-    const Matrix from_input = new_projections(stories_, projection_, scratch);
-    for (int64_t t = group_.steps - 1; t >= 0; --t) {
-      const int64_t running = group_.running(t), first = group_.first_row[t];
-      for (int64_t m = 0; m < running; ++m) {
-        gates[m][t] = sum_of(CellType::backward({size_, whole_vectors(size_), pass.records[first + m], state[m],
-                                                 nullptr, from_input[m], from_state[first + m], pass.gates[m][t]}));
-      }
-      layers_[kState].to_inputs(running, from_state.from_row(first), state, state);
-      for (int64_t m = 0; m < running; ++m) {
-        add(projected_.from_row(episodes_.first_fact[m] + t), from_input.from_row(m), 1, projection_);
-      }
-    }
+    run_steps_backward<CellType>(
+        group_, group_.all_steps(), layers_[kState], {state, {}}, {}, {from_input, from_state, pass.records},
+        [&](int64_t m, int64_t t) { return pass.gates[m][t]; },
+        [&](int64_t m, int64_t t, Vec terms) {
+          const int64_t row = group_.first_row[t] + m;
+          gates[m][t] = sum_of(terms);
+          add(projected_.from_row(row), from_input.from_row(row), 1, projection_);
+        });
     layers_[kState].accumulate(part_, rows_, pass.records, from_state);
   }
 
@@ -201,13 +203,11 @@ double run_group(const EpisodesPlan& plan, const ScanGroup& group, const LinearB
   return reverse.out_bias;
 }
 
-}  // namespace
-
-template <>
-void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_list, const EpisodicMemory& grads) {
-  const EpisodicMemoryOutputs grad_outputs(grad_list);
+void run_parts(const EpisodesPlan& plan, const EpisodicMemoryOutputs& grad_outputs, const EpisodicMemory& grads) {
+  const EpisodicMemory& call = plan.call;
+  const int64_t parts = plan.scan.division.parts;
   Scratch shared;
-  const EpisodesPlan plan(call, shared);
+  plan.prepare_layers(shared);
   LinearBackward* layers = shared.take<LinearBackward>(plan.layer_count);
   const auto for_each_layer = [&](auto visit) {
     for (int64_t layer = 0; layer < plan.layer_count; ++layer) {
@@ -217,10 +217,10 @@ void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_li
   for_each_layer([&](int64_t layer) {
     const auto [weight_grad, bias_grad] = plan.weights(grads, layer);
     layers[layer] = LinearBackward(plan.weights(call, layer).weight, weight_grad, layer == kOut ? View() : bias_grad,
-                                   plan.total_rows(layer), plan.scan.parts, shared);
+                                   plan.use_of(layer), parts, shared);
   });
-  double* out_bias = shared.take<double>(plan.scan.parts);
-  parallel(plan.scan.parts, plan.scan.workers, [&](int64_t part, Scratch&) {
+  double* out_bias = shared.take<double>(parts);
+  parallel(parts, plan.scan.division.workers, [&](int64_t part, Scratch&) {
     for_each_layer([&](int64_t layer) { layers[layer].start(part); });
     out_bias[part] = 0;
     for_each_group(plan.scan, part, 0, [&](const ScanGroup& group, Matrix) {
@@ -228,7 +228,16 @@ void backward(const EpisodicMemory& call, const Tensors&, const Tensors& grad_li
     });
   });
   for_each_layer([&](int64_t layer) { layers[layer].write_gradients(); });
-  write_one(grads.out_bias, 0, 0, float(std::accumulate(out_bias, out_bias + plan.scan.parts, 0.)));
+  write_one(grads.out_bias, 0, 0, float(std::accumulate(out_bias, out_bias + parts, 0.)));
+}
+
+}  // namespace
+
+template <>
+void backward(const EpisodicMemory& call, const Tensors&, const Tensors& output_grads, const EpisodicMemory& grads) {
+  Scratch shared;
+  const EpisodesPlan plan(call, shared);
+  plan.scan.run([&] { run_parts(plan, EpisodicMemoryOutputs(output_grads), grads); });
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -34,9 +34,13 @@ void forward(const EpisodicMemory& call, const Tensors& output_list, const Tenso
   const EpisodicMemoryOutputs outputs(output_list);
   Scratch shared;
   const EpisodesPlan plan(call, shared);
-  parallel(plan.scan.parts, plan.scan.workers, [&](int64_t part, Scratch&) {
-    for_each_group(plan.scan, part, 0,
-                   [&](const ScanGroup& group, Matrix) { run_group(plan, group, outputs.memories, outputs.logits); });
+  plan.scan.run([&] {
+    Scratch scratch;
+    plan.prepare_layers(scratch);
+    parallel(plan.scan.division.parts, plan.scan.division.workers, [&](int64_t part, Scratch&) {
+      for_each_group(plan.scan, part, 0,
+                     [&](const ScanGroup& group, Matrix) { run_group(plan, group, outputs.memories, outputs.logits); });
+    });
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <iterator>
 
+#include "cpu/division.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/threads.h"
 
@@ -87,12 +88,13 @@ FASTMC_INLINE void panel(const Block& block, int64_t rows, int64_t vectors) {
   if constexpr (kVectors > 1) panel<kVectors - 1>(block, rows, vectors);
 }
 
-// Panels of nearly equal width.
+// Panels of nearly equal width. Their count is a multiple of `multiple` if there are enough vectors.
 class Panels {
  public:
-  explicit Panels(int64_t columns) {
+  Panels(int64_t columns, int64_t multiple) {
     const int64_t vectors = ceil_div(columns, kLanes);
     count = ceil_div(vectors, kPanelVectors);
+    if (multiple > 1) count = smaller(vectors, ceil_div(count, multiple) * multiple);
     narrow_ = count > 1 ? vectors / count : vectors;
     wider_ = vectors - narrow_ * count;
   }
@@ -111,7 +113,8 @@ template <class Fill>
 Right pack_panels(int64_t depth, int64_t columns, Scratch& scratch, Fill fill) {
   Right right(new_matrix(depth, columns, scratch));
   right.packed = true;
-  const Panels panels(columns);
+  right.panel_multiple = team_size();
+  const Panels panels(columns, right.panel_multiple);
   parallel(panels.count, workers_for(8. * depth * columns), [&](int64_t index, Scratch&) {
     const int64_t first = panels.first_column(index), width = panels.vectors(index) * kLanes;
     fill(first_rows(columns).slice(first, width), Matrix{right.matrix.data + first * depth, width});
@@ -119,18 +122,13 @@ Right pack_panels(int64_t depth, int64_t columns, Scratch& scratch, Fill fill) {
   return right;
 }
 
-}  // namespace
-
-void gemm(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend) {
-  if (shape.rows == 0) return;
-  if (shape.columns <= kPanelVectors * kLanes && shape.depth <= kDepthBlock && !right.packed) {  // a single block
-    return panel({shape.depth, left, right.matrix, result, addend}, shape.rows, ceil_div(shape.columns, kLanes));
-  }
-  const Panels panels(shape.columns);
+// The product for panels `begin` to `end`.
+void run_panels(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend, const Panels& panels,
+                int64_t begin, int64_t end) {
   int64_t done = 0;
   do {  // at least once, so that a depth of 0 still writes the result
     const int64_t remaining = shape.depth - done, depth = remaining < kDepthBlock * 5 / 4 ? remaining : kDepthBlock;
-    for (int64_t index = 0; index < panels.count; ++index) {
+    for (int64_t index = begin; index < end; ++index) {
       const int64_t first = panels.first_column(index), vectors = panels.vectors(index);
       const Matrix columns = right.packed ? Matrix{right.matrix.data + first * shape.depth, vectors * kLanes}
                                           : right.matrix.from_column(first);
@@ -142,6 +140,54 @@ void gemm(const Shape& shape, Left left, const Right& right, Matrix result, Matr
     left.data += depth * left.depth_stride;
     addend = result;
   } while (done < shape.depth);
+}
+
+}  // namespace
+
+void gemm(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend) {
+  if (shape.rows == 0) return;
+  if (shape.columns <= kPanelVectors * kLanes && shape.depth <= kDepthBlock && !right.packed) {  // a single block
+    return panel({shape.depth, left, right.matrix, result, addend}, shape.rows, ceil_div(shape.columns, kLanes));
+  }
+  const Panels panels(shape.columns, right.panel_multiple);
+  run_panels(shape, left, right, result, addend, panels, 0, panels.count);
+}
+
+void gemm_share(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend, Share share,
+                bool backwards) {
+  if (shape.rows == 0) return;
+  const Panels panels(shape.columns, right.panel_multiple);
+  const int64_t begin = share.begin(panels.count), end = share.end(panels.count);
+  if (!exceeds_cache(shape.columns * shape.depth / share.count)) {
+    return run_panels(shape, left, right, result, addend, panels, begin, end);
+  }
+  for (int64_t i = begin; i < end; ++i) {
+    const int64_t index = backwards ? begin + end - 1 - i : i;
+    run_panels(shape, left, right, result, addend, panels, index, index + 1);
+  }
+}
+
+void gemm_streamed(const Shape& shape, Left left, Matrix right, const Positions& columns, Matrix result,
+                   Matrix addend) {
+  if (shape.rows == 0 || columns.count == 0) return;
+  const int64_t band = shape.rows <= 4 ? 16 : 32;
+  const int64_t whole = columns.count / kLanes * kLanes, rest = columns.count - whole;
+  // A last, partial vector is taken as the whole one that ends with the row, into a result of its own.
+  Scratch scratch;
+  const Matrix last = rest ? zero_matrix(shape.rows, 2 * kLanes, scratch) : Matrix{};
+  const Matrix own = result.from_column(columns.first);
+  Matrix so_far = addend.data ? addend.from_column(columns.first) : addend;
+  for (int64_t done = 0; done < shape.depth; done += band, left.data += band * left.depth_stride) {
+    const int64_t depth = smaller(band, shape.depth - done);
+    const Matrix rows = right.from_row(done);
+    if (whole) gemm({shape.rows, whole, depth}, left, rows.from_column(columns.first), own, so_far);
+    if (rest) gemm({shape.rows, kLanes, depth}, left, rows.from_column(shape.columns - kLanes), last, last);
+    so_far = own;
+  }
+  for (int64_t row = 0; rest && row < shape.rows; ++row) {
+    const Vec sums = load(last[row] + kLanes - rest);
+    store(own[row] + whole, addend.data ? sums + load(addend[row] + columns.first + whole) : sums);
+  }
 }
 
 void gemm_into(const Plane& to, const Positions& rows, int64_t columns, int64_t depth, Left left, const Right& right,
@@ -164,45 +210,6 @@ void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Ma
     read_transposed(right, band, shape.depth, panel);
     gemm({shape.rows, band.count, shape.depth}, left, panel, result.from_column(first),
          addend.data ? addend.from_column(first) : addend);
-  }
-}
-
-void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
-              Matrix addend) {
-  if (!right.has_float_rows()) {
-    Scratch scratch;
-    const Matrix copy = new_matrix(kLanes, shape.depth, scratch);
-    for (int64_t first = 0; first < shape.columns; first += kLanes) {
-      const Positions some = rows.slice(first, kLanes);
-      read(right, some, shape.depth, copy);
-      dot_rows({shape.rows, some.count, shape.depth}, left, copy, first_rows(some.count), result.from_column(first),
-               addend.data ? addend.from_column(first) : addend);
-    }
-    return;
-  }
-  constexpr int kTogether = 4;
-  const auto row_of = [=](int64_t column) { return reinterpret_cast<const float*>(right.row(rows[column])); };
-  const int64_t whole = shape.depth / kLanes * kLanes, rest = shape.depth - whole;
-  for (int64_t first = 0; first < shape.columns; first += kLanes) {
-    for (int64_t row = 0; row < shape.rows; ++row) {
-      const float* x = left[row];
-      Vec products[kLanes];
-      FASTMC_UNROLL
-      for (int c = 0; c < kLanes; c += kTogether) {
-        Vec sums[kTogether] = {};
-        if (first + c < shape.columns) {
-          const float* y[kTogether];
-          for (int j = 0; j < kTogether; ++j) y[j] = row_of(smaller(first + c + j, shape.columns - 1));
-          for (int64_t i = 0; i < whole; i += kLanes) {
-            for (int j = 0; j < kTogether; ++j) sums[j] += load(x + i) * load(y[j] + i);
-          }
-          for (int j = 0; rest && j < kTogether; ++j) sums[j] += load(x + whole, rest) * load(y[j] + whole, rest);
-        }
-        for (int j = 0; j < kTogether; ++j) products[c + j] = sums[j];
-      }
-      const Vec sums = row_sums(products);
-      store(result[row] + first, addend.data ? sums + load(addend[row] + first) : sums);
-    }
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/kernels/rows.h"
+#include "cpu/team.h"
 
 namespace fastmc::FASTMC_ISA {
 
@@ -21,6 +22,7 @@ inline Left transposed(Matrix matrix) { return {matrix.data, 1, matrix.stride}; 
 struct Right {
   Matrix matrix;
   bool packed = false;
+  int panel_multiple = 1;  // the size of the team that packed it, whose threads get equally many panels
 
   Right() = default;
   Right(Matrix matrix) : matrix(matrix) {}
@@ -41,10 +43,13 @@ void gemm_into(const Plane& to, const Positions& rows, int64_t columns, int64_t 
 // The same product for a right operand given as [columns, depth].
 void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Matrix addend = {});
 
-// result[r][c] = left[r] . right[rows[c]] + addend[r][c], as dot products. With few rows on the left, this
-// costs less than transposing the right.
-void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
-              Matrix addend = {});
+// One thread's share of the columns of `gemm`, for a packed right operand. `backwards` takes them last to first.
+void gemm_share(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend, Share share,
+                bool backwards);
+
+// Some columns of `gemm`, for a large right operand from borrow_exact and few rows on the left. It goes through the
+// right operand a few rows at a time, in the order of its memory.
+void gemm_streamed(const Shape& shape, Left left, Matrix right, const Positions& columns, Matrix result, Matrix addend);
 
 // left * right for rows from borrow_exact.
 void gemm_exact(const Shape& shape, Left left, Matrix right, Matrix result);

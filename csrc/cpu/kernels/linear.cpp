@@ -1,49 +1,98 @@
 #include "cpu/kernels/linear.h"
 
+#include "cpu/kernels/dot_rows.h"
+
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// So few rows, as in one step of a decoder, do not repay packing the weight.
-constexpr int64_t kFewRows = 4;
 constexpr int64_t kRecentRows = 2048;
+
+// A share of `count` columns, cut between cache lines.
+Positions columns_of(Share share, int64_t count) {
+  constexpr int64_t kLine = 16;
+  const int64_t lines = ceil_div(count, kLine), first = smaller(share.begin(lines) * kLine, count);
+  return first_rows(count).slice(first, share.end(lines) * kLine - first);
+}
+
+Matrix from_column(Matrix matrix, int64_t column) { return matrix.data ? matrix.from_column(column) : matrix; }
+
+// Calls visit(piece) for pieces of `size` that cover `all`.
+template <class Visit>
+FASTMC_INLINE void for_each_piece(const Positions& all, int64_t size, bool backwards, Visit visit) {
+  const int64_t count = ceil_div(all.count, size);
+  for (int64_t i = 0; i < count; ++i) visit(all.slice((backwards ? count - 1 - i : i) * size, size));
+}
 
 }  // namespace
 
-Linear::Linear(const View& weight, const View& bias, int64_t total_rows, Scratch& scratch)
+Linear::Linear(const View& weight, const View& bias, const WeightUse& use, Scratch& scratch)
     : bias{gather(bias, first_rows(1), weight.size[0], scratch).data, 0},
       weight_(weight),
       outputs_(weight.size[0]),
-      inputs_(weight.size[1]),
-      packed_(total_rows <= kFewRows ? Right() : pack_transposed(weight, inputs_, outputs_, scratch)) {}
-
-void Linear::apply(int64_t rows, Matrix from, Matrix to, Matrix addend) const {
-  const Shape shape{rows, outputs_, inputs_};
-  packed_.packed ? gemm(shape, from, packed_, to, addend)
-                 : dot_rows(shape, from, weight_, first_rows(outputs_), to, addend);
+      inputs_(weight.size[1]) {
+  // A weight that needs converting is converted once.
+  const bool converts_often = !weight_.has_float_rows() && use.steps > 1;
+  if (converts_often || repays_packing_transposed(inputs_, use)) {
+    packed_ = pack_transposed(weight, inputs_, outputs_, scratch);
+  }
 }
 
-LinearBackward::LinearBackward(const View& weight, const View& weight_grad, const View& bias_grad, int64_t total_rows,
+void Linear::apply(int64_t rows, Matrix from, Matrix to, Matrix addend, int64_t turn) const {
+  share_out(shares_for_product(rows, outputs_ * inputs_), [=](Share share) {
+    if (packed_.packed) return gemm_share({rows, outputs_, inputs_}, from, packed_, to, addend, share, turn % 2);
+    const Positions own = columns_of(share, outputs_);
+    const bool alternates = rows <= 4 && exceeds_cache(own.count * inputs_);
+    for_each_piece(own, alternates ? 64 : outputs_, turn % 2, [&](const Positions& piece) {
+      dot_rows({rows, piece.count, inputs_}, from, weight_, piece, to.from_column(piece.first),
+               from_column(addend, piece.first));
+    });
+  });
+}
+
+LinearBackward::LinearBackward(const View& weight, const View& weight_grad, const View& bias_grad, const WeightUse& use,
                                int64_t parts, Scratch& scratch)
     : outputs_(weight.size[0]),
       inputs_(weight.size[1]),
       parts_(parts),
       weight_grad_(weight_grad),
       bias_grad_(bias_grad),
-      summed_inputs_(weight_grad_ ? inputs_ : 0),
+      is_direct_(weight_grad_ && weight_grad_.has_float_rows() && parts == 1 && use.rows <= kRecentRows),
+      summed_inputs_(weight_grad_ && !is_direct_ ? inputs_ : 0),
       sums_(scratch.take<Sums>(parts)) {
-  weight_ = total_rows <= kFewRows ? Right(borrow(weight, first_rows(outputs_), inputs_, scratch))
-                                   : pack(weight, outputs_, inputs_, scratch);
+  const bool in_place = !repays_packing(use) && Plane(weight).has_float_rows() && inputs_ >= kLanes;
+  weight_ = in_place ? Right(borrow_exact(weight, first_rows(outputs_), inputs_, scratch))
+                     : pack(weight, outputs_, inputs_, scratch);
   const auto new_sums = [&] { return new_matrix(summed_inputs_ + 1, outputs_, scratch); };
   for (int64_t part = 0; part < parts; ++part) {
-    sums_[part] = {new_sums(), total_rows > kRecentRows ? new_sums() : Matrix{}, 0, false};
+    sums_[part] = {new_sums(), use.rows > kRecentRows ? new_sums() : Matrix{}, 0, false};
   }
+}
+
+void LinearBackward::to_inputs(int64_t rows, Matrix grads, Matrix to, Matrix addend, int64_t turn) const {
+  share_out(shares_for_product(rows, outputs_ * inputs_), [=](Share share) {
+    if (weight_.packed) return gemm_share({rows, inputs_, outputs_}, grads, weight_, to, addend, share, turn % 2);
+    gemm_streamed({rows, inputs_, outputs_}, grads, weight_.matrix, columns_of(share, inputs_), to, addend);
+  });
 }
 
 void LinearBackward::clear(Matrix sums) const { write_zeros(sums, first_rows(summed_inputs_ + 1), sums.stride); }
 
 void LinearBackward::start(int64_t part) const { clear(sums_[part].recent); }
 
+// The gradient is made a band of rows at a time, so that it is written in order and while its operands are near.
+void LinearBackward::write_directly(int64_t rows, Matrix inputs, Matrix grads, bool adds) const {
+  constexpr int64_t kBand = 48;
+  share_out(shares_for_product(rows, outputs_ * inputs_), [=](Share share) {
+    for_each_piece(columns_of(share, outputs_), kBand, false, [&](const Positions& band) {
+      Scratch scratch;
+      const Matrix so_far = adds ? borrow(weight_grad_, band, inputs_, scratch) : Matrix{};
+      gemm_into(weight_grad_, band, inputs_, rows, transposed(grads.from_column(band.first)), inputs, so_far);
+    });
+  });
+}
+
 void LinearBackward::accumulate(int64_t part, int64_t rows, Matrix inputs, Matrix grads) const {
+  if (rows == 0) return;
   Sums& sums = sums_[part];
   if (sums.recent_rows >= kRecentRows && sums.earlier.data) {
     if (sums.has_earlier) {
@@ -55,9 +104,15 @@ void LinearBackward::accumulate(int64_t part, int64_t rows, Matrix inputs, Matri
     sums.recent_rows = 0;
     sums.has_earlier = true;
   }
+  if (is_direct_) write_directly(rows, inputs, grads, sums.recent_rows > 0);
   sums.recent_rows += rows;
-  gemm({summed_inputs_, outputs_, rows}, transposed(inputs), grads, sums.recent, sums.recent);
-  if (bias_grad_) add_column_sums(grads, rows, outputs_, sums.recent[summed_inputs_]);
+  share_out(shares_for_product(rows, outputs_ * (summed_inputs_ + 1)), [&](Share share) {
+    const Positions own = columns_of(share, outputs_);
+    if (own.count == 0) return;
+    const Matrix own_grads = grads.from_column(own.first), own_sums = sums.recent.from_column(own.first);
+    gemm({summed_inputs_, own.count, rows}, transposed(inputs), own_grads, own_sums, own_sums);
+    if (bias_grad_) add_column_sums(own_grads, rows, own.count, own_sums[summed_inputs_]);
+  });
 }
 
 void LinearBackward::write_gradients() const {
@@ -68,7 +123,11 @@ void LinearBackward::write_gradients() const {
     terms[count++] = sums_[part].recent;
     if (sums_[part].has_earlier) terms[count++] = sums_[part].earlier;
   }
-  write_transposed_sum(weight_grad_, outputs_, inputs_, terms, count);
+  if (!is_direct_) {
+    write_transposed_sum(weight_grad_, outputs_, inputs_, terms, count);
+  } else if (sums_[0].recent_rows == 0) {
+    write_zeros(weight_grad_, first_rows(outputs_), inputs_);
+  }
   const Matrix bias = terms[0].from_row(summed_inputs_);
   for (int64_t i = 1; i < count; ++i) add(bias, terms[i].from_row(summed_inputs_), 1, outputs_);
   write(bias_grad_, 0, outputs_, bias.data);

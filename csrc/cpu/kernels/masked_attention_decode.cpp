@@ -4,6 +4,7 @@
 // next. One head's stage is a short chain of dependent steps; side by side they overlap.
 #include <algorithm>
 
+#include "cpu/kernels/dot_rows.h"
 #include "cpu/kernels/masked_attention.h"
 
 namespace fastmc::FASTMC_ISA {

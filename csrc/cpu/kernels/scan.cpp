@@ -12,13 +12,13 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
       size(call.weights[0].weight_hh.size[1]),
       padded(whole_vectors(size)),
       projection(call.weights[0].weight_hh.size[0]),
-      // Each step reads all the recurrent weights, so those beyond the second-level cache want more rows.
-      group_size(projection * size > 100'000 ? 64 : 24),
       directions(call.directions),
       saved_(static_cast<float*>(saved.data)) {
   with_cell(call.cell, [&](auto cell) { record_size = decltype(cell)::kSlots * padded; });
-  orders = read_padding(call.mask, batch, call.input.size[1], call.mask_name, scratch);
+  orders = call.batch_sizes.present() ? read_packing(call.batch_sizes, batch, call.input.size[1], scratch)
+                                      : read_padding(call.mask, batch, call.input.size[1], call.mask_name, scratch);
   rows = total_kept(orders, batch);
+  for (int64_t b = 0; b < batch; ++b) longest = std::max(longest, orders[b].count);
   if (replay || saved.present()) {
     // A hook on saved tensors can hand back anything.
     const bool fits = saved.dtype == DType::kFloat32 && saved.stride[0] == 1 &&
@@ -27,8 +27,9 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
       throw std::invalid_argument("fastmc: the tensor saved for a recurrent op's backward pass has been altered");
     }
   }
-  workers = workers_for(double(directions) * rows * projection * (width + size + 32));
-  parts = replay ? int64_t(saved_[0]) : std::clamp<int64_t>(batch, 1, workers);
+  division =
+      divide_recurrence({batch, directions, rows, longest, projection, width, size}, replay ? int64_t(saved_[0]) : 0);
+  const int64_t parts = division.parts;
   if (saved_ && !replay) saved_[0] = float(parts);
   samples = deal_samples(orders, batch, parts, scratch);
   first_row_ = scratch.take<int64_t>(parts + 1);
@@ -41,7 +42,7 @@ ScanPlan::ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scrat
 
 Matrix ScanPlan::records(int64_t part, int direction) const {
   if (!saved_) return {};
-  return Matrix{saved_ + kHeader, record_size}.from_row(direction * first_row_[parts] + first_row_[part]);
+  return Matrix{saved_ + kHeader, record_size}.from_row(direction * first_row_[division.parts] + first_row_[part]);
 }
 
 ScanGroup::ScanGroup(const ScanPlan& plan, Positions samples, int direction, Scratch& scratch)

@@ -1,36 +1,52 @@
-// The time loop around a cell, shared by gated_gru, the episodic memory and the GRU and LSTM layers.
+// How the recurrent ops lay out their samples and steps: gated_gru, the episodic memory, and GRU and LSTM layers.
 //
-// Samples never interact, so they are dealt into one part for each thread and no thread waits for
-// another. A part takes its samples in groups, longest first, so the samples still running at any
-// step are a group's first few. A row is one kept step of one sample; a group's rows are numbered
-// step by step. The input's projection and the weights' gradients are products over a chunk of
-// steps, taken while its rows are in the cache.
+// The samples are dealt into parts, as division.h decides. A part takes its samples in groups, longest first, so the
+// samples still running at any step are a group's first few. A row is one kept step of one sample; a group's rows
+// are numbered step by step. The input's projection and the weights' gradients are products over a chunk of steps,
+// taken while its rows are in the cache. time_loop.h takes the steps themselves.
 #pragma once
 
 #include "common/calls.h"
+#include "cpu/division.h"
 #include "cpu/kernels/cells.h"
 #include "cpu/kernels/rows.h"
 #include "cpu/records.h"
+#include "cpu/team.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
 
-// What the ops with a scan have in common. It holds a call's inputs, or their gradients.
+// Packed rows [R,*] as a tensor [B,R,*] whose samples overlap, each starting one row after the last. With the
+// positions from read_packing, the kernels then read and write a PackedSequence as they do a padded batch.
+inline View as_batch(View rows, int64_t packed_batch) {
+  if (packed_batch == 0 || !rows.present()) return rows;
+  for (int i = rows.rank++; i > 0; --i) {
+    rows.size[i] = rows.size[i - 1];
+    rows.stride[i] = rows.stride[i - 1];
+  }
+  rows.size[0] = packed_batch;
+  return rows;
+}
+
+// What the ops with a scan have in common. It holds the inputs of `call`, or their gradients, from `tensors`.
 struct ScanInputs {
-  explicit ScanInputs(const GatedGRU& call)
-      : input(call.input),
-        gate(call.gate),
-        mask(call.mask),
-        h0(call.h0),
-        weights{cell_weights(call), {}},
+  ScanInputs(const GatedGRU& call, const GatedGRU& tensors)
+      : input(as_batch(tensors.input, call.packed_batch)),
+        gate(as_batch(tensors.gate, call.packed_batch)),
+        mask(tensors.mask),
+        batch_sizes(tensors.batch_sizes),
+        h0(tensors.h0),
+        weights{cell_weights(tensors), {}},
         cell(call.mode),
         mask_name("gated_gru: mask") {}
-  explicit ScanInputs(const Recurrent& call)
-      : input(call.input),
-        mask(call.mask),
-        h0(call.h0),
-        c0(call.c0),
-        weights{cell_weights(call), reverse_weights(call)},
+  ScanInputs(const Recurrent& call, const Recurrent& tensors)
+      : input(as_batch(tensors.input, call.packed_batch)),
+        mask(tensors.mask),
+        reset(tensors.reset),
+        batch_sizes(tensors.batch_sizes),
+        h0(tensors.h0),
+        c0(tensors.c0),
+        weights{cell_weights(tensors), reverse_weights(tensors)},
         directions(call.bidirectional ? 2 : 1),
         cell(call.cell),
         mask_name(cell == Cell::kGru ? "GRU: mask" : "LSTM: mask") {}
@@ -41,7 +57,7 @@ struct ScanInputs {
         cell(call.variant == MemoryVariant::kDmn ? Cell::kDmn : Cell::kAgru),
         mask_name("EpisodicMemory: mask") {}
 
-  View input, gate, mask, h0, c0;
+  View input, gate, mask, reset, batch_sizes, h0, c0;
   CellWeights weights[2];  // by direction
   int directions = 1;
   Cell cell;
@@ -50,8 +66,10 @@ struct ScanInputs {
 
 // The same for the outputs, or their gradients.
 struct ScanOutputs {
-  ScanOutputs(const GatedGRU&, const Tensors& all) : states(all.at[1]), last_h(all.at[0]) {}
-  ScanOutputs(const Recurrent&, const Tensors& all) : states(all.at[0]), last_h(all.at[1]), last_c(all.at[2]) {}
+  ScanOutputs(const GatedGRU& call, const Tensors& all)
+      : states(as_batch(all.at[1], call.packed_batch)), last_h(all.at[0]) {}
+  ScanOutputs(const Recurrent& call, const Tensors& all)
+      : states(as_batch(all.at[0], call.packed_batch)), last_h(all.at[1]), last_c(all.at[2]) {}
 
   View states, last_h, last_c;
 };
@@ -66,11 +84,23 @@ class ScanPlan {
   // The records of a part's rows, or an empty matrix if none are kept.
   Matrix records(int64_t part, int direction) const;
 
+  int64_t first_row(int64_t part) const { return first_row_[part]; }
+
+  WeightUse use_of_input() const { return {rows, ceil_div(rows, kChunkRows)}; }
+  WeightUse use_of_state() const { return {rows, longest}; }
+
+  // Calls job() on the team, if the work is divided among one. Weights packed inside then lie in the right caches.
+  template <class Job>
+  void run(const Job& job) const {
+    division.team > 1 ? with_team(division.team, job) : job();
+  }
+
   const ScanInputs& call;
-  int64_t batch, width, size, padded, projection, record_size, group_size, rows;
-  int directions, workers;
+  int64_t batch, width, size, padded, projection, record_size, rows, longest = 0;
+  int directions;
+  bool needs_initial_grad = false;
   const Order* orders;
-  int64_t parts;
+  Division division;
   const Positions* samples;  // by part
 
  private:
@@ -98,6 +128,18 @@ class ScanGroup {
     return order.all[direction ? order.count - 1 - step : step];
   }
 
+  // Calls visit(member) for each member whose state is cleared before its `step`th kept step. The reverse direction
+  // crosses the start of a sequence after that sequence's first step.
+  template <class Visit>
+  void for_each_reset(int64_t step, Visit visit) const {
+    const View& reset = plan.call.reset;
+    for (int64_t member = 0; reset.data && step >= direction && member < running(step); ++member) {
+      const int64_t offset = samples[member] * reset.stride[0] + position(member, step - direction) * reset.stride[1];
+      if (static_cast<const uint8_t*>(reset.data)[offset]) visit(member);
+    }
+  }
+
+  Chunk all_steps() const { return {0, steps, 0, first_row[steps]}; }
   Chunk chunk_from(int64_t begin) const;
   Chunk chunk_until(int64_t end) const;
 
@@ -135,7 +177,7 @@ template <class Visit>
 void for_each_group(const ScanPlan& plan, int64_t part, int direction, Visit visit) {
   const Positions all = plan.samples[part];
   if (all.count == 0) return;
-  const int64_t each = ceil_div(all.count, ceil_div(all.count, plan.group_size));
+  const int64_t each = ceil_div(all.count, ceil_div(all.count, plan.division.group_size));
   Matrix records = plan.records(part, direction);
   for (int64_t first = 0; first < all.count; first += each) {
     Scratch scratch;

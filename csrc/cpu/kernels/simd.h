@@ -46,6 +46,13 @@ FASTMC_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unali
 FASTMC_INLINE void store(float* to, Vec x) { *reinterpret_cast<Unaligned*>(to) = x; }
 FASTMC_INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
+// Stops the compiler from loading `x` again for each instruction that uses it.
+FASTMC_INLINE void keep_in_register([[maybe_unused]] Vec& x) {
+#if defined(FASTMC_AVX512) || defined(FASTMC_AVX2)
+  asm("" : "+v"(x));
+#endif
+}
+
 FASTMC_INLINE Ints load(const int32_t* from) {
   Ints x;
   std::memcpy(&x, from, sizeof x);

@@ -6,8 +6,13 @@ from torch import Tensor
 from fastmc.backends.cpu import module
 
 
-def allocate_records(input: Tensor, size: int, cell: str, directions: int = 1) -> list[Tensor]:
+def record_floats(input: Tensor, size: int, cell: str, directions: int) -> int:
     """A header, and room for a record of every step. Kept steps fill it from the front."""
     line, slots = module().RECORD_LINE, module().RECORD_SLOTS[cell]
-    record = slots * ((size + line - 1) // line * line)
-    return [input.new_empty(line + directions * input.shape[0] * input.shape[1] * record, dtype=torch.float32)]
+    steps = input.shape[0] * input.shape[1] if input.dim() == 3 else input.shape[0]
+    floats: int = line + directions * steps * slots * ((size + line - 1) // line * line)
+    return floats
+
+
+def allocate_records(input: Tensor, size: int, cell: str, directions: int = 1) -> list[Tensor]:
+    return [input.new_empty(record_floats(input, size, cell, directions), dtype=torch.float32)]

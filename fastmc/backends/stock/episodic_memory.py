@@ -63,6 +63,7 @@ def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
             bias_hh=call.bias_hh,
             mask=None,  # the padding's facts and gates are zeros already
             h0=None,
+            batch_sizes=None,
             mode="dmn" if original else "agru",
             return_states=False,
         )

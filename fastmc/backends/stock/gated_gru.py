@@ -14,7 +14,9 @@ def gated_gru(call: GatedGRU) -> list[Tensor]:
     (batch, steps, _), size = call.input.shape, call.weight_hh.shape[1]
     call = in_one_dtype(call)
     if steps == 0:
-        return reference.gated_gru(*call)  # it gives every input a gradient of zeros
+        # The reference gives every input a gradient of zeros.
+        weights = call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh
+        return reference.gated_gru(call.input, call.gate, *weights, call.mask, call.h0, call.mode, call.return_states)
     keep = flags(call.mask, call.input, "gated_gru: mask")
     keep = None if keep is None else keep.unsqueeze(2)
     # A gate of zero leaves the state alone, so the loop needs no mask.

@@ -3,9 +3,9 @@
 A state is a list of h, and for an LSTM c, each [layers * directions, B, *].
 """
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -38,77 +38,97 @@ def _initial_state(call: RecurrentStack, batch: int) -> list[Tensor]:
     ]
 
 
-def _in_order(state: Sequence[Tensor], order: Tensor | None) -> list[Tensor]:
-    return list(state) if order is None else [x.index_select(1, order) for x in state]
+class _Pieces(NamedTuple):
+    """The kept steps of a padded batch as a packed batch of pieces: each sample, cut wherever it is reset.
 
+    For N directions and B samples, the two maps index states whose directions and samples are flattened together.
+    """
 
-class _KeptSteps(NamedTuple):
-    """Where the kept steps of a padded batch go when they are packed."""
-
-    rows: Tensor  # for each packed row, its index in the input's first two dimensions, flattened
-    samples: Tensor  # those with any step, longest first
     batch_sizes: Tensor  # on the CPU, where torch wants them
+    rows: Tensor  # for each packed row, its index in the input's first two dimensions, flattened
+    initial: Tensor  # [N * pieces]: where each piece starts from, among the N * B initial states and then zeros
+    final: Tensor  # [N * B]: where each sample ends, among the pieces' final states and then the initial ones
 
 
-def _kept_steps(call: RecurrentStack, batch: int, steps: int) -> _KeptSteps:
-    """This is worked out on the CPU, so it waits for a GPU only if the mask is there."""
-    mask = torch.zeros(batch, dtype=torch.int64, device="cpu") if call.mask is None else call.mask.cpu()
-    if mask.dim() == 1 and not call.input.is_cpu:
+def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
+    """This is worked out on the CPU, so it waits for a GPU only if a mask is there."""
+    mask = None if call.mask is None else call.mask.cpu()
+    if mask is not None and mask.dim() == 1 and not call.input.is_cpu:
         mask = mask.clamp(0, steps)  # as every GPU backend does
-    keep = kept(mask, mask.new_empty((batch, steps, 0)), f"{call.cell.upper()}: mask")
-    lengths, samples = keep.sum(1).sort(descending=True, stable=True)
-    running = torch.arange(int(lengths[0]) if batch else 0, device="cpu").unsqueeze(1) < lengths  # [step, rank]
-    position, rank = running.nonzero().unbind(1)
-    sample = samples[rank]
-    if mask.dim() == 2:  # a sample's nth kept step may lie anywhere
-        position = keep.logical_not().argsort(dim=1, stable=True)[sample, position]
-    rows = sample * steps + position if call.batch_first else position * batch + sample
-    indices = torch.cat([rows, samples[lengths > 0]])
+    keep = kept(mask, torch.empty((batch, steps, 0), device="cpu"), f"{call.cell.upper()}: mask").numpy()
+    # NumPy takes a fraction of torch's time on arrays this small.
+    sample, position = keep.nonzero()
+    is_first = np.diff(sample, prepend=-1) > 0
+    is_reset = np.zeros_like(is_first) if call.reset is None else call.reset.cpu().numpy()[sample, position]
+    [starts] = (is_first | is_reset).nonzero()
+    lengths, count = np.diff(starts, append=len(sample)), len(starts)
+    rank = np.argsort(np.argsort(-lengths, kind="stable"))
+    step = np.arange(len(sample)) - starts.repeat(lengths)
+    batch_sizes = np.bincount(step)
+    rows = np.empty_like(sample)
+    rows[(batch_sizes.cumsum() - batch_sizes)[step] + rank.repeat(lengths)] = (
+        sample * steps + position if call.batch_first else position * batch + sample
+    )
+
+    owner, opens = sample[starts], is_first[starts]
+    closes = np.roll(opens, -1)
+    # For each direction: the pieces that take the initial state, and those that give the final one.
+    ends = [(opens & ~is_reset[starts], closes), (closes, opens)][: 2 if call.bidirectional else 1]
+    initial = np.full((len(ends), count), len(ends) * batch)
+    final = np.arange(len(ends) * batch).reshape(len(ends), batch) + len(ends) * count
+    for direction, (takes, gives) in enumerate(ends):
+        initial[direction, rank[takes]] = direction * batch + owner[takes]
+        final[direction, owner[gives]] = direction * count + rank[gives]
+
+    indices = torch.from_numpy(np.concatenate([rows, initial.ravel(), final.ravel()]))
     if call.input.is_cuda:
         indices = indices.pin_memory()  # a copy from ordinary memory may wait for the stream
     indices = indices.to(call.input.device, non_blocking=call.input.is_cuda)
-    return _KeptSteps(indices[: len(rows)], indices[len(rows) :], running.sum(1))
+    return _Pieces(torch.from_numpy(batch_sizes), *indices.split([rows.size, initial.size, final.size]))
 
 
-def _run_masked(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]:
+def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]:
     """One gather packs the kept steps, and one scatter puts their states back."""
-    packing, rows = _kept_steps(call, batch, steps), call.input.flatten(0, 1)
-    running, initial = len(packing.samples), _initial_state(call, batch)
-    if running == 0:
+    pieces, rows, initial = _pieces(call, batch, steps), call.input.flatten(0, 1), _initial_state(call, batch)
+    runs, directions = len(initial[0]), 2 if call.bidirectional else 1
+    count = len(pieces.initial) // directions
+
+    def picked(index: Tensor, samples: int, *sources: Tensor) -> Tensor:
+        width = sources[0].shape[2]
+        by_layer = [
+            x.to(sources[0].dtype).reshape(call.layers, x.numel() // (call.layers * width), width) for x in sources
+        ]
+        return torch.cat(by_layer, 1).index_select(1, index).view(runs, samples, width)
+
+    if count == 0:
         # Torch takes no empty input. One step whose results are dropped gives every input a gradient of zeros.
         nothing = F.pad(rows[:0], (0, 0, 0, 1)), torch.ones(1, dtype=torch.int64, device="cpu")
         output, *final = _run(call, *nothing, [F.pad(x[:, :0], (0, 0, 0, 1)) for x in initial])
         output, final = output[:0], [x[:, :0] for x in final]
     else:
-        zeros = call.h0 is None and call.c0 is None
-        start = [x[:, :running].contiguous() for x in initial] if zeros else _in_order(initial, packing.samples)
-        output, *final = _run(call, rows.index_select(0, packing.rows), packing.batch_sizes, start)
-    states = output.new_zeros((len(rows), output.shape[1])).index_copy_(0, packing.rows, output)
-    states = states.view(*call.input.shape[:2], output.shape[1])
-    # A sample with no steps keeps its initial state.
-    return [
-        states,
-        *(old.to(new.dtype).index_copy(1, packing.samples, new) for old, new in zip(initial, final, strict=True)),
-    ]
+        if call.h0 is None and call.c0 is None:
+            start = _initial_state(call, count)
+        else:
+            start = [picked(pieces.initial, count, x, x.new_zeros((call.layers, 1, x.shape[2]))) for x in initial]
+        output, *final = _run(call, rows.index_select(0, pieces.rows), pieces.batch_sizes, start)
+    states = output.new_zeros((len(rows), output.shape[1])).index_copy_(0, pieces.rows, output)
+    final = [picked(pieces.final, batch, new, old) for new, old in zip(final, initial, strict=True)]
+    return [states.view(*call.input.shape[:2], output.shape[1]), *final]
 
 
 def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
-    if call.packed:
-        assert call.batch_sizes is not None
-        initial = _in_order(_initial_state(call, int(call.batch_sizes[0])), call.sorted_indices)
-        output, *final = _run(call, call.input, call.batch_sizes, initial)
-        return [output, *_in_order(final, call.unsorted_indices)]
-    batch, steps = call.input.shape[:2] if call.batch_first else reversed(call.input.shape[:2])
-    if call.mask is None and steps > 0:
-        return _run(call, call.input, None, _initial_state(call, batch))
-    return _run_masked(call, batch, steps)
+    steps = call.input.shape[1 if call.batch_first else 0]
+    if call.packed or (call.mask is None and call.reset is None and steps > 0):
+        return _run(call, call.input, call.batch_sizes, _initial_state(call, call.batch))
+    return _run_in_pieces(call, call.batch, steps)
 
 
 def recurrent(call: Recurrent) -> list[Tensor]:
     """One layer, as a stack of one."""
     call = in_one_dtype(call)
     if torch.compiler.is_compiling():  # packing depends on the mask's values, which a graph cannot
-        return reference.recurrent(*call)
+        fields = zip(Recurrent._fields, call, strict=True)
+        return reference.recurrent(**{name: x for name, x in fields if name not in ("batch_sizes", "packed_batch")})  # type: ignore[arg-type]
     directions = [(call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)]
     if call.bidirectional:
         assert call.reverse_weight_ih is not None
@@ -119,13 +139,13 @@ def recurrent(call: Recurrent) -> list[Tensor]:
     stack = RecurrentStack(
         input=call.input,
         mask=call.mask,
+        reset=call.reset,
         batch_sizes=None,
-        sorted_indices=None,
-        unsorted_indices=None,
         h0=call.h0,
         c0=call.c0,
         weights=tuple(weights),
         cell=call.cell,
+        batch=call.input.shape[0],
         hidden_size=size,
         proj_size=0,
         layers=1,

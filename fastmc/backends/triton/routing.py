@@ -38,7 +38,7 @@ def _stays_on_chip(cell: str, size: int, half: bool, device: torch.device) -> bo
 
 def handover(call: Any) -> str | None:
     half = call[0].dtype != torch.float32
-    if isinstance(call, RecurrentStack) and call.mask is None:
+    if isinstance(call, RecurrentStack) and call.mask is None and call.reset is None:
         return "cuDNN takes a recurrence with no mask as it is"
     if torch.compiler.is_exporting():  # a loop in Python would tie the graph to one length
         return None
