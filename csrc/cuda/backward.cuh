@@ -165,7 +165,7 @@ class QueryGrad {
       float sum = 0;
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) sum = fmaf(probabilities.at[i][j], grads.at[i][j], sum);
-      mean_grad_[i] = across_lanes<Scores::kLanes>(sum, Sum());
+      mean_grad_[i] = Scores::across_row(sum, Sum());
     }
   }
 

@@ -1,6 +1,8 @@
 // A warp's two matrix products in IEEE float32. tensor_cores.cuh has the same interface.
 //
-// The lanes form a 4x8 grid, and every read of shared memory is a float4 that a row or column of it shares.
+// The lanes form a 4x8 grid, and every read of shared memory is a float4 that a row or column of it shares. Each four
+// neighbouring lanes are a 2x2 square of the grid: a read in which lanes pair up like that takes two passes through
+// the banks, and any other takes four.
 #pragma once
 
 #include "cuda/fragment.cuh"
@@ -23,9 +25,9 @@ struct Fma {
   }
 
   template <int kRows, int kColumns>
-  using Scores = Fragment<kRows, kColumns, 8, 1>;
+  using Scores = Fragment<kRows, kColumns, 8, 1, 2>;
   template <int kRows, int kColumns>
-  using Sums = Fragment<kRows, kColumns, 8, 4>;
+  using Sums = Fragment<kRows, kColumns, 8, 4, 2>;
 
   // scores [R,N] += left [R,kWidth] right [N,kWidth]^T
   template <int kWidth, class Scores, int kPitch>

@@ -27,11 +27,11 @@ struct Min {
   FASTMC_DEVICE int operator()(int a, int b) const { return min(a, b); }
 };
 
-// Combines the values of each kLanes neighbouring lanes, and gives all of them the result.
-template <int kLanes = kWarpSize, class Value, class Combine>
+// Combines the values of each kLanes lanes that lie kStride apart, and gives all of them the result.
+template <int kLanes = kWarpSize, int kStride = 1, class Value, class Combine>
 FASTMC_DEVICE Value across_lanes(Value value, Combine combine) {
 #pragma unroll
-  for (int distance = 1; distance < kLanes; distance *= 2) {
+  for (int distance = kStride; distance < kLanes * kStride; distance *= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
@@ -44,9 +44,9 @@ FASTMC_DEVICE int warp_min(int value) {
 }
 FASTMC_DEVICE int warp_max(int value) { return -warp_min(-value); }
 
-// kLanesPerRow neighbouring lanes share each row, and take turns to hold kRun adjacent columns.
-// With 4 lanes and runs of 2, this is the layout of mma's accumulators.
-template <int kWarpRows, int kWarpColumns, int kLanesPerRow, int kRun>
+// kLanesPerRow lanes share each row, and take turns to hold kRun adjacent columns. Their numbers lie kLaneStride
+// apart. With 4 neighbouring lanes and runs of 2, this is the layout of mma's accumulators.
+template <int kWarpRows, int kWarpColumns, int kLanesPerRow, int kRun, int kLaneStride = 1>
 struct Fragment {
   static constexpr int kLanes = kLanesPerRow;
   static constexpr int kRows = kWarpRows * kLanes / kWarpSize;  // that one thread holds
@@ -56,10 +56,18 @@ struct Fragment {
   float at[kRows][kColumns] = {};
 
   // Where at[i][j] lies in the warp's matrix.
-  static FASTMC_DEVICE int row(int i) { return lane() / kLanes + i * (kWarpSize / kLanes); }
+  static FASTMC_DEVICE int row(int i) {
+    return lane() / (kLanes * kLaneStride) * kLaneStride + lane() % kLaneStride + i * (kWarpSize / kLanes);
+  }
   static FASTMC_DEVICE int column(int j) { return first_column() + column_offset(j); }
-  static FASTMC_DEVICE int first_column() { return lane() % kLanes * kRun; }
+  static FASTMC_DEVICE int first_column() { return lane() / kLaneStride % kLanes * kRun; }
   static FASTMC_DEVICE int column_offset(int j) { return j / kRun * kRun * kLanes + j % kRun; }
+
+  // Combines the values of the lanes that share a row, and gives all of them the result.
+  template <class Combine>
+  static FASTMC_DEVICE float across_row(float value, Combine combine) {
+    return across_lanes<kLanes, kLaneStride>(value, combine);
+  }
 
   template <class Visit>
   static FASTMC_DEVICE void each(Visit visit) {

@@ -42,7 +42,7 @@ struct OnlineSoftmax {
       float highest = row_max[i];
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) highest = fmaxf(highest, scores.at[i][j]);
-      highest = across_lanes<Scores::kLanes>(highest, Max());
+      highest = Scores::across_row(highest, Max());
       const float base = usable(highest), shrink = exponential(row_max[i], base, unit);
       float sum = 0;
 #pragma unroll
@@ -54,7 +54,7 @@ struct OnlineSoftmax {
     }
   }
 
-  FASTMC_DEVICE float row_sum(int i) const { return across_lanes<Scores::kLanes>(lane_sum[i], Sum()); }
+  FASTMC_DEVICE float row_sum(int i) const { return Scores::across_row(lane_sum[i], Sum()); }
 };
 
 }  // namespace fastmc::gpu
