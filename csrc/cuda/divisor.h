@@ -6,13 +6,13 @@
 
 namespace fastmc::gpu {
 
-// For 0 <= n < 2^31, n / value is (n + (n * multiplier >> 32)) >> shift.
+// For 0 <= n < 2^31, n / value is (n + (n * multiplier >> 32)) >> shift. `divide` in memory.cuh does that.
 struct Divisor {
   int value;
   uint32_t multiplier, shift;
 };
 
-// 2^32 + multiplier is 2^(32 + shift) / value, rounded up. Nothing may be divided by a value of 0.
+// 2^32 + multiplier is the first integer above 2^(32 + shift) / value. Nothing may be divided by a value of 0.
 inline Divisor divisor_of(int value) {
   if (value == 0) return {};
   uint32_t shift = 0;

@@ -61,8 +61,8 @@ struct Problem {
   float scale, unit;
   bool scale_first;
 
-  const int64_t* seed;  // null without dropout
-  uint32_t dropout_cutoff;
+  const int64_t* seed;      // null without dropout
+  uint32_t dropout_cutoff;  // as dropout_survives takes it
   float dropout_gain;
 
   // Decoding

@@ -15,7 +15,8 @@ struct Shape {
   int sharers = 1;
 };
 
-// These fit the 99 KB of sm_86. At width 256, two accumulators of 16 whole rows would need every register.
+// These fit the 99 KB of sm_86. Up to width 64 two blocks do, unless the call has a tensor of the scores' shape.
+// At width 256, two accumulators of 16 whole rows would need every register.
 // clang-format off
 constexpr Shape kTensorCoreShapes[kRoleCount][kWidthCount] = {
     // width 32      64              128             256
