@@ -145,3 +145,15 @@ def test_masks_may_be_changed_after_the_call(op):
     expected = torch.autograd.grad(loss, args, retain_graph=True)
     tree_map(torch.Tensor.logical_not_, masks)
     torch.testing.assert_close(torch.autograd.grad(loss, args), expected)
+
+
+@pytest.mark.parametrize("op", ["trilinear_similarity", "bi_attention", "masked_attention"])
+def test_one_graph_serves_every_length(op):
+    torch.compiler.reset()
+    compiled = torch.compile(example(op).function, fullgraph=True, dynamic=True, backend="aot_eager")
+    for long, short in ((7, 5), (9, 4)):
+        function, args, options = example(op, long=long, short=short)
+        if op == "masked_attention":
+            args, options = [*args, torch.randn(short)], {**options, "is_causal": True, "align": "bottom_right"}
+        with fastmc.use_backend("torch"), torch.compiler.set_stance("default" if long == 7 else "fail_on_recompile"):
+            torch.testing.assert_close(evaluate(compiled, args, options), evaluate(function, args, options))

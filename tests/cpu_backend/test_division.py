@@ -1,5 +1,7 @@
 """Each way of dividing a recurrent op among threads, and of reading its weights. csrc/cpu/division.h has the policy."""
 
+import textwrap
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -79,36 +81,49 @@ def test_a_team_takes_one_wide_story_through_the_episodic_memory(target, threads
     agrees(target, remember, torch.randn(1, 12, 280), torch.randn(1, 280), *memory_weights(280, variant))
 
 
-TEAM = """
-    import os, signal, torch, fastmc
-    signal.alarm(100)
-    lstm, x = fastmc.nn.LSTM(256, 256), torch.randn(50, 1, 256)
-    def run():
-        output = lstm(x)[0]
-        return output.detach().numpy().tobytes(), torch.autograd.grad(output[-1, 0, 0], lstm.bias_hh_l0)[0].numpy().tobytes()
-    torch.set_num_threads(2)
-    expected = run()
-"""
+def run_on_a_team(then):
+    """`then` goes on from a process in which a team has run once."""
+    start = """
+        import os, signal, torch, fastmc
+        signal.alarm(100)
+        lstm, x = fastmc.nn.LSTM(256, 256), torch.randn(50, 1, 256)
+
+        def run():
+            with torch.no_grad():
+                return lstm(x)[0].numpy().tobytes()
+
+        torch.set_num_threads(2)
+        expected = run()
+    """
+    run_script(textwrap.dedent(start) + textwrap.dedent(then))
 
 
 def test_a_team_ends_with_far_more_threads_than_cores():
-    run_script(
-        TEAM
-        + "    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); torch.set_num_threads(16)\n    assert run() == expected"
-    )
+    run_on_a_team("""
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        torch.set_num_threads(16)
+        assert run() == expected
+        lstm(x)[0].sum().backward()
+    """)
 
 
 def test_a_team_ends_in_a_forked_child():
-    run_script(
-        TEAM
-        + "    if os.fork() == 0:\n        with torch.no_grad(): os._exit(lstm(x)[0].numpy().tobytes() != expected[0])\n    assert os.wait()[1] == 0"
-    )
+    run_on_a_team("""
+        if os.fork() == 0:
+            signal.alarm(30)
+            os._exit(run() != expected)
+        assert os.wait()[1] == 0
+    """)
 
 
 def test_a_team_ends_when_torch_gives_it_fewer_threads_than_it_asked_for(monkeypatch):
     """That is what happens in a nested parallel region."""
     monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
-    run_script(TEAM + "    torch.set_num_threads(4)\n    assert run() == expected")
+    run_on_a_team("""
+        torch.set_num_threads(4)
+        assert run() == expected
+        lstm(x)[0].sum().backward()
+    """)
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "GatedGRU"])

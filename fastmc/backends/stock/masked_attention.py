@@ -51,8 +51,11 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
 
     # On a GPU, only the kernels for half precision with no mask share keys between heads.
     shares_keys = fused and (query.is_cpu or (allowed is None and query.dtype.itemsize == 2))
-    if group > 1 and not shares_keys:
-        key, value, group = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1), 1
+    grouped = False
+    if group > 1 and shares_keys:
+        grouped = True
+    elif group > 1:
+        key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
     if not fused:
         scores = query * scale @ key.mT
@@ -70,6 +73,6 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         mask = torch.where(allowed, 0 if bias is None else bias, hidden)
         mask = mask if mask.shape[3] == columns else mask.expand(-1, -1, -1, columns).contiguous()
     output = F.scaled_dot_product_attention(
-        query, key, value, mask, call.dropout_p, is_causal, scale=scale, enable_gqa=bool(group > 1)
+        query, key, value, mask, call.dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )
     return [zeroed(output, real_rows)]
