@@ -83,7 +83,7 @@ class _Recorder(private.DispatchMode):
 
     def __init__(self, given: Sequence[Tensor | None]) -> None:
         super().__init__()
-        self.slots = list(given)
+        self.slots: list[Any] = list(given)
         self.steps: list[_TorchStep | _KernelStep] = []
         self.is_complete = True  # False once anything has happened that a tape cannot repeat
         # Each tensor is held, so that no other can take its id.
@@ -181,7 +181,7 @@ class _Tape:
             if isinstance(step, _KernelStep) and step.direct is not None:
                 self._steps.append(self._direct_launch(step))
             elif isinstance(step, _KernelStep) or not _is_allocation(step):
-                self._steps.append(lambda slots, *_, run=step.run: run(slots))  # type: ignore[misc]
+                self._steps.append(lambda slots, *_, run=step.run: run(slots))
             else:
                 [(_, slot)] = step.results
                 self._allocation(slot, recorder.slots[slot], slot in needs_tensor)

@@ -32,7 +32,8 @@ def limit(call: Any) -> str | None:
 def _stays_on_chip(cell: str, size: int, half: bool, device: torch.device) -> bool:
     shared_memory = ARCHITECTURES["sm_90"].shared_memory * 1024  # for the interpreter, and for fake tensors
     if device.type == "cuda" and torch.cuda.is_available():
-        shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+        card: Any = torch.cuda.get_device_properties(device)
+        shared_memory = card.shared_memory_per_block_optin
     return weights_stay_on_chip(cell, size, "half" if half else "ieee", shared_memory)
 
 
