@@ -2,6 +2,7 @@
 // the registers can accumulate.
 #include "cpu/kernels/gemm.h"
 
+#include <algorithm>
 #include <iterator>
 
 #include "cpu/division.h"
@@ -23,13 +24,22 @@ constexpr int kPanelVectors = std::size(kTileRows) - 1;
 // Summing this many terms at a time keeps a panel in the first-level cache, and rounding errors small.
 constexpr int64_t kDepthBlock = 128;
 
+constexpr int64_t kLine = 64;  // bytes
+
 // About the vector products that a core does while four lines arrive.
 constexpr int64_t kProductsPerPiece = 128;
+
+// A weight's next part, which is fetched a little at each term of each tile. It has then arrived when it is needed.
+struct Coming {
+  uintptr_t address = 0;
+  int64_t bytes_per_term = 0;
+};
 
 struct Block {
   int64_t depth;
   Left left;
   Matrix right, result, addend;
+  Coming* coming = nullptr;
   Lookahead* lookahead = Lookahead::active;
 };
 
@@ -41,7 +51,7 @@ void tile(const Block& block, int64_t first_row) {
   const int64_t right_stride = block.right.stride;
   const float* left = block.left.data + first_row * row_stride;
   const float* right = block.right.data;
-  for (int64_t k = block.depth; k > 0; --k, left += depth_stride, right += right_stride) {
+  const auto add_term = [&]() __attribute__((always_inline)) {
     Vec columns[kVectors];
     FASTMC_UNROLL
     for (int v = 0; v < kVectors; ++v) columns[v] = load(right + v * kLanes);
@@ -51,6 +61,18 @@ void tile(const Block& block, int64_t first_row) {
       FASTMC_UNROLL
       for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * columns[v];
     }
+    left += depth_stride;
+    right += right_stride;
+  };
+  if (kRows > 2 && block.coming) {
+    const int64_t step = block.coming->bytes_per_term, end = block.depth * step;
+    for (int64_t done = 0; done != end; done += step) {
+      __builtin_prefetch(reinterpret_cast<const void*>(block.coming->address + done), 0, 2);
+      add_term();
+    }
+    block.coming->address += end;
+  } else {
+    for (int64_t k = block.depth; k > 0; --k) add_term();
   }
   if (block.addend.data) {
     const float* addend = block.addend[first_row];
@@ -124,7 +146,7 @@ Right pack_panels(int64_t depth, int64_t columns, Scratch& scratch, Fill fill) {
 
 // The product for panels `begin` to `end`.
 void run_panels(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend, const Panels& panels,
-                int64_t begin, int64_t end) {
+                int64_t begin, int64_t end, Coming* coming = nullptr) {
   int64_t done = 0;
   do {  // at least once, so that a depth of 0 still writes the result
     const int64_t remaining = shape.depth - done, depth = remaining < kDepthBlock * 5 / 4 ? remaining : kDepthBlock;
@@ -132,8 +154,12 @@ void run_panels(const Shape& shape, Left left, const Right& right, Matrix result
       const int64_t first = panels.first_column(index), vectors = panels.vectors(index);
       const Matrix columns = right.packed ? Matrix{right.matrix.data + first * shape.depth, vectors * kLanes}
                                           : right.matrix.from_column(first);
-      const Block block{depth, left, columns.from_row(done), result.from_column(first),
-                        addend.data ? addend.from_column(first) : addend};
+      const Block block{depth,
+                        left,
+                        columns.from_row(done),
+                        result.from_column(first),
+                        addend.data ? addend.from_column(first) : addend,
+                        coming};
       panel(block, shape.rows, vectors);
     }
     done += depth;
@@ -163,7 +189,35 @@ void gemm_share(const Shape& shape, Left left, const Right& right, Matrix result
   }
   for (int64_t i = begin; i < end; ++i) {
     const int64_t index = backwards ? begin + end - 1 - i : i;
-    run_panels(shape, left, right, result, addend, panels, index, index + 1);
+    const int64_t next = std::clamp(backwards ? index - 1 : index + 1, begin, end - 1);
+    const int64_t tiles = ceil_div(shape.rows, kTileRows[panels.vectors(index)]);
+    Coming coming{reinterpret_cast<uintptr_t>(right.matrix.data + panels.first_column(next) * shape.depth),
+                  smaller(kLine, ceil_div(panels.vectors(next) * sizeof(Vec), tiles))};
+    run_panels(shape, left, right, result, addend, panels, index, index + 1, &coming);
+  }
+}
+
+void gemm_weight_left(const Shape& shape, Matrix left, Matrix weight, Matrix result, Matrix addend) {
+  constexpr int64_t kBand = 48;
+  Scratch scratch;
+  const Matrix columns = new_matrix(shape.depth, shape.rows, scratch), band = new_matrix(kBand, shape.rows, scratch);
+  const Matrix sums = new_matrix(shape.rows, kBand, scratch);
+  read_transposed(left, first_rows(shape.rows), shape.depth, columns);
+  const Panels panels(shape.rows, 1);
+  const int64_t tiles = panels.count * ceil_div(kBand, kTileRows[panels.vectors(0)]);
+  for (int64_t first = 0; first < shape.columns; first += kBand) {
+    const int64_t count = smaller(kBand, shape.columns - first);
+    Coming coming{reinterpret_cast<uintptr_t>(weight[first]) + kBand * weight.stride * sizeof(float),
+                  smaller(kLine, ceil_div(kBand * sizeof(float), tiles))};
+    run_panels({count, shape.rows, shape.depth}, weight.from_row(first), columns, band, {}, panels, 0, panels.count,
+               &coming);
+    read_transposed(band, first_rows(count), shape.rows, sums);
+    for (int64_t row = 0; row < shape.rows; ++row) {
+      for (int64_t i = 0; i < count; i += kLanes) {
+        const Vec sum = load(sums[row] + i);
+        store(result[row] + first + i, addend.data ? sum + load(addend[row] + first + i) : sum);
+      }
+    }
   }
 }
 

@@ -47,6 +47,10 @@ void gemm_by_rows(const Shape& shape, Left left, Matrix right, Matrix result, Ma
 void gemm_share(const Shape& shape, Left left, const Right& right, Matrix result, Matrix addend, Share share,
                 bool backwards);
 
+// left * weight^T + addend, for a weight [columns, depth] that is read in place and enough rows to fill some vectors.
+// It takes the transposed product, so that the few rows are what gets packed.
+void gemm_weight_left(const Shape& shape, Matrix left, Matrix weight, Matrix result, Matrix addend);
+
 // Some columns of `gemm`, for a large right operand from borrow_exact and few rows on the left. It goes through the
 // right operand a few rows at a time, in the order of its memory.
 void gemm_streamed(const Shape& shape, Left left, Matrix right, const Positions& columns, Matrix result, Matrix addend);

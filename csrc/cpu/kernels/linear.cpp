@@ -5,13 +5,30 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-constexpr int64_t kRecentRows = 2048;
+constexpr int64_t kRecentRows = 2048, kFewRows = 4;
 
 // A share of `count` columns, cut between cache lines.
 Positions columns_of(Share share, int64_t count) {
   constexpr int64_t kLine = 16;
   const int64_t lines = ceil_div(count, kLine), first = smaller(share.begin(lines) * kLine, count);
   return first_rows(count).slice(first, share.end(lines) * kLine - first);
+}
+
+// Whether rows laid across the lanes waste at most a quarter of them, in tiles of two vectors or more.
+bool fills_vectors(int64_t rows) { return rows > kLanes && 4 * rows >= 3 * whole_vectors(rows); }
+
+// to[band] = grads^T inputs, for so few rows that it is bound by memory. So each row of it is written in order.
+void outer_products(const Plane& to, const Positions& band, int64_t width, int64_t rows, Matrix inputs, Matrix grads) {
+  for (int64_t output = band.first; output < band.first + band.count; ++output) {
+    Vec factors[kFewRows];
+    for (int64_t row = 0; row < rows; ++row) factors[row] = splat(grads[row][output]);
+    float* target = reinterpret_cast<float*>(to.row(output));
+    for (int64_t i = 0; i < width; i += kLanes) {
+      Vec sum = factors[0] * load(inputs[0] + i);
+      for (int64_t row = 1; row < rows; ++row) sum += factors[row] * load(inputs[row] + i);
+      i + kLanes <= width ? store(target + i, sum) : store(target + i, sum, width - i);
+    }
+  }
 }
 
 Matrix from_column(Matrix matrix, int64_t column) { return matrix.data ? matrix.from_column(column) : matrix; }
@@ -29,7 +46,8 @@ Linear::Linear(const View& weight, const View& bias, const WeightUse& use, Scrat
     : bias{gather(bias, first_rows(1), weight.size[0], scratch).data, 0},
       weight_(weight),
       outputs_(weight.size[0]),
-      inputs_(weight.size[1]) {
+      inputs_(weight.size[1]),
+      weight_is_left_(weight_.has_float_rows() && fills_vectors(use.rows / (use.steps ? use.steps : 1))) {
   // A weight that needs converting is converted once.
   const bool converts_often = !weight_.has_float_rows() && use.steps > 1;
   if (converts_often || repays_packing_transposed(inputs_, use)) {
@@ -41,7 +59,12 @@ void Linear::apply(int64_t rows, Matrix from, Matrix to, Matrix addend, int64_t 
   share_out(shares_for_product(rows, outputs_ * inputs_), [=](Share share) {
     if (packed_.packed) return gemm_share({rows, outputs_, inputs_}, from, packed_, to, addend, share, turn % 2);
     const Positions own = columns_of(share, outputs_);
-    const bool alternates = rows <= 4 && exceeds_cache(own.count * inputs_);
+    if (rows > 0 && own.count > 0 && weight_is_left_) {
+      const Matrix weight{reinterpret_cast<float*>(weight_.row(own.first)), weight_.row_bytes / 4};
+      return gemm_weight_left({rows, own.count, inputs_}, from, weight, to.from_column(own.first),
+                              from_column(addend, own.first));
+    }
+    const bool alternates = rows <= kFewRows && exceeds_cache(own.count * inputs_);
     for_each_piece(own, alternates ? 64 : outputs_, turn % 2, [&](const Positions& piece) {
       dot_rows({rows, piece.count, inputs_}, from, weight_, piece, to.from_column(piece.first),
                from_column(addend, piece.first));
@@ -83,7 +106,9 @@ void LinearBackward::start(int64_t part) const { clear(sums_[part].recent); }
 void LinearBackward::write_directly(int64_t rows, Matrix inputs, Matrix grads, bool adds) const {
   constexpr int64_t kBand = 48;
   share_out(shares_for_product(rows, outputs_ * inputs_), [=](Share share) {
-    for_each_piece(columns_of(share, outputs_), kBand, false, [&](const Positions& band) {
+    const Positions own = columns_of(share, outputs_);
+    if (rows <= kFewRows && !adds) return outer_products(weight_grad_, own, inputs_, rows, inputs, grads);
+    for_each_piece(own, kBand, false, [&](const Positions& band) {
       Scratch scratch;
       const Matrix so_far = adds ? borrow(weight_grad_, band, inputs_, scratch) : Matrix{};
       gemm_into(weight_grad_, band, inputs_, rows, transposed(grads.from_column(band.first)), inputs, so_far);

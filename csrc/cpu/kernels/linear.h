@@ -25,6 +25,7 @@ class Linear {
  private:
   Plane weight_;
   int64_t outputs_, inputs_;
+  bool weight_is_left_;  // It is settled for the whole call, so that no result depends on how the rows are divided.
   Right packed_;
 };
 
