@@ -7,7 +7,9 @@
                                                     and at the end, dq += dm
 
 `gate_scores.py`, `scan.py` and `memory_update.py` give each line's formula. A story's passes depend on no other
-story, so a program takes one story through all of them, and stops each at the story's last fact.
+story, so a program takes one story through all of them, and stops each at the story's last fact. A pass's
+phases are not inlined. If they were, the compiler would keep the addresses of all in registers throughout, and the
+GRU needs those for its weights.
 
 What is the same in every pass, or is a sum over the stories, is left to kernels that the whole card shares: the GRU's
 input projection before forward, and after backward the gradients of that projection's input and of the weights.
@@ -20,7 +22,7 @@ from fastmc._kernels.gate_scores import make_keys, open_gates, score_facts
 from fastmc._kernels.gate_scores_backward import features_backward, keys_backward, output_layer_backward
 from fastmc._kernels.memory_update import update_backward, update_memory
 from fastmc._kernels.scan import loop_backward, loop_forward
-from fastmc._kernels.scan_steps import Backward, Forward, Scan
+from fastmc._kernels.scan_steps import Backward, Forward, Samples, Scan
 from fastmc._kernels.sequences import Sequences, column_tile, load_float, store
 from fastmc._kernels.story import (
     MEMORY,
@@ -34,6 +36,18 @@ from fastmc._kernels.story import (
     store_vector,
     vector_row,
 )
+
+
+@triton.jit(noinline=True)
+def _episode(scan: Scan, io: Forward, story: Samples, LOOP: tl.constexpr) -> None:
+    loop_forward(scan, io, story, LOOP)
+    tl.debug_barrier()
+
+
+@triton.jit(noinline=True)
+def _episode_backward(scan: Scan, grads: Backward, story: Samples, LOOP: tl.constexpr) -> None:
+    loop_backward(scan, grads, story, LOOP)
+    tl.debug_barrier()
 
 
 @triton.jit(do_not_specialize=["count", "length"])
@@ -62,14 +76,13 @@ def memory_forward(
             store_vector(passes.vectors, in_pass(first_pass, run), QUESTION, columns, PLAN.size, asked)
     tl.debug_barrier()
 
-    for run in tl.range(0, count, num_stages=1, disable_licm=True):
+    for run in tl.range(0, count, num_stages=1):
         story = in_pass(first_pass, run)
         if PLAN.original:
             make_keys(layers, passes.vectors, story, LOOP)
         score_facts(facts, scan.mask, layers, passes, story, PLAN)
         open_gates(passes.scalars, scan.mask, logits, padding_score, story, PLAN)
-        loop_forward(scan, episode, story, LOOP)
-        tl.debug_barrier()
+        _episode(scan, episode, story, LOOP)
         update_memory(layers, passes.vectors, memories, story, PLAN)
 
 
@@ -96,11 +109,10 @@ def memory_backward(
         store_vector(grads.carried, first_pass, QUESTION, column_tile(first, LOOP.columns), PLAN.size, 0.0)
     tl.debug_barrier()
 
-    for done in tl.range(0, count, num_stages=1, disable_licm=True):
+    for done in tl.range(0, count, num_stages=1):
         story = in_pass(first_pass, count - 1 - done)
         update_backward(layers, passes.vectors, memories_grad, grads, story, PLAN)
-        loop_backward(scan, episode_grads, story, LOOP)
-        tl.debug_barrier()
+        _episode_backward(scan, episode_grads, story, LOOP)
         output_layer_backward(scan.mask, layers, passes, logits_grad, grads, story, PLAN)
         features_backward(facts, scan.mask, layers, passes, grads, story, done > 0, PLAN)
         if PLAN.original:

@@ -86,7 +86,7 @@ def _mean_gate_grad(mask: tl.tensor, passes: Passes, grads: Gradients, story: Sa
     return tl.sum(tl.sum(terms, 1), 0)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def output_layer_backward(
     mask: tl.tensor,
     layers: Layers,
@@ -156,7 +156,7 @@ def _through_feature(feature: tl.tensor, grad: tl.tensor, facts: tl.tensor, prob
     return to_facts, to_probe
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def features_backward(
     facts: Sequences,
     mask: tl.tensor,
@@ -201,7 +201,7 @@ def features_backward(
     tl.debug_barrier()
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def keys_backward(layers: Layers, grads: Gradients, story: Samples, LOOP: tl.constexpr) -> None:
     for visit in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
         tile, of_question = split_index(visit, 2)

@@ -17,7 +17,6 @@ from fastmc._kernels.sequences import (
     Rows,
     Sequences,
     any_wanted,
-    at_run_time,
     column_tile,
     flat_rows,
     for_run,
@@ -58,12 +57,25 @@ def load_weight(weight: tl.tensor, first_input: tl.tensor, outputs: tl.tensor, P
 
 
 @triton.jit
+def _add_tile(
+    x: Sequences,
+    rows: Rows,
+    weight: tl.tensor,
+    first_input: tl.tensor,
+    outputs: tl.tensor,
+    total: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    tile = load(x, rows, column_tile(first_input, PLAN.depth), PLAN.inputs)
+    return product(tile, load_weight(weight, first_input, outputs, PLAN).to(tile.dtype), total, PLAN)
+
+
+@triton.jit
 def add_product(
     x: Sequences, rows: Rows, weight: tl.tensor, outputs: tl.tensor, total: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
-    for first in range(0, at_run_time(PLAN.inputs), PLAN.depth):
-        tile = load(x, rows, column_tile(first, PLAN.depth), PLAN.inputs)
-        total = product(tile, load_weight(weight, first, outputs, PLAN).to(tile.dtype), total, PLAN)
+    for first in range(0, PLAN.inputs, PLAN.depth):
+        total = _add_tile(x, rows, weight, first, outputs, total, PLAN)
     return total
 
 
@@ -105,8 +117,9 @@ def input_gradient(
     kept, outputs = without_padding(rows, mask, length), column_tile(output_tile * PLAN.columns, PLAN.columns)
     total = zeros(PLAN.rows, PLAN.columns)
     if any_wanted(kept):
-        for run in tl.range(0, runs, num_stages=1):
-            of_run = Rows(run, kept.sample, kept.step, kept.wanted)
-            total = add_product(output_grad, of_run, for_run(weight, run), outputs, total, PLAN)
+        for visit in range(0, runs * tl.cdiv(PLAN.inputs, PLAN.depth)):
+            run, input_tile = split_index(visit, tl.cdiv(PLAN.inputs, PLAN.depth))
+            of_run, first = Rows(run, kept.sample, kept.step, kept.wanted), input_tile * PLAN.depth
+            total = _add_tile(output_grad, of_run, for_run(weight, run), first, outputs, total, PLAN)
     total += load_float(other_paths, kept, outputs, PLAN.outputs)
     store(result, rows, outputs, PLAN.outputs, tl.where(kept.wanted, total, 0.0))

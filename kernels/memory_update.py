@@ -81,7 +81,7 @@ def _relu_update(layers: Layers, vectors: Sequences, story: Samples, first: tl.t
     return tl.where(total < 0, 0.0, total)  # Unlike a maximum, this keeps a NaN.
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def update_memory(layers: Layers, vectors: Sequences, memories: Sequences, story: Samples, PLAN: tl.constexpr) -> None:
     """Write the new memory out, and for the next pass."""
     LOOP: tl.constexpr = PLAN.loop
@@ -96,7 +96,7 @@ def update_memory(layers: Layers, vectors: Sequences, memories: Sequences, story
     tl.debug_barrier()
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def update_backward(
     layers: Layers, vectors: Sequences, memories_grad: Sequences, grads: Gradients, story: Samples, PLAN: tl.constexpr
 ) -> None:

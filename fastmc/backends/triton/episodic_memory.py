@@ -54,13 +54,14 @@ def allocate_saved(call: EpisodicMemory) -> list[Tensor]:
     return [*_allocate_passes(call), call.facts.new_empty((call.passes, *call.facts.shape)), record]
 
 
-def _config(call: EpisodicMemory, feature_weight: Tensor) -> Config:
-    """`feature_weight` [outputs, inputs] is one feature's block of the gate's weight, as the kernel multiplies by it."""
+def _config(call: EpisodicMemory, gate_weight: Tensor, backward: bool) -> Config:
     size, dtype, cell = call.facts.shape[2], call.facts.dtype, _VARIANTS[call.variant].cell
-    loop = story_tiles(cell, size, card.shared_memory(call.facts.device), call.weight_hh.itemsize)
-    scores = product_tiles("gate scores", arithmetic(dtype), None, min(size, loop.columns), size)
-    plans = scan.loop_plan(cell, size, dtype, loop), linear.plan_for(feature_weight, scores, dtype)
-    return Config(story.Plan(size, call.variant == "dmn", *plans), loop.warps, scores.stages, ALL_REGISTERS)
+    loop = story_tiles(cell, size, card.shared_memory(call.facts.device), backward)
+    use, one_feature = "gate scores backward" if backward else "gate scores", gate_weight[:, :size]
+    tiles = product_tiles(use, arithmetic(dtype), None, size, size)
+    scores = linear.plan_for(one_feature.T if backward else one_feature, tiles, dtype)
+    plan = story.Plan(size, call.variant == "dmn", scan.loop_plan(cell, size, dtype, loop), scores)
+    return Config(plan, loop.warps, tiles.stages, ALL_REGISTERS)
 
 
 def _layers(call: EpisodicMemory, gate_weight: Tensor) -> story.Layers:
@@ -90,7 +91,7 @@ def forward(call: EpisodicMemory, outputs: Sequence[Tensor], saved: Sequence[Ten
     vectors, scalars = saved[:2] or _allocate_passes(call)
     hidden, record = saved[2:] or (None, None)
     weight_ih, gate_weight = linear.for_forward([call.weight_ih, call.gate_weight], facts.dtype)
-    config = _config(call, gate_weight[:, :size])
+    config = _config(call, gate_weight, backward=False)
     loop, projected = _scan(call, scalars, record, config.plan), facts.new_empty((1, batch, length, len(weight_ih)))
     linear.project(facts, [weight_ih], [call.bias_ih], loop.mask, projected)
 
@@ -153,7 +154,7 @@ def backward(
 ) -> None:
     facts, (batch, length, size), variant = readable(call.facts), call.facts.shape, _VARIANTS[call.variant]
     (vectors, scalars, hidden, record), [gate_weight] = saved, linear.in_place([call.gate_weight])
-    config = _config(call, gate_weight[:, :size].T)
+    config = _config(call, gate_weight, backward=True)
     loop = _scan(call, scalars, record, config.plan)
     carried, gate_grads = padded_rows(vectors, batch, 1, 3 * size), floats(facts, call.passes, batch, length, 1)
     vector_grads = padded_rows(vectors, call.passes, batch, 1, (int(story.UPDATE) + variant.update_blocks) * size)

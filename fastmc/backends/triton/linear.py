@@ -59,7 +59,7 @@ def project(
     input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], mask: Tensor | None, result: Tensor
 ) -> None:
     """Fill the kept steps of `result` [directions,B,T,outputs]."""
-    layer, config = projection(input, weights, biases, "linear")
+    layer, config = projection(input, weights, biases, "projection")
     runs, batch, length, outputs = result.shape
     programs = runs * cdiv(batch * length, config.plan.rows) * cdiv(outputs, config.plan.columns)
     launch(linear.project, programs, input.device, config, layer, sequences(result), mask, runs, batch, length)
@@ -76,7 +76,7 @@ def input_gradient(
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
     pointers, tiles = (
         directions(list(weights)),
-        product_tiles("linear", arithmetic(result.dtype), None, inputs, outputs),
+        product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs),
     )
     config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask

@@ -23,6 +23,8 @@ from fastmc.backends.triton.sequences import (
 )
 from fastmc.backends.triton.sums import Parts, add_up, transposed
 
+_REGISTERS_OF_PROGRAM = 65536
+
 
 class Weights(NamedTuple):
     """Those of one direction."""
@@ -117,11 +119,17 @@ def cell_weight_grads(
     return sums
 
 
-def _tiles(layer: Layer) -> LoopTiles:
-    weights = [x.weight_hh for x in layer.directions]
+def _tiles(layer: Layer, backward: bool) -> LoopTiles:
+    size, count = layer.directions[0].weight_hh.shape[1], len(layer.input) * len(layer.directions)
     kind, shared_memory = arithmetic(layer.input.dtype), card.shared_memory(layer.input.device)
-    count, weight_bytes = len(layer.input) * len(weights), max(x.itemsize for x in weights)
-    return loop_tiles(layer.cell, weights[0].shape[1], kind, shared_memory, weight_bytes, count)
+    return loop_tiles(layer.cell, size, kind, shared_memory, count, backward)
+
+
+def _config(plan: scan_steps.Plan, tiles: LoopTiles, projection: Config | None = None) -> Config:
+    registers = min(ALL_REGISTERS, _REGISTERS_OF_PROGRAM // (32 * tiles.warps))
+    if projection is None:
+        return Config(scan.Plan(plan, None), tiles.warps, tiles.stages, registers)
+    return Config(scan.Plan(plan, projection.plan), tiles.warps, projection.stages, registers)
 
 
 def _scan(layer: Layer, weights: list[Any], record: Tensor | None, plan: scan_steps.Plan) -> Scan:
@@ -143,7 +151,7 @@ def _by_direction(states: Tensor | None, size: int) -> Tensor | None:
 
 
 def forward(layer: Layer, results: Results, record: Tensor | None) -> None:
-    input, runs, tiles = readable(layer.input), len(layer.directions), _tiles(layer)
+    input, runs, tiles = readable(layer.input), len(layer.directions), _tiles(layer, backward=False)
     (batch, length, width), (rows, size) = input.shape, layer.directions[0].weight_hh.shape
     weights_ih, weights_hh, biases_ih, biases_hh = map(list, zip(*layer.directions, strict=True))
     plan = loop_plan(layer.cell, size, input.dtype, tiles)
@@ -153,11 +161,11 @@ def forward(layer: Layer, results: Results, record: Tensor | None) -> None:
     loop, projected = _scan(layer, weights_hh, record, plan), input.new_empty((runs, batch, length, rows))
 
     if tiles.rows == 1 and width <= LARGEST_FUSED_INPUT:
-        projection, inner = linear.projection(input, weights_ih, biases_ih, "inside a loop", tiles.columns)
-        config = Config(scan.Plan(plan, inner.plan), tiles.warps, inner.stages, ALL_REGISTERS)
+        projection, inner = linear.projection(input, weights_ih, biases_ih, "own projection", tiles.columns)
+        config = _config(plan, tiles, inner)
     else:
         linear.project(input, weights_ih, biases_ih, loop.mask, projected)
-        projection, config = None, Config(scan.Plan(plan, None), tiles.warps, tiles.stages, ALL_REGISTERS)
+        projection, config = None, _config(plan, tiles)
     io = Forward(
         projected=sequences(projected),
         bias=directions(biases_hh),
@@ -169,7 +177,8 @@ def forward(layer: Layer, results: Results, record: Tensor | None) -> None:
 
 
 def backward(layer: Layer, record: Tensor, result_grads: Results, grads: Layer) -> None:
-    (runs, batch, length, _), size, tiles = record.shape, layer.directions[0].weight_hh.shape[1], _tiles(layer)
+    (runs, batch, length, _), size = record.shape, layer.directions[0].weight_hh.shape[1]
+    tiles = _tiles(layer, backward=True)
     plan = loop_plan(layer.cell, size, record.dtype, tiles)
     weights_hh = [x.weight_hh.to(record.dtype) if plan.streamed else x.weight_hh for x in layer.directions]
     loop, projection_grads = _scan(layer, weights_hh, record, plan), allocate_projection_grads(record, plan)
@@ -181,7 +190,7 @@ def backward(layer: Layer, record: Tensor, result_grads: Results, grads: Layer) 
         gate=None if grads.gate is None else sequences(grads.gate.unsqueeze(2)),
         first=_state(grads.h0, grads.c0),
     )
-    config = Config(scan.Plan(plan, None), tiles.warps, tiles.stages, ALL_REGISTERS)
+    config = _config(plan, tiles)
     launch(scan.scan_backward, runs * cdiv(batch, tiles.rows), record.device, config, loop, io, batch, length)
 
     if grads.input is not None:

@@ -7,24 +7,25 @@ import math
 from typing import NamedTuple
 
 GATES = {"gru": 3, "dmn": 3, "augru": 3, "agru": 2, "lstm": 4}
+LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which the whole card shares.
 
 
 class Architecture(NamedTuple):
     shared_memory: int  # KB for one program
+    multiprocessors: int  # on a typical card
     weight_registers: int  # of a thread's 255, those that one sample's loop can give to the weights and not spill
     weight_cache: int  # KB of weights that the first-level cache keeps from one step to the next
     weight_shared_memory: int  # KB of weights that fit beside the tiles of a loop on tensor cores
-    many_sequences: int  # From here on, one program for each sequence needs so many waves that tensor cores win.
 
 
-# fmt: off
-ARCHITECTURES = {
-    #                     shared  registers  cache  weights  many
-    "sm_90": Architecture(227,    168,       128,   128,     512),
-    "sm_80": Architecture(163,    168,       128,   96,      512),
-    "sm_86": Architecture(99,     168,       64,    48,      256),  # also sm_89 and sm_120
-}
-# fmt: on
+class Resident(NamedTuple):
+    """A time loop whose state is one tile."""
+
+    largest_size: int
+    columns: int
+    warps: int
+    lanes: int  # threads that share an output of one sample's product in forward; backward has two
+    crowd: int  # With this many sequences for each multiprocessor, 16 in a program on tensor cores are faster.
 
 
 class LoopTiles(NamedTuple):
@@ -43,42 +44,60 @@ class ProductTiles(NamedTuple):
     rows: int
     columns: int
     depth: int
-    warps: int
     stages: int
+    warps: int = 4  # Inside a time loop's kernel, a product has that kernel's warps instead.
 
-
-LARGEST_RESIDENT = 128  # hidden size
-LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which the whole card shares.
-WIDE = 1
-LANES = 2  # threads for each output of one sample's product
 
 # fmt: off
+ARCHITECTURES = {
+    #                                              weights in:
+    #                     shared  multiprocessors  registers  cache  shared
+    "sm_90": Architecture(227,    132,             168,       128,   96),
+    "sm_80": Architecture(163,    108,             168,       128,   96),
+    "sm_86": Architecture(99,     72,              168,       64,    48),  # also sm_89 and sm_120
+}
+
+RESIDENT = [
+    #        size  columns  warps  lanes  crowd
+    Resident(16,   16,      1,     2,     40),
+    Resident(32,   32,      2,     2,     20),
+    Resident(64,   64,      4,     2,     10),
+    Resident(96,   128,     8,     2,     5),
+    Resident(128,  128,     8,     4,     5),
+]
+
 STREAMED = {
     #                 rows  columns  depth  warps  stages
     "half": LoopTiles(16,   64,      64,    8,     3),
     "tf32": LoopTiles(16,   64,      32,    8,     3),
     "ieee": LoopTiles(4,    128,     16,    4,     3),
 }
-STREAMED_STORY = LoopTiles(1, 128, 32, 8, 1)
+STREAMED_STORY = LoopTiles(rows=1, columns=128, depth=32, warps=8, stages=1, strip=8)
 
-# The largest tiles of each product. Inside a time loop's kernel, a product has that kernel's warps.
+# The largest tiles of each product.
 PRODUCTS = {
-    #                                          rows  columns  depth  warps  stages
-    ("linear", "half"):           ProductTiles(64,   128,     32,    4,     3),
-    ("linear", "tf32"):           ProductTiles(32,   128,     32,    4,     3),
-    ("linear", "ieee"):           ProductTiles(64,   64,      16,    4,     3),
-    ("weight gradient", "half"):  ProductTiles(64,   64,      64,    4,     1),
-    ("weight gradient", "tf32"):  ProductTiles(32,   64,      32,    4,     1),
-    ("weight gradient", "ieee"):  ProductTiles(64,   64,      16,    4,     1),
-    ("gate weight gradient", "half"):  ProductTiles(32,   32,      64,    4,     1),
-    ("gate weight gradient", "tf32"):  ProductTiles(32,   32,      32,    4,     1),
-    ("gate weight gradient", "ieee"):  ProductTiles(32,   32,      32,    2,     1),
-    ("gate scores", "half"):    ProductTiles(32,   128,     32,    0,     3),
-    ("gate scores", "tf32"):    ProductTiles(32,   128,     16,    0,     3),
-    ("gate scores", "ieee"):    ProductTiles(16,   128,     16,    0,     3),
-    ("inside a loop", "half"):    ProductTiles(32,   128,     32,    0,     3),
-    ("inside a loop", "tf32"):    ProductTiles(32,   128,     16,    0,     3),
-    ("inside a loop", "ieee"):    ProductTiles(16,   128,     16,    0,     3),
+    #                                               rows  columns  depth  stages
+    ("projection", "half"):            ProductTiles(64,   128,     32,    3),
+    ("projection", "tf32"):            ProductTiles(32,   128,     32,    3),
+    ("projection", "ieee"):            ProductTiles(64,   64,      16,    3),
+    ("input gradient", "half"):        ProductTiles(64,   64,      32,    3),
+    ("input gradient", "tf32"):        ProductTiles(32,   64,      32,    3),
+    ("input gradient", "ieee"):        ProductTiles(64,   64,      16,    3),
+    ("weight gradient", "half"):       ProductTiles(64,   64,      64,    1),
+    ("weight gradient", "tf32"):       ProductTiles(32,   64,      32,    1),
+    ("weight gradient", "ieee"):       ProductTiles(64,   64,      16,    1),
+    ("gate weight gradient", "half"):  ProductTiles(32,   32,      64,    1),
+    ("gate weight gradient", "tf32"):  ProductTiles(32,   32,      32,    1),
+    ("gate weight gradient", "ieee"):  ProductTiles(32,   32,      32,    1, warps=2),
+    ("own projection", "half"):        ProductTiles(32,   128,     32,    3),
+    ("own projection", "tf32"):        ProductTiles(32,   128,     16,    3),
+    ("own projection", "ieee"):        ProductTiles(16,   128,     16,    3),
+    ("gate scores", "half"):           ProductTiles(32,   128,     32,    3),
+    ("gate scores", "tf32"):           ProductTiles(32,   128,     16,    3),
+    ("gate scores", "ieee"):           ProductTiles(16,   128,     16,    3),
+    ("gate scores backward", "half"):  ProductTiles(16,   128,     32,    3),
+    ("gate scores backward", "tf32"):  ProductTiles(16,   128,     16,    3),
+    ("gate scores backward", "ieee"):  ProductTiles(16,   128,     16,    3),
 }
 # fmt: on
 
@@ -88,64 +107,58 @@ def architecture(shared_memory: int) -> Architecture:
     return next(fitting, ARCHITECTURES["sm_86"])
 
 
-def _covering(width: int) -> int:
-    """The smallest tile that covers `width`."""
-    return max(16, 1 << (width - 1).bit_length())
+def _resident(size: int) -> Resident | None:
+    return next((x for x in RESIDENT if size <= x.largest_size), None)
 
 
-def _strip(size: int, weight_bytes: int) -> int:
-    """Each of an output's threads takes as many adjacent weights as it can load at once."""
-    return LANES * math.gcd(size, 4) * WIDE
-
-
-def _one_sample(cell: str, size: int, weight_bytes: int, card: Architecture) -> LoopTiles | None:
-    if size > LARGEST_RESIDENT:
+def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> LoopTiles | None:
+    if (tiles := _resident(size)) is None:
         return None
-    columns, strip = _covering(size), _strip(size, weight_bytes)
-    registers_per_block = math.ceil(size / strip) * strip // 2
-    held = min(GATES[cell], card.weight_registers // registers_per_block)
-    if (GATES[cell] - held) * size * size * weight_bytes > card.weight_cache * 1024:
+    # A lane takes up to four adjacent weights, as many as the rows' alignment lets it load at once.
+    strip = (2 if backward else tiles.lanes) * math.gcd(size, 4)
+    registers_for_block = math.ceil(size / strip) * strip * tiles.columns // (32 * tiles.warps)
+    held = min(GATES[cell], card.weight_registers // registers_for_block)
+    if (GATES[cell] - held) * size * size * 4 > card.weight_cache * 1024:
         return None
-    return LoopTiles(1, columns, columns, warps=columns // 16, stages=1, strip=strip, held=held)
+    return LoopTiles(1, tiles.columns, tiles.columns, tiles.warps, stages=1, strip=strip, held=held)
 
 
 def _tensor_cores(cell: str, size: int, arithmetic: str, card: Architecture) -> LoopTiles | None:
-    columns = _covering(size)
-    weights = GATES[cell] * columns * columns * (2 if arithmetic == "half" else 4)
-    if arithmetic == "ieee" or size > LARGEST_RESIDENT or weights > card.weight_shared_memory * 1024:
+    if (tiles := _resident(size)) is None or arithmetic == "ieee":
         return None
-    return LoopTiles(16, columns, columns, warps=columns // 16, stages=1, held=GATES[cell])
+    if GATES[cell] * tiles.columns**2 * (2 if arithmetic == "half" else 4) > card.weight_shared_memory * 1024:
+        return None
+    return LoopTiles(16, tiles.columns, tiles.columns, warps=tiles.columns // 8, stages=1, held=GATES[cell])
 
 
-def loop_tiles(
-    cell: str, size: int, arithmetic: str, shared_memory: int, weight_bytes: int, sequences: int
-) -> LoopTiles:
-    """For a layer whose weight_hh has elements of `weight_bytes`. `sequences` is the batch times the directions."""
-    card = architecture(shared_memory)
-    alone, together = _one_sample(cell, size, weight_bytes, card), _tensor_cores(cell, size, arithmetic, card)
-    resident = (together or alone) if sequences >= card.many_sequences else (alone or together)
-    return resident or STREAMED[arithmetic]
+def loop_tiles(cell: str, size: int, arithmetic: str, shared_memory: int, sequences: int, backward: bool) -> LoopTiles:
+    """`sequences` is the batch times the directions."""
+    card, resident = architecture(shared_memory), _resident(size)
+    crowded = resident is not None and sequences >= resident.crowd * card.multiprocessors
+    together = _tensor_cores(cell, size, arithmetic, card) if crowded else None
+    return together or _one_sample(cell, size, card, backward) or STREAMED[arithmetic]
 
 
-def story_tiles(cell: str, size: int, shared_memory: int, weight_bytes: int) -> LoopTiles:
+def story_tiles(cell: str, size: int, shared_memory: int, backward: bool) -> LoopTiles:
     """For the episodic memory, in which a program always takes one story."""
-    resident = _one_sample(cell, size, weight_bytes, architecture(shared_memory))
-    return resident or STREAMED_STORY._replace(strip=_strip(size, weight_bytes))
+    return _one_sample(cell, size, architecture(shared_memory), backward) or STREAMED_STORY
 
 
 def weights_stay_on_chip(cell: str, size: int, arithmetic: str, shared_memory: int) -> bool:
-    """Whether a loop reads weight_hh from outside the multiprocessor only once, even if that weight is float32.
+    """Whether a loop fetches weight_hh to its multiprocessor only once, and not at each step.
 
     `cell` is "gru", "lstm" or a mode of the gated GRU, and `size` the hidden size.
     """
-    return loop_tiles(cell, size, arithmetic, shared_memory, weight_bytes=4, sequences=1).held > 0
+    return loop_tiles(cell, size, arithmetic, shared_memory, sequences=1, backward=False).held > 0
 
 
 def product_tiles(use: str, arithmetic: str, rows: int | None, columns: int, depth: int | None) -> ProductTiles:
     """The table's tiles, cut down to those extents of the product that are widths. The others are None."""
+
+    def fitted(tile: int, width: int | None) -> int:
+        return tile if width is None else min(tile, max(16, 1 << (width - 1).bit_length()))
+
     tiles = PRODUCTS[use, arithmetic]
     return tiles._replace(
-        rows=min(tiles.rows, _covering(rows or tiles.rows)),
-        columns=min(tiles.columns, _covering(columns)),
-        depth=min(tiles.depth, _covering(depth or tiles.depth)),
+        rows=fitted(tiles.rows, rows), columns=fitted(tiles.columns, columns), depth=fitted(tiles.depth, depth)
     )
