@@ -32,7 +32,7 @@ from fastmc._kernels.scan_steps import (
     with_biases,
 )
 from fastmc._kernels.sequences import column_tile, for_run, load_blocks
-from fastmc._kernels.state_product import finish, load_matrix, multiply
+from fastmc._kernels.state_product import finish, finish_together, load_matrix, multiply
 
 
 @triton.jit
@@ -81,8 +81,8 @@ def resident_forward(scan: Scan, io: Forward, samples: Samples, PLAN: tl.constex
         products = ()
         for block in tl.static_range(tl.constexpr(PLAN.blocks)):
             matrix = held[block] if block < PLAN.held else _load_block(weight, block, False, PLAN)
-            products += (finish(multiply(state.hidden, matrix, None, False, PLAN), False, PLAN),)
-        from_state = with_biases(products, biases)
+            products += (multiply(state.hidden, matrix, None, False, PLAN),)
+        from_state = with_biases(finish_together(products, PLAN), biases)
         state = step_forward(scan, io, nth_step(samples, count), columns, gating, from_input, from_state, state, PLAN)
         gating, from_input = next_gating, next_input
     store_state(io.last, at_step(samples, 0), columns, state, PLAN)

@@ -94,6 +94,20 @@ def finish(total: tl.tensor, INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> 
 
 
 @triton.jit
+def finish_together(totals: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+    """`finish` for each of two to four forward products. One sample's pass between the threads in one exchange."""
+    if PLAN.rows == 1:
+        COUNT: tl.constexpr = len(totals)
+        even = tl.join(tl.sum(totals[0], 1), tl.sum(totals[2 % COUNT], 1))
+        odd = tl.join(tl.sum(totals[1], 1), tl.sum(totals[3 % COUNT], 1))
+        even, odd = tl.split(tl.join(even, odd)[None, :, :, :])
+        first, third = tl.split(even)
+        second, fourth = tl.split(odd)
+        totals = (first, second, third, fourth)[:COUNT]
+    return totals
+
+
+@triton.jit
 def streamed_products(
     x: Sequences,
     rows: Rows,
