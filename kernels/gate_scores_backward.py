@@ -34,6 +34,7 @@ from fastmc._kernels.sequences import (
     Sequences,
     any_wanted,
     column_tile,
+    count_flat_tiles,
     flat_rows,
     from_block,
     load,
@@ -237,7 +238,7 @@ def gate_weight_gradient(
     feature = WIDE_FEATURES - FEATURES + block
     probes = from_block(vectors, probe_slot(feature), PLAN.inputs)
     total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, tl.cdiv(batch.to(tl.int64) * length, PLAN.depth).to(tl.int32), parts, num_stages=1):
+    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
         rows = without_padding(flat_rows(0, tile, batch, length, PLAN.depth), mask, length)
         if any_wanted(rows):
             values = load(facts, rows, columns, PLAN.inputs)

@@ -76,12 +76,12 @@ def resident_forward(scan: Scan, io: Forward, samples: Samples, PLAN: tl.constex
         next_rows = nth_step(samples, count + 1)
         next_gating = load_gating(scan, next_rows, samples.length)
         next_input = load_blocks(io.projected, next_rows, columns, PLAN.size, PLAN.blocks)
-        if PLAN.rows > 1:  # A thread has several columns, and no registers to keep their biases in.
-            biases = load_biases(io.bias, samples.run, columns, PLAN)
         products = ()
         for block in tl.static_range(tl.constexpr(PLAN.blocks)):
             matrix = held[block] if block < PLAN.held else _load_block(weight, block, False, PLAN)
             products += (multiply(state.hidden, matrix, None, False, PLAN),)
+        if PLAN.rows > 1 or PLAN.held < PLAN.blocks:  # Then there are no registers to keep the biases in.
+            biases = load_biases(io.bias, samples.run, columns, PLAN)
         from_state = with_biases(finish_together(products, PLAN), biases)
         state = step_forward(scan, io, nth_step(samples, count), columns, gating, from_input, from_state, state, PLAN)
         gating, from_input = next_gating, next_input

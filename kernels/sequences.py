@@ -142,6 +142,11 @@ def steps_of(run: tl.tensor, sample: tl.tensor, first: tl.tensor, length: tl.ten
 
 
 @triton.jit
+def count_flat_tiles(batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.cast(batch, tl.int64) * length, COUNT).to(tl.int32)
+
+
+@triton.jit
 def flat_rows(run: tl.tensor, tile: tl.tensor, batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> Rows:
     """A tile of the batch's steps, taken sample after sample. Those that exist are wanted."""
     first = tl.cast(tile, tl.int64) * COUNT

@@ -38,7 +38,7 @@ def load_matrix(
     else:
         inputs, outputs = first_input + tl.arange(0, PLAN.depth)[:, None], column_tile(first_output, COLUMNS)
     offsets = inputs * STRIDE + outputs if INPUTS_FIRST else outputs * STRIDE + inputs
-    if PLAN.rows == 1:
+    if PLAN.rows == 1 and offsets.shape[1] > 4:
         # Threads take four weights at a time in every dtype, so that one layout serves them all.
         offsets = tl.max_contiguous(offsets, (1, 4))
     matrix = tl.load(weight + offsets, (inputs < PLAN.size) & (outputs < PLAN.size), other=0.0)

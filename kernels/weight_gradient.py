@@ -11,7 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastmc._kernels.sequences import Sequences, any_wanted, column_tile, flat_rows, load, row_starts, without_padding
+from fastmc._kernels.sequences import (
+    Sequences,
+    any_wanted,
+    column_tile,
+    count_flat_tiles,
+    flat_rows,
+    load,
+    row_starts,
+    without_padding,
+)
 from fastmc._kernels.tiles import product, split_index, zeros
 
 
@@ -65,7 +74,7 @@ def weight_gradient(
     )
     stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
     total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, tl.cdiv(batch.to(tl.int64) * length, PLAN.depth).to(tl.int32), parts, num_stages=1):
+    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
         rows = without_padding(flat_rows(run, tile, batch, length, PLAN.depth), mask, length)
         if any_wanted(rows):
             pointers = row_starts(output_grad, rows, PLAN.outputs) + stored_at

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.ops.examples import example
+from tests.ops.examples import cell_weights, example, memory_weights
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32, "tf32": torch.float32}
 
@@ -17,29 +17,38 @@ class Call(NamedTuple):
     options: tuple = ()  # pairs of a name and a value
     long: int = 50
     short: int = 30
+    batch: int = 2
 
     def __str__(self):
         options = [value if isinstance(value, str) else name for name, value in self.options]
-        return "-".join([self.op, str(self.width), self.precision, *options, *[f"J{self.short}"] * (self.short != 30)])
+        sizes = [f"J{self.short}"] * (self.short != 30) + [f"B{self.batch}"] * (self.batch != 2)
+        return "-".join([self.op, str(self.width), self.precision, *options, *sizes])
 
-    def forward(self, batch=2, training=True):
+    def forward(self, training=True):
         """The floating inputs and the outputs."""
-        function, args, masks = example(self.op, batch, self.long, self.short, self.width)
-        args, options = [x.to(DTYPES[self.precision]).requires_grad_(training) for x in args], dict(self.options)
+        function, args, masks = example(self.op, self.batch, self.long, self.short, self.width)
+        options = dict(self.options)
         if options.pop("dmn+", False):
-            args = args[:7]
+            args = [*args[:2], *memory_weights(self.width, "dmn+")]
+        if options.get("cell") == "gru":
+            args = [args[0], *(x for _ in range(2) for x in cell_weights(args[0].shape[2], self.width))]
+        narrowed = 1 if options.pop("float32 weights", False) else len(args)
+        args = [x.to(DTYPES[self.precision]) for x in args[:narrowed]] + args[narrowed:]
+        args = [x.requires_grad_(training) for x in args]
         if options.pop("scored_apart", False):
             options.update(score_context=args[0] * 2, score_query=args[1] * 2)
         if options.pop("unmasked", False):
             masks = {}
         return args, tree_leaves(function(*args, **masks, **options))
 
-    def train(self, batch=2):
-        args, outputs = self.forward(batch)
+    def train(self):
+        args, outputs = self.forward()
         torch.autograd.grad(outputs, args, [torch.ones_like(y) for y in outputs])
 
 
 MAX, COATTENTION = (("mode", "max"),), (("mode", "coattention"),)
+GRU, DMN_PLUS, FLOAT32_WEIGHTS = (("cell", "gru"),), (("dmn+", True),), (("float32 weights", True),)
+CROWD = {"long": 2, "batch": 6000}  # so many sequences that a program takes 16, where there are tensor cores
 
 
 def usual_calls(precision):
@@ -50,7 +59,8 @@ def usual_calls(precision):
         yield Call("bi_attention", width, precision, COATTENTION)
     for size in (36, 80, 128, 512):
         yield Call("gated_gru", size, precision)
-        yield Call("gate_scores", size, precision)
+    yield Call("recurrent", 100, precision)
+    yield Call("episodic_memory", 80, precision)
 
 
 def other_calls(precision):
@@ -66,4 +76,14 @@ def other_calls(precision):
     for size in (1, 128, 1024):
         yield Call("gated_gru", size, precision, (("mode", "agru"), ("unmasked", True)))
         yield Call("gated_gru", size, precision, (("mode", "augru"), ("return_states", True)))
-    yield Call("gate_scores", 80, precision, (("dmn+", True),))
+    for size in (36, 80):
+        yield Call("gated_gru", size, precision, **CROWD)
+    yield Call("recurrent", 64, precision, **CROWD)
+    yield Call("recurrent", 100, precision, GRU)
+    yield Call("recurrent", 100, precision, FLOAT32_WEIGHTS)
+    for size in (128, 256):
+        yield Call("recurrent", size, precision)
+    yield Call("episodic_memory", 80, precision, DMN_PLUS)
+    yield Call("episodic_memory", 80, precision, FLOAT32_WEIGHTS)
+    for size in (128, 1024):
+        yield Call("episodic_memory", size, precision)

@@ -1,14 +1,15 @@
 """Paths of the Triton launchers that the shared op tests do not reach. `test_interpreted.py` runs this file."""
 
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 
 import fastmc
-from fastmc.backends.triton import gate_scores, scoring
+from fastmc.backends.triton import linear, scan_tiles, scoring
 from tests.ops.checking import agrees, assert_same_bits, evaluate, holes, on
-from tests.ops.examples import example, flow_operands
+from tests.ops.examples import example, flow_operands, memory_weights, remember
 
 
 @pytest.mark.op("bi_attention")
@@ -45,20 +46,56 @@ def test_streamed_weights_with_every_option(target, mode):
     agrees(target, function, *args, **options, dtype=torch.float16, wide=args[2:])
 
 
+@contextmanager
+def crowded():
+    """Give a few sequences the tiles of a large batch."""
+    with mock.patch.object(scan_tiles, "RESIDENT", [tiles._replace(crowd=0) for tiles in scan_tiles.RESIDENT]):
+        assert scan_tiles.loop_tiles("lstm", 8, "half", 227 * 1024, sequences=1, backward=False).rows == 16
+        yield
+
+
 @pytest.mark.op("gated_gru")
 def test_several_tiles_of_samples(target):
     function, args, _ = example("gated_gru", 19, 3, 0, 8)
-    agrees(target, function, *args, mask=torch.arange(19) % 4, return_states=True, dtype=torch.bfloat16)
+    with crowded():
+        agrees(target, function, *args, mask=torch.arange(19) % 4, return_states=True, dtype=torch.bfloat16)
 
 
-@pytest.mark.op("gate_scores")
-def test_samples_grouped_for_the_weight_gradient(target):
-    function, args, options = example("gate_scores", 5, 18, 0, 8)
-    with mock.patch.object(gate_scores, "_WEIGHT_PROGRAMS", 2):
+@pytest.mark.op("recurrent")
+def test_several_tiles_of_samples_in_both_directions(target):
+    function, args, options = example("recurrent", 19, 4, 0, 8)
+    with crowded():
+        agrees(target, function, *args, **options, c0=torch.randn(2, 19, 8), dtype=torch.float16)
+
+
+@pytest.mark.op("recurrent")
+def test_streamed_lstm_with_gaps_and_an_initial_state(target):
+    function, args, options = example("recurrent", 3, 3, 0, 130)
+    state = {"h0": torch.randn(2, 3, 130), "c0": torch.randn(2, 3, 130)}
+    agrees(target, function, *args, **options, **state, dtype=torch.bfloat16, wide=args[1:])
+
+
+@pytest.mark.op("recurrent")
+def test_directions_that_differ_in_dtypes_and_biases(target):
+    function, args, options = example("recurrent", 3, 3, 0, 8)
+    args[3] = args[8] = None
+    agrees(target, function, *args, **options, dtype=torch.float16, wide=[args[1], args[6], args[7]])
+
+
+@pytest.mark.op("episodic_memory")
+def test_softmax_over_more_facts_than_one_tile_holds(target):
+    args = torch.randn(1, 140, 4), torch.randn(1, 4), *memory_weights(4, "dmn+", 1)
+    agrees(target, remember, *args, mask=holes(3, 140)[2:], passes=1)
+
+
+@pytest.mark.op("episodic_memory")
+def test_a_part_of_a_weight_gradient_takes_many_tiles(target):
+    function, args, options = example("episodic_memory", 9, 18, 0, 4)
+    with mock.patch.object(linear, "_WEIGHT_PROGRAMS", 1):
         agrees(target, function, *args, **options)
 
 
-@pytest.mark.parametrize("op", ["bi_attention", "gated_gru", "gate_scores"])
+@pytest.mark.parametrize("op", ["bi_attention", "gated_gru", "recurrent", "episodic_memory"])
 def test_lengths_out_of_range_are_clamped(target, op):
     function, args, masks = on(target, *example(op, long=4, short=4))
     wild, tame = on(target, torch.tensor([2**40, -(2**40), 2]), torch.tensor([4, 0, 2]))

@@ -11,10 +11,22 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.triton_backend.calls import COATTENTION, DTYPES, MAX, Call, other_calls, usual_calls
+from fastmc.backends.triton.scan_tiles import weights_stay_on_chip
+from tests.triton_backend.calls import (
+    COATTENTION,
+    CROWD,
+    DMN_PLUS,
+    DTYPES,
+    FLOAT32_WEIGHTS,
+    GRU,
+    MAX,
+    Call,
+    other_calls,
+    usual_calls,
+)
 
 ARCHITECTURES = (80, 86, 90)
-WITHOUT_PRODUCTS = {"make_keys", "keys_backward", "merge_pools", "max_pool_backward", "output_layer_backward"}
+WITHOUT_PRODUCTS = {"make_keys", "keys_backward", "merge_pools", "max_pool_backward", "sum_parts"}
 
 
 def cases():
@@ -31,6 +43,11 @@ def cases():
         (Call("bi_attention", 128, "tf32", MAX), 90),
         (Call("gated_gru", 36, "tf32"), 86),
         (Call("gated_gru", 80, "float16", (("mode", "agru"), ("return_states", True))), 80),
+        (Call("gated_gru", 80, "bfloat16", **CROWD), 90),
+        (Call("recurrent", 100, "bfloat16", (*GRU, *FLOAT32_WEIGHTS)), 90),
+        (Call("recurrent", 256, "bfloat16"), 86),
+        (Call("episodic_memory", 80, "bfloat16", (*DMN_PLUS, *FLOAT32_WEIGHTS)), 90),
+        (Call("episodic_memory", 256, "bfloat16"), 80),
     ]
 
 
@@ -46,13 +63,23 @@ def tile_loads(launch):
 
 
 def check_vector_loads(launch, call):
-    if call.width % 4:
+    if call.width % 4 or launch.name == "sum_parts":  # which takes any strides, and little time
         return
     assert re.search(r"ld\.global\S*\.v[24]\.|cp\.async\.c[ag]\S* .*, 0x(8|10)\b", launch.ptx), launch.name
     # Rows of [B,T,J] have no alignment, so that tensor alone is read by element.
     reads_pairs = launch.name == "similarity_backward" or ("need_weights", True) in call.options
     narrow = [size for size in tile_loads(launch) if size < 4 or (size == 4 and call.precision in ("float32", "tf32"))]
     assert len(narrow) <= reads_pairs, f"{launch.name} loads tiles by element"
+
+
+def uses_tensor_cores(launch, call):
+    if launch.name in WITHOUT_PRODUCTS or call.precision == "float32":
+        return False
+    if launch.name.startswith("scan_"):
+        return launch.plan.loop.rows > 1 or launch.plan.projection is not None
+    # The layers that take a story's vectors have so few rows that they stay in float32.
+    takes_float32 = "%input.data: !tt.ptr<f32>" in launch.compiled.asm["ttir"]
+    return call.precision == "tf32" or not (launch.name == "weight_gradient" and takes_float32)
 
 
 @pytest.mark.parametrize(("call", "arch"), cases(), ids=str)
@@ -68,7 +95,7 @@ def test_kernels_fit_the_card_and_use_it_well(card, call, arch):
         assert not re.search(r"%(\w+_len|length|batch|spans?): i32 {tt.divisibility", launch.compiled.asm["ttir"])
         assert not re.search(r"\b(atom|red)\.", launch.ptx), launch.name
         products = set(re.findall(r"\bw?g?mma\.\S*?\.(bf16|f16|tf32)\b", launch.ptx))
-        if launch.name in WITHOUT_PRODUCTS or launch.plan.rows == 1 or call.precision == "float32":
+        if not uses_tensor_cores(launch, call):
             assert not products, launch.name
         else:
             assert products == {{"bfloat16": "bf16", "float16": "f16", "tf32": "tf32"}[call.precision]}, launch.name
@@ -82,7 +109,9 @@ def test_kernels_fit_the_card_and_use_it_well(card, call, arch):
         Call("bi_attention", 128, "bfloat16", COATTENTION),
         Call("gated_gru", 36, "bfloat16"),
         Call("gated_gru", 512, "bfloat16"),
-        Call("gate_scores", 36, "bfloat16"),
+        Call("recurrent", 36, "float32"),
+        Call("episodic_memory", 36, "bfloat16"),
+        Call("episodic_memory", 36, "bfloat16", DMN_PLUS),
     ],
     ids=str,
 )
@@ -90,23 +119,47 @@ def test_lengths_to_300_compile_each_kernel_at_most_four_times(card, call):
     sizes = [(1 + length % 3, length, length * 7 % 300 + 1) for length in range(1, 301)]
     with card(90) as launches:
         for batch, long, short in [(1, 1, 1), (16, 16, 16), *sizes]:
-            call._replace(long=long, short=short).train(batch)
+            call._replace(long=long, short=short, batch=batch).train()
+    with card(90) as one_call:
+        call.train()
     compilations = Counter(name for name, _ in {(launch.name, launch.compiled.hash) for launch in launches})
     assert len(launches) >= 600
-    assert max(compilations.values()) <= (4 if call.op in ("trilinear_similarity", "bi_attention") else 1), compilations
+    if call.op in ("trilinear_similarity", "bi_attention"):
+        assert max(compilations.values()) <= 4, compilations
+    else:
+        assert {launch.compiled.hash for launch in launches} == {launch.compiled.hash for launch in one_call}
 
 
-@pytest.mark.parametrize("op", ["gated_gru", "gate_scores"])
-def test_launches_do_not_grow_with_the_number_of_facts(card, op):
+@pytest.mark.parametrize(
+    ("op", "size", "count"), [("gated_gru", 80, 6), ("recurrent", 100, 6), ("episodic_memory", 80, 11)]
+)
+def test_launches_do_not_grow_with_the_number_of_steps(card, op, size, count):
     for length in (2, 200):
         with card(90) as launches:
-            Call(op, 80, "bfloat16", long=length).train()
-        assert len(launches) == {"gated_gru": 2, "gate_scores": 4}[op]
+            Call(op, size, "bfloat16", long=length).train()
+        assert len(launches) == count
+
+
+@pytest.mark.parametrize("op", ["gated_gru", "episodic_memory"])
+def test_a_batch_of_128_has_a_program_for_each_sample(card, op):
+    with card(90) as launches:
+        Call(op, 80, "bfloat16", long=2, batch=128).train()
+    assert [launch.programs for launch in launches if launch.name.endswith(("forward", "backward"))] == [128, 128]
+
+
+@pytest.mark.parametrize("shared_memory", [99, 163, 227])
+@pytest.mark.parametrize("arithmetic", ["half", "tf32", "ieee"])
+def test_the_papers_weights_stay_on_the_chip(shared_memory, arithmetic):
+    for cell in ("gru", "lstm", "agru", "augru"):
+        stay = [weights_stay_on_chip(cell, size, arithmetic, shared_memory * 1024) for size in (36, 80, 100, 129)]
+        assert stay == [True, True, True, False], cell
 
 
 def test_inference_kernels_compile(card):
     calls = [Call("bi_attention", 128, "bfloat16", mode) for mode in (MAX, COATTENTION)]
+    calls += [Call("gated_gru", 36, "float32"), Call("recurrent", 100, "bfloat16")]
+    calls += [Call("episodic_memory", 80, "bfloat16")]
     with card(90) as launches, torch.no_grad():
-        for call in (*calls, Call("gated_gru", 36, "float32"), Call("gate_scores", 36, "bfloat16")):
+        for call in calls:
             call.forward()
-    assert [launch.resources.stack for launch in launches] == [0] * 9
+    assert [launch.resources.stack for launch in launches] == [0] * 12

@@ -129,8 +129,8 @@ def _update_parts(call: EpisodicMemory, vectors: Tensor, vector_grads: Tensor, g
     projection_grads = _slots(vector_grads, story.UPDATE, size, _VARIANTS[call.variant].update_blocks)
     if call.variant == "dmn":
         cell = scan.Weights(grads.update_weight_ih, grads.update_weight_hh, grads.update_bias_ih, grads.update_bias_hh)
-        tensors = projection_grads, _slots(vectors, story.EPISODE, size), _slots(vectors, story.MEMORY, size)
-        return scan.cell_weight_grads([cell], *map(_one_run, tensors), mask=None, cell="gru")
+        episodes, memories = (_one_run(_slots(vectors, slot, size)) for slot in (story.EPISODE, story.MEMORY))
+        return scan.cell_weight_grads([cell], _one_run(projection_grads), episodes, memories, mask=None, cell="gru")
     if grads.update_weight_ih is None and grads.update_bias_ih is None:
         return []
     partial = linear.weight_gradient(projection_grads, _slots(vectors, story.MEMORY, size, 3), None).flatten(1, 2)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastmc._kernels import linear
 from fastmc._kernels import weight_gradient as outer
+from fastmc._kernels.sequences import Directions
 from fastmc.backends.triton.launch import ALL_REGISTERS, Config, arithmetic, cdiv, dense, launch, precision
 from fastmc.backends.triton.scan_tiles import ProductTiles, product_tiles
 from fastmc.backends.triton.sequences import directions, optional_sequences, padded_rows, sequences
@@ -50,7 +51,7 @@ def projection(
     """The arguments for projecting `input` [B,T,I] with each direction's bias, and its weight from `for_forward`."""
     outputs, inputs = weights[0].shape
     tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs)
-    pointers = linear.Directions(weights[0], weights[1] if len(weights) == 2 else None)
+    pointers = Directions(weights[0], weights[1] if len(weights) == 2 else None)
     config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     return linear.Projection(sequences(input), pointers, directions(list(biases))), config
 

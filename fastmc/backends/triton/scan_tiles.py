@@ -72,18 +72,19 @@ STREAMED = {
     "tf32": LoopTiles(16,   64,      32,    8,     3),
     "ieee": LoopTiles(4,    128,     16,    4,     3),
 }
-STREAMED_STORY = LoopTiles(rows=1, columns=128, depth=32, warps=8, stages=1, strip=8)
+STREAMED_STORY = LoopTiles(rows=1, columns=128, depth=64, warps=8, stages=1, strip=16)
 
-# The largest tiles of each product.
+# The largest tiles of each product. On tensor cores they have under 64 rows, which keeps Hopper from using `wgmma`:
+# Triton 3.6 has known faults around that instruction, and these products are a small part of a call.
 PRODUCTS = {
     #                                               rows  columns  depth  stages
-    ("projection", "half"):            ProductTiles(64,   128,     32,    3),
+    ("projection", "half"):            ProductTiles(32,   128,     32,    3),
     ("projection", "tf32"):            ProductTiles(32,   128,     32,    3),
     ("projection", "ieee"):            ProductTiles(64,   64,      16,    3),
-    ("input gradient", "half"):        ProductTiles(64,   64,      32,    3),
+    ("input gradient", "half"):        ProductTiles(32,   128,     32,    3),
     ("input gradient", "tf32"):        ProductTiles(32,   64,      32,    3),
     ("input gradient", "ieee"):        ProductTiles(64,   64,      16,    3),
-    ("weight gradient", "half"):       ProductTiles(64,   64,      64,    1),
+    ("weight gradient", "half"):       ProductTiles(32,   128,     64,    1),
     ("weight gradient", "tf32"):       ProductTiles(32,   64,      32,    1),
     ("weight gradient", "ieee"):       ProductTiles(64,   64,      16,    1),
     ("gate weight gradient", "half"):  ProductTiles(32,   32,      64,    1),
@@ -91,7 +92,7 @@ PRODUCTS = {
     ("gate weight gradient", "ieee"):  ProductTiles(32,   32,      32,    1, warps=2),
     ("own projection", "half"):        ProductTiles(32,   128,     32,    3),
     ("own projection", "tf32"):        ProductTiles(32,   128,     16,    3),
-    ("own projection", "ieee"):        ProductTiles(16,   128,     16,    3),
+    ("own projection", "ieee"):        ProductTiles(32,   128,     16,    3),
     ("gate scores", "half"):           ProductTiles(32,   128,     32,    3),
     ("gate scores", "tf32"):           ProductTiles(32,   128,     16,    3),
     ("gate scores", "ieee"):           ProductTiles(16,   128,     16,    3),

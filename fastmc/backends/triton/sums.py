@@ -25,11 +25,24 @@ def _launch(sums: Sequence[Parts], copying: bool) -> None:
             target, source = target.unsqueeze(0), source.unsqueeze(1)
         assert target.shape == source.shape[1:], (target.shape, source.shape)
         # A small target has many parts, so its tiles are deep and narrow.
-        elements = tile_for(target.numel() // _PROGRAMS_FOR_TARGET, _TILE)
-        tile = (1, _TILE // 4) if copying else (_TILE // elements, elements)
-        count = cdiv(target.numel(), tile[1])
+        elements = _TILE // 4 if copying else tile_for(target.numel() // _PROGRAMS_FOR_TARGET, _TILE)
+        count = cdiv(target.numel(), elements)
         jobs.append(Sum(source, target, len(source) * STRIDE_SCALE.value))
-        layouts.append(Layout(programs, count, *target.shape, *source.stride(), *target.stride(), *tile))
+        layouts.append(
+            Layout(
+                first_program=programs,
+                programs=count,
+                rows=target.shape[0],
+                columns=target.shape[1],
+                part_stride=source.stride(0),
+                row_stride=source.stride(1),
+                column_stride=source.stride(2),
+                target_row_stride=target.stride(0),
+                target_column_stride=target.stride(1),
+                parts=1 if copying else _TILE // elements,
+                elements=elements,
+            )
+        )
         programs += count
     if jobs:
         launch(sum_parts, programs, jobs[0].target.device, Config(Plan(tuple(layouts)), warps=8), tuple(jobs))
