@@ -4,7 +4,7 @@
     backward:  dstate, dx, du = cell'(record, dstate + doutput);  dh += du @ W
 
 A program takes its samples through all their steps. With one sample the weights are held in registers, as
-float32. Blocks for which there is no room there are read again at each step, and come from the first-level cache.
+float32. If they do not all fit, the last inputs' weights are read again at each step, from the first-level cache.
 With 16 samples the weights are held in shared memory, for the tensor cores.
 
 Steps wait for each other, so what counts is the latency of one. Each starts by asking for the next one's inputs.
@@ -32,21 +32,43 @@ from fastmc._kernels.scan_steps import (
     with_biases,
 )
 from fastmc._kernels.sequences import column_tile, for_run, load_blocks
-from fastmc._kernels.state_product import finish, finish_together, load_matrix, multiply
-
-
-@triton.jit
-def _load_block(weight: tl.tensor, block: tl.constexpr, BACKWARD: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    return load_matrix(weight + block * PLAN.size * PLAN.size, 0, 0, PLAN.size, BACKWARD, PLAN)
+from fastmc._kernels.state_product import exchange_together, finish, load_matrix, multiply
 
 
 @triton.jit
 def _load_held(weight: tl.tensor, DTYPE: tl.constexpr, BACKWARD: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
-    """The blocks that are loaded once. Tensor cores take them in the call's DTYPE."""
+    """What is loaded once of each block. Tensor cores take it in the call's DTYPE."""
     held = ()
-    for block in tl.static_range(tl.constexpr(PLAN.held)):
-        held += (_load_block(weight, block, BACKWARD, PLAN).to(tl.float32 if PLAN.rows == 1 else DTYPE),)
+    for block in tl.static_range(tl.constexpr(PLAN.blocks)):
+        matrix = load_matrix(weight + block * PLAN.size * PLAN.size, 0, 0, PLAN.size, BACKWARD, PLAN, HELD=True)
+        held += (matrix.to(tl.float32 if PLAN.rows == 1 else DTYPE),)
     return held
+
+
+@triton.jit
+def _multiply_block(
+    vectors: tl.tensor,
+    weight: tl.tensor,
+    held: tl.tuple,
+    total: tl.tensor,
+    BLOCK: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
+    total = multiply(vectors, held[BLOCK], total, BACKWARD, PLAN, HELD=True)
+    if PLAN.held < PLAN.size:
+        rest = load_matrix(weight + BLOCK * PLAN.size * PLAN.size, 0, 0, PLAN.size, BACKWARD, PLAN, HELD=False)
+        total = multiply(vectors, rest, total, BACKWARD, PLAN, HELD=False)
+    return total
+
+
+@triton.jit
+def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+    products = ()
+    for block in tl.static_range(tl.constexpr(PLAN.blocks)):
+        total = _multiply_block(hidden, weight, held, None, block, False, PLAN)
+        products += (tl.sum(total, 1) if PLAN.rows == 1 else total,)
+    return exchange_together(products) if PLAN.rows == 1 else products
 
 
 @triton.jit
@@ -76,13 +98,10 @@ def resident_forward(scan: Scan, io: Forward, samples: Samples, PLAN: tl.constex
         next_rows = nth_step(samples, count + 1)
         next_gating = load_gating(scan, next_rows, samples.length)
         next_input = load_blocks(io.projected, next_rows, columns, PLAN.size, PLAN.blocks)
-        products = ()
-        for block in tl.static_range(tl.constexpr(PLAN.blocks)):
-            matrix = held[block] if block < PLAN.held else _load_block(weight, block, False, PLAN)
-            products += (multiply(state.hidden, matrix, None, False, PLAN),)
-        if PLAN.rows > 1 or PLAN.held < PLAN.blocks:  # Then there are no registers to keep the biases in.
+        products = _project_state(state.hidden, weight, held, PLAN)
+        if PLAN.rows > 1 or PLAN.held < PLAN.size:  # Then there are no registers to keep the biases in.
             biases = load_biases(io.bias, samples.run, columns, PLAN)
-        from_state = with_biases(finish_together(products, PLAN), biases)
+        from_state = with_biases(products, biases)
         state = step_forward(scan, io, nth_step(samples, count), columns, gating, from_input, from_state, state, PLAN)
         gating, from_input = next_gating, next_input
     store_state(io.last, at_step(samples, 0), columns, state, PLAN)
@@ -106,8 +125,7 @@ def resident_backward(scan: Scan, grads: Backward, samples: Samples, PLAN: tl.co
         )
         total = None
         for block in tl.static_range(tl.constexpr(PLAN.blocks)):
-            matrix = held[block] if block < PLAN.held else _load_block(weight, block, True, PLAN)
-            total = multiply(from_state[block], matrix, total, True, PLAN)
+            total = _multiply_block(from_state[block], weight, held, total, block, True, PLAN)
         state_grad = State(state_grad.hidden + finish(total, True, PLAN), state_grad.cell)
         store_gate_grad(grads, this_step, gate_grad)
         gating, record, output_grad = next_gating, next_record, next_output_grad

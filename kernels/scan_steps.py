@@ -41,7 +41,7 @@ class Plan(NamedTuple):
     columns: int  # outputs in a tile of the weights
     depth: int  # inputs in a tile of the weights
     strip: int  # inputs in a strip, for one sample's product
-    held: int  # blocks of the weights that are loaded once, before the loop
+    held: int  # inputs whose weights are loaded once, before the loop
     streamed: bool  # whether the state takes several tiles, and so lives in memory
     transposed: bool  # whether forward gets each block of the weights transposed
 

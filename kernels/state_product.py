@@ -8,7 +8,8 @@ every strip. So the long sum, over the strips, stays within a thread, and only t
 threads. `multiply` takes the first and `finish` the second, which several blocks can then share.
 
 PLAN is a `scan_steps.Plan`. STRIDE is the distance between the weight's rows. With INPUTS_FIRST a row belongs to
-an input of the product, as in backward, and otherwise to an output.
+an input of the product, as in backward, and otherwise to an output. With HELD true, a function takes only the
+first `PLAN.held` inputs, and with HELD false only the others.
 """
 
 import triton
@@ -19,6 +20,14 @@ from fastmc._kernels.tiles import product, zeros
 
 
 @triton.jit
+def _is_input(inputs: tl.tensor, HELD: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+    wanted = inputs < PLAN.size
+    if HELD is not None:
+        wanted &= inputs < PLAN.held if HELD else inputs >= PLAN.held
+    return wanted
+
+
+@triton.jit
 def load_matrix(
     weight: tl.tensor,
     first_input: tl.tensor,
@@ -26,6 +35,7 @@ def load_matrix(
     STRIDE: tl.constexpr,
     INPUTS_FIRST: tl.constexpr,
     PLAN: tl.constexpr,
+    HELD: tl.constexpr = None,
 ) -> tl.tensor:
     """A tile of `depth` inputs and `columns` outputs of one block, shaped for `multiply`."""
     STRIPS: tl.constexpr = PLAN.depth // PLAN.strip
@@ -41,7 +51,7 @@ def load_matrix(
     if PLAN.rows == 1 and offsets.shape[1] > 4:
         # Threads take four weights at a time in every dtype, so that one layout serves them all.
         offsets = tl.max_contiguous(offsets, (1, 4))
-    matrix = tl.load(weight + offsets, (inputs < PLAN.size) & (outputs < PLAN.size), other=0.0)
+    matrix = tl.load(weight + offsets, _is_input(inputs, HELD, PLAN) & (outputs < PLAN.size), other=0.0)
     if PLAN.rows == 1:
         if INPUTS_FIRST:
             matrix = tl.reshape(matrix.to(tl.float32), (STRIPS, STRIP, COLUMNS))
@@ -51,7 +61,7 @@ def load_matrix(
 
 
 @triton.jit
-def empty_total(INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+def _empty_total(INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.rows > 1:
         total = zeros(PLAN.rows, PLAN.columns)
     elif INPUTS_FIRST:
@@ -63,7 +73,12 @@ def empty_total(INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def multiply(
-    vectors: tl.tensor, matrix: tl.tensor, total: tl.tensor, INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr
+    vectors: tl.tensor,
+    matrix: tl.tensor,
+    total: tl.tensor,
+    INPUTS_FIRST: tl.constexpr,
+    PLAN: tl.constexpr,
+    HELD: tl.constexpr = None,
 ) -> tl.tensor:
     """`total + vectors @ matrix`, for `finish` to complete. `total` may be None."""
     if PLAN.rows > 1:
@@ -75,9 +90,10 @@ def multiply(
             terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, STRIP, 1))
         else:
             terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, 1, STRIP))
-        # The compiler drops the strips past H, with their registers, if they add -0.0. It may not drop +0.0.
+        # The compiler drops the empty strips, with their registers, if they add -0.0. It may not drop +0.0.
         minus_zero = tl.full((1, 1, 1), 1 << 31, tl.uint32).to(tl.float32, bitcast=True)
-        result = tl.sum(tl.where(tl.arange(0, STRIPS)[:, None, None] * STRIP < PLAN.size, terms, minus_zero), 0)
+        is_filled = _is_input(tl.arange(0, STRIPS)[:, None, None] * STRIP, HELD, PLAN)
+        result = tl.sum(tl.where(is_filled, terms, minus_zero), 0)
         if total is not None:
             result += total
     return result
@@ -94,17 +110,17 @@ def finish(total: tl.tensor, INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> 
 
 
 @triton.jit
-def finish_together(totals: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
-    """`finish` for each of two to four forward products. One sample's pass between the threads in one exchange."""
-    if PLAN.rows == 1:
-        COUNT: tl.constexpr = len(totals)
-        even = tl.join(tl.sum(totals[0], 1), tl.sum(totals[2 % COUNT], 1))
-        odd = tl.join(tl.sum(totals[1], 1), tl.sum(totals[3 % COUNT], 1))
-        even, odd = tl.split(tl.join(even, odd)[None, :, :, :])
-        first, third = tl.split(even)
-        second, fourth = tl.split(odd)
-        totals = (first, second, third, fourth)[:COUNT]
-    return totals
+def exchange_together(sums: tl.tuple) -> tl.tuple:
+    """Two to four of one sample's products, from [C] to [1,C].
+
+    That moves them from the threads that summed them to those that run the cell. Joined, they share the barriers.
+    """
+    COUNT: tl.constexpr = len(sums)
+    joined = tl.join(tl.join(sums[0], sums[2 % COUNT]), tl.join(sums[1], sums[3 % COUNT]))
+    even, odd = tl.split(joined[None, :, :, :])
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return (first, second, third, fourth)[:COUNT]
 
 
 @triton.jit
@@ -120,7 +136,7 @@ def streamed_products(
     """A tile of `x @ W_k.T` for each block k, with both operands read from memory."""
     totals = ()
     for _ in tl.static_range(BLOCKS):
-        totals += (empty_total(PLAN.transposed, PLAN),)
+        totals += (_empty_total(PLAN.transposed, PLAN),)
     for first in range(0, PLAN.size, PLAN.depth):
         vectors = load(x, rows, column_tile(first, PLAN.depth), PLAN.size)
         sums = ()
@@ -147,7 +163,7 @@ def streamed_product_backward(
     PLAN: tl.constexpr,
 ) -> tl.tensor:
     """A tile of the sum of `du_k @ W_k`. The last du is block LAST_BLOCK of `grads`, and the others come in order."""
-    total = empty_total(True, PLAN)
+    total = _empty_total(True, PLAN)
     for first in range(0, PLAN.size, PLAN.depth):
         for block in tl.static_range(BLOCKS):
             source = from_block(grads, LAST_BLOCK if block == BLOCKS - 1 else block, PLAN.size)

@@ -9,11 +9,15 @@ from typing import NamedTuple
 GATES = {"gru": 3, "dmn": 3, "augru": 3, "agru": 2, "lstm": 4}
 LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which the whole card shares.
 
+# Of a thread's 255 registers, those that one sample's loop can give to the weights and not spill.
+REGISTERS_FOR_ALL = 168  # if it holds them all
+REGISTERS_FOR_SOME = 160  # if it holds only some
+REGISTERS_WITH_REST = 176  # the same, with the rest of one block, which it loads at each step
+
 
 class Architecture(NamedTuple):
     shared_memory: int  # KB for one program
     multiprocessors: int  # on a typical card
-    weight_registers: int  # of a thread's 255, those that one sample's loop can give to the weights and not spill
     weight_cache: int  # KB of weights that the first-level cache keeps from one step to the next
     weight_shared_memory: int  # KB of weights that fit beside the tiles of a loop on tensor cores
 
@@ -35,7 +39,7 @@ class LoopTiles(NamedTuple):
     warps: int
     stages: int
     strip: int = 1  # inputs in a strip of one sample's product
-    held: int = 0  # blocks of the weights that are loaded once; 0 if they are streamed
+    held: int = 0  # inputs whose weights are loaded once; 0 if all are streamed
 
 
 class ProductTiles(NamedTuple):
@@ -51,10 +55,10 @@ class ProductTiles(NamedTuple):
 # fmt: off
 ARCHITECTURES = {
     #                                              weights in:
-    #                     shared  multiprocessors  registers  cache  shared
-    "sm_90": Architecture(227,    132,             168,       128,   96),
-    "sm_80": Architecture(163,    108,             168,       128,   96),
-    "sm_86": Architecture(99,     72,              168,       64,    48),  # also sm_89 and sm_120
+    #                     shared  multiprocessors  cache  shared
+    "sm_90": Architecture(227,    132,             128,   96),
+    "sm_80": Architecture(163,    108,             128,   96),
+    "sm_86": Architecture(99,     72,              64,    48),  # also sm_89 and sm_120
 }
 
 RESIDENT = [
@@ -112,14 +116,23 @@ def _resident(size: int) -> Resident | None:
     return next((x for x in RESIDENT if size <= x.largest_size), None)
 
 
+def _held_strips(gates: int, strips: int, registers: int) -> int:
+    """How many strips of each block stay in registers, if a thread needs `registers` for one."""
+    if gates * strips * registers <= REGISTERS_FOR_ALL:
+        return strips
+    held = REGISTERS_FOR_SOME // (gates * registers)
+    while (gates * held + strips - held) * registers > REGISTERS_WITH_REST:
+        held -= 1
+    return held
+
+
 def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> LoopTiles | None:
     if (tiles := _resident(size)) is None:
         return None
     # A lane takes up to four adjacent weights, as many as the rows' alignment lets it load at once.
     strip = (2 if backward else tiles.lanes) * math.gcd(size, 4)
-    registers_for_block = math.ceil(size / strip) * strip * tiles.columns // (32 * tiles.warps)
-    held = min(GATES[cell], card.weight_registers // registers_for_block)
-    if (GATES[cell] - held) * size * size * 4 > card.weight_cache * 1024:
+    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), strip * tiles.columns // (32 * tiles.warps))
+    if GATES[cell] * (size - held) * size * 4 > card.weight_cache * 1024:
         return None
     return LoopTiles(1, tiles.columns, tiles.columns, tiles.warps, stages=1, strip=strip, held=held)
 
@@ -129,7 +142,7 @@ def _tensor_cores(cell: str, size: int, arithmetic: str, card: Architecture) -> 
         return None
     if GATES[cell] * tiles.columns**2 * (2 if arithmetic == "half" else 4) > card.weight_shared_memory * 1024:
         return None
-    return LoopTiles(16, tiles.columns, tiles.columns, warps=tiles.columns // 8, stages=1, held=GATES[cell])
+    return LoopTiles(16, tiles.columns, tiles.columns, warps=tiles.columns // 8, stages=1, held=tiles.columns)
 
 
 def loop_tiles(cell: str, size: int, arithmetic: str, shared_memory: int, sequences: int, backward: bool) -> LoopTiles:
