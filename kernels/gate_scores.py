@@ -49,8 +49,9 @@ SCALARS_TILE = tl.constexpr(128)  # facts in a tile of scalars
 
 @triton.jit
 def probe_slot(feature: tl.tensor) -> tl.tensor:
-    """Whether the MEMORY or the QUESTION goes into a feature."""
-    return tl.where((feature == 1) | (feature == 4) | (feature == 6), MEMORY, QUESTION)
+    """The slot of a feature's probe, which is the vector that goes into it: the MEMORY or the QUESTION."""
+    has_memory = (feature == FACT + 1) | (feature == FIRST_PRODUCT + 1) | (feature == FIRST_DISTANCE + 1)
+    return tl.where(has_memory, MEMORY, QUESTION)
 
 
 @triton.jit
@@ -67,9 +68,8 @@ def match_weights(
 ) -> tl.tuple:
     """The gate weight's columns for the match with the question, and for that with the memory."""
     start = layers.gate_weight + WIDE_FEATURES * SIZE * COLUMN_STRIDE
-    return load_parameter(start, units, SIZE, ROW_STRIDE), load_parameter(
-        start + COLUMN_STRIDE, units, SIZE, ROW_STRIDE
-    )
+    on_question = load_parameter(start, units, SIZE, ROW_STRIDE)
+    return on_question, load_parameter(start + COLUMN_STRIDE, units, SIZE, ROW_STRIDE)
 
 
 @triton.jit(noinline=True)

@@ -104,13 +104,8 @@ def output_layer_backward(
     for first_unit in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
         units = column_tile(first_unit, TILES.columns)
         out_weight, nothing = load_parameter(layers.out_weight, units, PLAN.size), zeros(TILES.rows, TILES.columns)
-        on_bias, on_out_weight, on_out_bias, on_question_match, on_memory_match = (
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-        )
+        on_bias, on_out_weight, on_out_bias = nothing, nothing, nothing
+        on_question_match, on_memory_match = nothing, nothing
         for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
             rows = kept_facts(story, mask, first_fact, TILES.rows)
             gate, gate_grad = load_scalars(passes.scalars, rows, GATE), load_entries(grads.gates, rows)

@@ -69,11 +69,6 @@ def select(mask: tl.tensor, sample: tl.tensor, start: tl.tensor, length: tl.tens
 
 
 @triton.jit
-def any_kept(rows: Rows) -> tl.tensor:
-    return tl.max(rows.kept.to(tl.int32), 0) != 0
-
-
-@triton.jit
 def row_start(
     view: View, sample: tl.tensor, position: tl.tensor, WIDTH: tl.constexpr, BLOCKS: tl.constexpr = 1
 ) -> tl.tensor:

@@ -68,10 +68,8 @@ def weight_gradient(
     rest, input_tile = split_index(tl.program_id(0), tl.cdiv(PLAN.width, PLAN.columns))
     index, output_tile = split_index(rest, tl.cdiv(PLAN.outputs, PLAN.rows))
     part, run = split_index(index, runs)
-    outputs, inputs = (
-        column_tile(output_tile * PLAN.rows, PLAN.rows),
-        column_tile(input_tile * PLAN.columns, PLAN.columns),
-    )
+    outputs = column_tile(output_tile * PLAN.rows, PLAN.rows)
+    inputs = column_tile(input_tile * PLAN.columns, PLAN.columns)
     stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
     total = zeros(PLAN.rows, PLAN.columns)
     for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):

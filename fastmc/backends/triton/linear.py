@@ -37,11 +37,16 @@ def tile_fields(tiles: ProductTiles) -> dict[str, int]:
     return {"rows": tiles.rows, "columns": tiles.columns, "depth": tiles.depth}
 
 
+def check_addressable(rows: int, columns: int) -> None:
+    """Offsets within a weight have 32 bits."""
+    if rows * columns >= 2**31:
+        raise ValueError(f"a weight has shape {(rows, columns)}, but the Triton kernels take under 2**31 elements")
+
+
 def plan_for(weight: Tensor, tiles: ProductTiles, dtype: torch.dtype) -> linear.Plan:
     """For a product with `weight` [outputs, inputs]."""
     (outputs, inputs), (output_stride, input_stride) = weight.shape, weight.stride()
-    if weight.numel() >= 2**31:
-        raise ValueError(f"a weight has shape {tuple(weight.shape)}, but Triton's kernels take under 2**31 elements")
+    check_addressable(outputs, inputs)
     return linear.Plan(inputs, outputs, input_stride, output_stride, precision(arithmetic(dtype)), **tile_fields(tiles))
 
 
@@ -53,7 +58,7 @@ def projection(
     tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs)
     pointers = Directions(weights[0], weights[1] if len(weights) == 2 else None)
     config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
-    return linear.Projection(sequences(input), pointers, directions(list(biases))), config
+    return linear.Projection(sequences(input), pointers, directions(biases)), config
 
 
 def project(
@@ -75,10 +80,8 @@ def input_gradient(
 ) -> None:
     """Fill `result` [B,T,I] from `output_grad` [runs,B,T,outputs]. There is a weight for each run, or one for all."""
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
-    pointers, tiles = (
-        directions(list(weights)),
-        product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs),
-    )
+    pointers = directions(weights)
+    tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs)
     config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
     programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)

@@ -57,6 +57,7 @@ class Results(NamedTuple):
 
 def loop_plan(cell: str, size: int, dtype: torch.dtype, tiles: LoopTiles) -> scan_steps.Plan:
     gates, streamed = GATES[cell], tiles.held == 0
+    linear.check_addressable(gates * size, size)
     return scan_steps.Plan(
         cell=cell,
         size=size,
