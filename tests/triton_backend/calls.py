@@ -30,8 +30,8 @@ class Call(NamedTuple):
         options = dict(self.options)
         if options.pop("dmn+", False):
             args = [*args[:2], *memory_weights(self.width, "dmn+")]
-        if options.get("cell") == "gru":
-            args = [args[0], *(x for _ in range(2) for x in cell_weights(args[0].shape[2], self.width))]
+        if self.op in ("gated_gru", "recurrent"):
+            args = self._layer(args, options.pop("odd input", False), options.get("cell", "lstm"))
         narrowed = 1 if options.pop("float32 weights", False) else len(args)
         args = [x.to(DTYPES[self.precision]) for x in args[:narrowed]] + args[narrowed:]
         args = [x.requires_grad_(training) for x in args]
@@ -41,6 +41,13 @@ class Call(NamedTuple):
             masks = {}
         return args, tree_leaves(function(*args, **masks, **options))
 
+    def _layer(self, args, odd_input, cell):
+        """A recurrent layer's arguments, with an input as wide as the output unless it is odd."""
+        directions, blocks = (1, 3) if self.op == "gated_gru" else (2, 4 if cell == "lstm" else 3)
+        inputs = directions * self.width + odd_input
+        weights = [x for _ in range(directions) for x in cell_weights(inputs, self.width, blocks)]
+        return [torch.randn(self.batch, self.long, inputs), *args[1 : -len(weights)], *weights]
+
     def train(self):
         args, outputs = self.forward()
         torch.autograd.grad(outputs, args, [torch.ones_like(y) for y in outputs])
@@ -48,6 +55,7 @@ class Call(NamedTuple):
 
 MAX, COATTENTION = (("mode", "max"),), (("mode", "coattention"),)
 GRU, DMN_PLUS, FLOAT32_WEIGHTS = (("cell", "gru"),), (("dmn+", True),), (("float32 weights", True),)
+ODD_INPUT = (("odd input", True),)
 CROWD = {"long": 2, "batch": 6000}  # so many sequences that a program takes 16, where there are tensor cores
 
 
@@ -81,9 +89,10 @@ def other_calls(precision):
     yield Call("recurrent", 64, precision, **CROWD)
     yield Call("recurrent", 100, precision, GRU)
     yield Call("recurrent", 100, precision, FLOAT32_WEIGHTS)
-    for size in (128, 256):
+    yield Call("recurrent", 100, precision, ODD_INPUT)
+    for size in (25, 128, 256):
         yield Call("recurrent", size, precision)
     yield Call("episodic_memory", 80, precision, DMN_PLUS)
     yield Call("episodic_memory", 80, precision, FLOAT32_WEIGHTS)
-    for size in (128, 1024):
+    for size in (50, 128, 1024):
         yield Call("episodic_memory", size, precision)

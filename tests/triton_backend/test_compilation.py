@@ -20,6 +20,7 @@ from tests.triton_backend.calls import (
     FLOAT32_WEIGHTS,
     GRU,
     MAX,
+    ODD_INPUT,
     Call,
     other_calls,
     usual_calls,
@@ -45,6 +46,7 @@ def cases():
         (Call("gated_gru", 80, "float16", (("mode", "agru"), ("return_states", True))), 80),
         (Call("gated_gru", 80, "bfloat16", **CROWD), 90),
         (Call("recurrent", 100, "bfloat16", (*GRU, *FLOAT32_WEIGHTS)), 90),
+        (Call("recurrent", 100, "bfloat16", ODD_INPUT), 90),
         (Call("recurrent", 256, "bfloat16"), 86),
         (Call("episodic_memory", 80, "bfloat16", (*DMN_PLUS, *FLOAT32_WEIGHTS)), 90),
         (Call("episodic_memory", 256, "bfloat16"), 80),
@@ -63,7 +65,7 @@ def tile_loads(launch):
 
 
 def check_vector_loads(launch, call):
-    if call.width % 4 or launch.name == "sum_parts":  # which takes any strides, and little time
+    if call.width % 4 or ODD_INPUT[0] in call.options or launch.name == "sum_parts":  # the last takes any strides
         return
     assert re.search(r"ld\.global\S*\.v[24]\.|cp\.async\.c[ag]\S* .*, 0x(8|10)\b", launch.ptx), launch.name
     # Rows of [B,T,J] have no alignment, so that tensor alone is read by element.
@@ -78,7 +80,7 @@ def uses_tensor_cores(launch, call):
     if launch.name.startswith("scan_"):
         return launch.plan.loop.rows > 1 or launch.plan.projection is not None
     # The layers that take a story's vectors have so few rows that they stay in float32.
-    takes_float32 = "%input.data: !tt.ptr<f32>" in launch.compiled.asm["ttir"]
+    takes_float32 = "f16>" not in launch.compiled.asm["ttir"]
     return call.precision == "tf32" or not (launch.name == "weight_gradient" and takes_float32)
 
 

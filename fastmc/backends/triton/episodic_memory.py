@@ -58,7 +58,7 @@ def _config(call: EpisodicMemory, gate_weight: Tensor, backward: bool) -> Config
     size, dtype, cell = call.facts.shape[2], call.facts.dtype, _VARIANTS[call.variant].cell
     loop = story_tiles(cell, size, card.shared_memory(call.facts.device), backward)
     use, one_feature = "gate scores backward" if backward else "gate scores", gate_weight[:, :size]
-    tiles = product_tiles(use, arithmetic(dtype), None, size, size)
+    tiles = product_tiles(use, arithmetic(dtype), None, size, size, [size])
     scores = linear.plan_for(one_feature.T if backward else one_feature, tiles, dtype)
     plan = story.Plan(size, call.variant == "dmn", scan.loop_plan(cell, size, dtype, loop), scores)
     return Config(plan, loop.warps, tiles.stages, ALL_REGISTERS)
@@ -113,7 +113,7 @@ def _gate_weight_parts(
 ) -> Tensor:
     """Partial sums [parts,H,features * H]."""
     (passes, batch, length, size), kind = hidden_grad.shape, arithmetic(facts.dtype)
-    tiles = product_tiles("gate weight gradient", kind, size, size, None)
+    tiles = product_tiles("gate weight gradient", kind, size, size, None, [size])
     programs_in_part = features * cdiv(size, tiles.rows) * cdiv(size, tiles.columns)
     parts = linear.count_parts(batch * length, tiles, programs_in_part)
     partial, width = floats(facts, parts, size, features * size), features * size

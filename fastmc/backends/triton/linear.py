@@ -55,7 +55,7 @@ def projection(
 ) -> tuple[linear.Projection, Config]:
     """The arguments for projecting `input` [B,T,I] with each direction's bias, and its weight from `for_forward`."""
     outputs, inputs = weights[0].shape
-    tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs)
+    tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs, [inputs])
     pointers = Directions(weights[0], weights[1] if len(weights) == 2 else None)
     config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     return linear.Projection(sequences(input), pointers, directions(biases)), config
@@ -81,7 +81,7 @@ def input_gradient(
     """Fill `result` [B,T,I] from `output_grad` [runs,B,T,outputs]. There is a weight for each run, or one for all."""
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
     pointers = directions(weights)
-    tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs)
+    tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs, [inputs, outputs])
     config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
     programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)
@@ -104,7 +104,7 @@ def weight_gradient(
     runs, batch, length, stored = output_grad.shape
     outputs, inputs, kind = stored - len(skipped), input.shape[-1], arithmetic(input.dtype)
     width = inputs + bias
-    tiles = product_tiles("weight gradient", kind, outputs, width, None)
+    tiles = product_tiles("weight gradient", kind, outputs, width, None, [inputs, outputs, len(skipped)])
     programs_in_part = runs * cdiv(outputs, tiles.rows) * cdiv(width, tiles.columns)
     parts = count_parts(batch * length, tiles, programs_in_part)
     partial = padded_rows(input, parts, runs, outputs, width, dtype=torch.float32)

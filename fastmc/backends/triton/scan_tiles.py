@@ -4,6 +4,7 @@ An arithmetic is "half", "tf32" or "ieee". A card is known by the bytes of share
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 GATES = {"gru": 3, "dmn": 3, "augru": 3, "agru": 2, "lstm": 4}
@@ -105,6 +106,7 @@ PRODUCTS = {
     ("gate scores backward", "ieee"):  ProductTiles(16,   128,     16,    3),
 }
 # fmt: on
+UNALIGNED_DEPTH = 16  # Rows that cannot be loaded as vectors take registers for each element's address.
 
 
 def architecture(shared_memory: int) -> Architecture:
@@ -166,13 +168,20 @@ def weights_stay_on_chip(cell: str, size: int, arithmetic: str, shared_memory: i
     return loop_tiles(cell, size, arithmetic, shared_memory, sequences=1, backward=False).held > 0
 
 
-def product_tiles(use: str, arithmetic: str, rows: int | None, columns: int, depth: int | None) -> ProductTiles:
-    """The table's tiles, cut down to those extents of the product that are widths. The others are None."""
+def product_tiles(
+    use: str, arithmetic: str, rows: int | None, columns: int, depth: int | None, widths: Sequence[int]
+) -> ProductTiles:
+    """The table's tiles, cut down to those extents of the product that are compiled in. The others are None.
+
+    `widths` are those of the tensors that it reads.
+    """
 
     def fitted(tile: int, width: int | None) -> int:
         return tile if width is None else min(tile, max(16, 1 << (width - 1).bit_length()))
 
     tiles = PRODUCTS[use, arithmetic]
+    if any(width % 4 for width in widths):
+        tiles = tiles._replace(depth=UNALIGNED_DEPTH)
     return tiles._replace(
         rows=fitted(tiles.rows, rows), columns=fitted(tiles.columns, columns), depth=fitted(tiles.depth, depth)
     )
