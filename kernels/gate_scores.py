@@ -16,7 +16,17 @@ import triton.language as tl
 
 from fastmc._kernels.linear import load_weight
 from fastmc._kernels.scan_steps import Samples
-from fastmc._kernels.sequences import Rows, Sequences, column_tile, from_block, load, steps_of, store, store_entries
+from fastmc._kernels.sequences import (
+    Rows,
+    Sequences,
+    at_run_time,
+    column_tile,
+    from_block,
+    load,
+    steps_of,
+    store,
+    store_entries,
+)
 from fastmc._kernels.state_product import streamed_products
 from fastmc._kernels.story import (
     GATE,
@@ -108,7 +118,7 @@ def _wide_terms(
 ) -> tl.tensor:
     """The hidden layer's sum over the features that are H wide."""
     total, tiles_in_feature = zeros(TILES.rows, TILES.columns), tl.cdiv(TILES.inputs, TILES.depth)
-    for visit in range(0, (WIDE_FEATURES - FIRST_FEATURE) * tiles_in_feature):
+    for visit in range(0, at_run_time(WIDE_FEATURES - FIRST_FEATURE) * tiles_in_feature):
         block, tile = split_index(visit, tiles_in_feature)
         columns = column_tile(tile * TILES.depth, TILES.depth)
         probe = load_vector(vectors, story, probe_slot(FIRST_FEATURE + block), columns, TILES.inputs)

@@ -17,6 +17,7 @@ from fastmc._kernels.sequences import (
     Rows,
     Sequences,
     any_wanted,
+    at_run_time,
     column_tile,
     flat_rows,
     for_run,
@@ -74,7 +75,7 @@ def _add_tile(
 def add_product(
     x: Sequences, rows: Rows, weight: tl.tensor, outputs: tl.tensor, total: tl.tensor, PLAN: tl.constexpr
 ) -> tl.tensor:
-    for first in range(0, PLAN.inputs, PLAN.depth):
+    for first in range(0, at_run_time(PLAN.inputs), PLAN.depth):
         total = _add_tile(x, rows, weight, first, outputs, total, PLAN)
     return total
 

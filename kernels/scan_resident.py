@@ -68,6 +68,8 @@ def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, PLAN: t
     for block in tl.static_range(tl.constexpr(PLAN.blocks)):
         total = _multiply_block(hidden, weight, held, None, block, False, PLAN)
         products += (tl.sum(total, 1) if PLAN.rows == 1 else total,)
+        if PLAN.held < PLAN.size and block < PLAN.blocks - 1:
+            tl.debug_barrier()  # Otherwise the assembler would load the rest of every block at once, and spill.
     return exchange_together(products) if PLAN.rows == 1 else products
 
 

@@ -45,6 +45,15 @@ def for_run(pointers: Directions, run: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def at_run_time(COUNT: tl.constexpr) -> tl.tensor:
+    """COUNT, hidden from the compiler by a test that is always true, as a loop's bound.
+
+    The compiler would unroll a short loop, and keep every turn's addresses in registers.
+    """
+    return tl.where(tl.num_programs(1) == 1, COUNT, 0)
+
+
+@triton.jit
 def column_tile(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
     """Column numbers [1,COUNT]."""
     return first + tl.arange(0, COUNT)[None, :]

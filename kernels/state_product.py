@@ -15,7 +15,7 @@ first `PLAN.held` inputs, and with HELD false only the others.
 import triton
 import triton.language as tl
 
-from fastmc._kernels.sequences import Rows, Sequences, column_tile, from_block, load
+from fastmc._kernels.sequences import Rows, Sequences, at_run_time, column_tile, from_block, load
 from fastmc._kernels.tiles import product, zeros
 
 
@@ -124,15 +124,6 @@ def exchange_together(sums: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _all_inputs(PLAN: tl.constexpr) -> tl.tensor:
-    """H. If that is several tiles it is hidden from the compiler, by a test that is always true.
-
-    The compiler would unroll the loop over them, and keep every turn's addresses in registers.
-    """
-    return tl.where(tl.num_programs(1) == 1, PLAN.size, 0) if PLAN.streamed else PLAN.size
-
-
-@triton.jit
 def streamed_products(
     x: Sequences,
     rows: Rows,
@@ -146,7 +137,7 @@ def streamed_products(
     totals = ()
     for _ in tl.static_range(BLOCKS):
         totals += (_empty_total(PLAN.transposed, PLAN),)
-    for first in range(0, _all_inputs(PLAN), PLAN.depth):
+    for first in range(0, at_run_time(PLAN.size) if PLAN.streamed else PLAN.size, PLAN.depth):
         vectors = load(x, rows, column_tile(first, PLAN.depth), PLAN.size)
         sums = ()
         for block in tl.static_range(BLOCKS):
@@ -173,7 +164,7 @@ def streamed_product_backward(
 ) -> tl.tensor:
     """A tile of the sum of `du_k @ W_k`. The last du is block LAST_BLOCK of `grads`, and the others come in order."""
     total = _empty_total(True, PLAN)
-    for first in range(0, _all_inputs(PLAN), PLAN.depth):
+    for first in range(0, at_run_time(PLAN.size) if PLAN.streamed else PLAN.size, PLAN.depth):
         for block in tl.static_range(BLOCKS):
             source = from_block(grads, LAST_BLOCK if block == BLOCKS - 1 else block, PLAN.size)
             matrix = load_matrix(weight + block * PLAN.size * STRIDE, first, first_output, STRIDE, True, PLAN)

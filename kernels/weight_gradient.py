@@ -70,7 +70,12 @@ def weight_gradient(
     part, run = split_index(index, runs)
     outputs = column_tile(output_tile * PLAN.rows, PLAN.rows)
     inputs = column_tile(input_tile * PLAN.columns, PLAN.columns)
-    stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
+    stored_at = outputs
+    if PLAN.gap > 0:
+        # The gap starts at a multiple of its size. The compiler must be told so, or it would load by element.
+        ALIGN: tl.constexpr = (PLAN.gap | 8) & -(PLAN.gap | 8)
+        stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
+        stored_at = tl.max_contiguous(tl.multiple_of(stored_at, (1, ALIGN)), (1, ALIGN))
     total = zeros(PLAN.rows, PLAN.columns)
     for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
         rows = without_padding(flat_rows(run, tile, batch, length, PLAN.depth), mask, length)

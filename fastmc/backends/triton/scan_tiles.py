@@ -12,8 +12,7 @@ LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, 
 
 # Of a thread's 255 registers, those that one sample's loop can give to the weights and not spill.
 REGISTERS_FOR_ALL = 168  # if it holds them all
-REGISTERS_FOR_SOME = 160  # if it holds only some
-REGISTERS_WITH_REST = 176  # the same, with the rest of one block, which it loads at each step
+REGISTERS_FOR_SOME = {"forward": 152, "backward": 168}  # for those that it holds and the rest of one block
 
 
 class Architecture(NamedTuple):
@@ -57,9 +56,9 @@ class ProductTiles(NamedTuple):
 ARCHITECTURES = {
     #                                              weights in:
     #                     shared  multiprocessors  cache  shared
-    "sm_90": Architecture(227,    132,             128,   96),
+    "sm_90": Architecture(227,    132,             192,   96),
     "sm_80": Architecture(163,    108,             128,   96),
-    "sm_86": Architecture(99,     72,              64,    48),  # also sm_89 and sm_120
+    "sm_86": Architecture(99,     72,              80,    48),  # also sm_89 and sm_120
 }
 
 RESIDENT = [
@@ -77,7 +76,11 @@ STREAMED = {
     "tf32": LoopTiles(16,   64,      32,    8,     3),
     "ieee": LoopTiles(4,    128,     16,    4,     3),
 }
-STREAMED_STORY = LoopTiles(rows=1, columns=128, depth=64, warps=8, stages=1, strip=16)
+STREAMED_STORY = {
+    #                     rows  columns  depth  warps  stages  strip
+    "forward":  LoopTiles(1,    128,     64,    8,     1,      16),
+    "backward": LoopTiles(1,    128,     32,    8,     1,      8),
+}
 
 # The largest tiles of each product. On tensor cores they have under 64 rows, which keeps Hopper from using `wgmma`:
 # Triton 3.6 has known faults around that instruction, and these products are a small part of a call.
@@ -118,14 +121,12 @@ def _resident(size: int) -> Resident | None:
     return next((x for x in RESIDENT if size <= x.largest_size), None)
 
 
-def _held_strips(gates: int, strips: int, registers: int) -> int:
+def _held_strips(gates: int, strips: int, registers: int, backward: bool) -> int:
     """How many strips of each block stay in registers, if a thread needs `registers` for one."""
     if gates * strips * registers <= REGISTERS_FOR_ALL:
         return strips
-    held = REGISTERS_FOR_SOME // (gates * registers)
-    while (gates * held + strips - held) * registers > REGISTERS_WITH_REST:
-        held -= 1
-    return held
+    # One block counts in full, since the rest of it is loaded at each step.
+    return (REGISTERS_FOR_SOME["backward" if backward else "forward"] // registers - strips) // (gates - 1)
 
 
 def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> LoopTiles | None:
@@ -133,7 +134,8 @@ def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> Loo
         return None
     # A lane takes up to four adjacent weights, as many as the rows' alignment lets it load at once.
     strip = (2 if backward else tiles.lanes) * math.gcd(size, 4)
-    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), strip * tiles.columns // (32 * tiles.warps))
+    registers = strip * tiles.columns // (32 * tiles.warps)
+    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), registers, backward)
     if GATES[cell] * (size - held) * size * 4 > card.weight_cache * 1024:
         return None
     return LoopTiles(1, tiles.columns, tiles.columns, tiles.warps, stages=1, strip=strip, held=held)
@@ -157,7 +159,8 @@ def loop_tiles(cell: str, size: int, arithmetic: str, shared_memory: int, sequen
 
 def story_tiles(cell: str, size: int, shared_memory: int, backward: bool) -> LoopTiles:
     """For the episodic memory, in which a program always takes one story."""
-    return _one_sample(cell, size, architecture(shared_memory), backward) or STREAMED_STORY
+    resident = _one_sample(cell, size, architecture(shared_memory), backward)
+    return resident or STREAMED_STORY["backward" if backward else "forward"]
 
 
 def weights_stay_on_chip(cell: str, size: int, arithmetic: str, shared_memory: int) -> bool:
