@@ -34,6 +34,7 @@ from fastmc._kernels.sequences import (
     Sequences,
     any_wanted,
     column_tile,
+    count_flat_tiles,
     flat_rows,
     from_block,
     load,
@@ -86,7 +87,7 @@ def _mean_gate_grad(mask: tl.tensor, passes: Passes, grads: Gradients, story: Sa
     return tl.sum(tl.sum(terms, 1), 0)
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def output_layer_backward(
     mask: tl.tensor,
     layers: Layers,
@@ -103,13 +104,8 @@ def output_layer_backward(
     for first_unit in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
         units = column_tile(first_unit, TILES.columns)
         out_weight, nothing = load_parameter(layers.out_weight, units, PLAN.size), zeros(TILES.rows, TILES.columns)
-        on_bias, on_out_weight, on_out_bias, on_question_match, on_memory_match = (
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-            nothing,
-        )
+        on_bias, on_out_weight, on_out_bias = nothing, nothing, nothing
+        on_question_match, on_memory_match = nothing, nothing
         for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
             rows = kept_facts(story, mask, first_fact, TILES.rows)
             gate, gate_grad = load_scalars(passes.scalars, rows, GATE), load_entries(grads.gates, rows)
@@ -156,7 +152,7 @@ def _through_feature(feature: tl.tensor, grad: tl.tensor, facts: tl.tensor, prob
     return to_facts, to_probe
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def features_backward(
     facts: Sequences,
     mask: tl.tensor,
@@ -201,7 +197,7 @@ def features_backward(
     tl.debug_barrier()
 
 
-@triton.jit
+@triton.jit(noinline=True)
 def keys_backward(layers: Layers, grads: Gradients, story: Samples, LOOP: tl.constexpr) -> None:
     for visit in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
         tile, of_question = split_index(visit, 2)
@@ -237,7 +233,7 @@ def gate_weight_gradient(
     feature = WIDE_FEATURES - FEATURES + block
     probes = from_block(vectors, probe_slot(feature), PLAN.inputs)
     total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, tl.cdiv(batch.to(tl.int64) * length, PLAN.depth).to(tl.int32), parts, num_stages=1):
+    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
         rows = without_padding(flat_rows(0, tile, batch, length, PLAN.depth), mask, length)
         if any_wanted(rows):
             values = load(facts, rows, columns, PLAN.inputs)

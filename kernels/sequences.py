@@ -46,7 +46,10 @@ def for_run(pointers: Directions, run: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def at_run_time(COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT, hidden from the compiler. It would unroll a short loop, and keep each turn's addresses in registers."""
+    """COUNT, hidden from the compiler by a test that is always true, as a loop's bound.
+
+    The compiler would unroll a short loop, and keep every turn's addresses in registers.
+    """
     return tl.where(tl.num_programs(1) == 1, COUNT, 0)
 
 
@@ -145,6 +148,11 @@ def steps_of(run: tl.tensor, sample: tl.tensor, first: tl.tensor, length: tl.ten
     """COUNT steps of one sample. Those that exist are wanted."""
     steps = first + tl.arange(0, COUNT)[:, None]
     return Rows(run, sample, steps, steps < length)
+
+
+@triton.jit
+def count_flat_tiles(batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(tl.cast(batch, tl.int64) * length, COUNT).to(tl.int32)
 
 
 @triton.jit

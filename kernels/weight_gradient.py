@@ -11,7 +11,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fastmc._kernels.sequences import Sequences, any_wanted, column_tile, flat_rows, load, row_starts, without_padding
+from fastmc._kernels.sequences import (
+    Sequences,
+    any_wanted,
+    column_tile,
+    count_flat_tiles,
+    flat_rows,
+    load,
+    row_starts,
+    without_padding,
+)
 from fastmc._kernels.tiles import product, split_index, zeros
 
 
@@ -59,13 +68,16 @@ def weight_gradient(
     rest, input_tile = split_index(tl.program_id(0), tl.cdiv(PLAN.width, PLAN.columns))
     index, output_tile = split_index(rest, tl.cdiv(PLAN.outputs, PLAN.rows))
     part, run = split_index(index, runs)
-    outputs, inputs = (
-        column_tile(output_tile * PLAN.rows, PLAN.rows),
-        column_tile(input_tile * PLAN.columns, PLAN.columns),
-    )
-    stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
+    outputs = column_tile(output_tile * PLAN.rows, PLAN.rows)
+    inputs = column_tile(input_tile * PLAN.columns, PLAN.columns)
+    stored_at = outputs
+    if PLAN.gap > 0:
+        # The gap starts at a multiple of its size. The compiler must be told so, or it would load by element.
+        ALIGN: tl.constexpr = (PLAN.gap | 8) & -(PLAN.gap | 8)
+        stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
+        stored_at = tl.max_contiguous(tl.multiple_of(stored_at, (1, ALIGN)), (1, ALIGN))
     total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, tl.cdiv(batch.to(tl.int64) * length, PLAN.depth).to(tl.int32), parts, num_stages=1):
+    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
         rows = without_padding(flat_rows(run, tile, batch, length, PLAN.depth), mask, length)
         if any_wanted(rows):
             pointers = row_starts(output_grad, rows, PLAN.outputs) + stored_at

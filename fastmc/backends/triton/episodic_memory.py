@@ -54,13 +54,14 @@ def allocate_saved(call: EpisodicMemory) -> list[Tensor]:
     return [*_allocate_passes(call), call.facts.new_empty((call.passes, *call.facts.shape)), record]
 
 
-def _config(call: EpisodicMemory, feature_weight: Tensor) -> Config:
-    """`feature_weight` [outputs, inputs] is one feature's block of the gate's weight, as the kernel multiplies by it."""
+def _config(call: EpisodicMemory, gate_weight: Tensor, backward: bool) -> Config:
     size, dtype, cell = call.facts.shape[2], call.facts.dtype, _VARIANTS[call.variant].cell
-    loop = story_tiles(cell, size, card.shared_memory(call.facts.device), call.weight_hh.itemsize)
-    scores = product_tiles("gate scores", arithmetic(dtype), None, min(size, loop.columns), size)
-    plans = scan.loop_plan(cell, size, dtype, loop), linear.plan_for(feature_weight, scores, dtype)
-    return Config(story.Plan(size, call.variant == "dmn", *plans), loop.warps, scores.stages, ALL_REGISTERS)
+    loop = story_tiles(cell, size, card.shared_memory(call.facts.device), backward)
+    use, one_feature = "gate scores backward" if backward else "gate scores", gate_weight[:, :size]
+    tiles = product_tiles(use, arithmetic(dtype), None, size, size, [size])
+    scores = linear.plan_for(one_feature.T if backward else one_feature, tiles, dtype)
+    plan = story.Plan(size, call.variant == "dmn", scan.loop_plan(cell, size, dtype, loop), scores)
+    return Config(plan, loop.warps, tiles.stages, ALL_REGISTERS)
 
 
 def _layers(call: EpisodicMemory, gate_weight: Tensor) -> story.Layers:
@@ -90,7 +91,7 @@ def forward(call: EpisodicMemory, outputs: Sequence[Tensor], saved: Sequence[Ten
     vectors, scalars = saved[:2] or _allocate_passes(call)
     hidden, record = saved[2:] or (None, None)
     weight_ih, gate_weight = linear.for_forward([call.weight_ih, call.gate_weight], facts.dtype)
-    config = _config(call, gate_weight[:, :size])
+    config = _config(call, gate_weight, backward=False)
     loop, projected = _scan(call, scalars, record, config.plan), facts.new_empty((1, batch, length, len(weight_ih)))
     linear.project(facts, [weight_ih], [call.bias_ih], loop.mask, projected)
 
@@ -112,7 +113,7 @@ def _gate_weight_parts(
 ) -> Tensor:
     """Partial sums [parts,H,features * H]."""
     (passes, batch, length, size), kind = hidden_grad.shape, arithmetic(facts.dtype)
-    tiles = product_tiles("gate weight gradient", kind, size, size, None)
+    tiles = product_tiles("gate weight gradient", kind, size, size, None, [size])
     programs_in_part = features * cdiv(size, tiles.rows) * cdiv(size, tiles.columns)
     parts = linear.count_parts(batch * length, tiles, programs_in_part)
     partial, width = floats(facts, parts, size, features * size), features * size
@@ -128,8 +129,8 @@ def _update_parts(call: EpisodicMemory, vectors: Tensor, vector_grads: Tensor, g
     projection_grads = _slots(vector_grads, story.UPDATE, size, _VARIANTS[call.variant].update_blocks)
     if call.variant == "dmn":
         cell = scan.Weights(grads.update_weight_ih, grads.update_weight_hh, grads.update_bias_ih, grads.update_bias_hh)
-        tensors = projection_grads, _slots(vectors, story.EPISODE, size), _slots(vectors, story.MEMORY, size)
-        return scan.cell_weight_grads([cell], *map(_one_run, tensors), mask=None, cell="gru")
+        episodes, memories = (_one_run(_slots(vectors, slot, size)) for slot in (story.EPISODE, story.MEMORY))
+        return scan.cell_weight_grads([cell], _one_run(projection_grads), episodes, memories, mask=None, cell="gru")
     if grads.update_weight_ih is None and grads.update_bias_ih is None:
         return []
     partial = linear.weight_gradient(projection_grads, _slots(vectors, story.MEMORY, size, 3), None).flatten(1, 2)
@@ -153,7 +154,7 @@ def backward(
 ) -> None:
     facts, (batch, length, size), variant = readable(call.facts), call.facts.shape, _VARIANTS[call.variant]
     (vectors, scalars, hidden, record), [gate_weight] = saved, linear.in_place([call.gate_weight])
-    config = _config(call, gate_weight[:, :size].T)
+    config = _config(call, gate_weight, backward=True)
     loop = _scan(call, scalars, record, config.plan)
     carried, gate_grads = padded_rows(vectors, batch, 1, 3 * size), floats(facts, call.passes, batch, length, 1)
     vector_grads = padded_rows(vectors, call.passes, batch, 1, (int(story.UPDATE) + variant.update_blocks) * size)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fastmc._kernels import linear
 from fastmc._kernels import weight_gradient as outer
+from fastmc._kernels.sequences import Directions
 from fastmc.backends.triton.launch import ALL_REGISTERS, Config, arithmetic, cdiv, dense, launch, precision
 from fastmc.backends.triton.scan_tiles import ProductTiles, product_tiles
 from fastmc.backends.triton.sequences import directions, optional_sequences, padded_rows, sequences
@@ -36,11 +37,16 @@ def tile_fields(tiles: ProductTiles) -> dict[str, int]:
     return {"rows": tiles.rows, "columns": tiles.columns, "depth": tiles.depth}
 
 
+def check_addressable(rows: int, columns: int) -> None:
+    """Offsets within a weight have 32 bits."""
+    if rows * columns >= 2**31:
+        raise ValueError(f"a weight has shape {(rows, columns)}, but the Triton kernels take under 2**31 elements")
+
+
 def plan_for(weight: Tensor, tiles: ProductTiles, dtype: torch.dtype) -> linear.Plan:
     """For a product with `weight` [outputs, inputs]."""
     (outputs, inputs), (output_stride, input_stride) = weight.shape, weight.stride()
-    if weight.numel() >= 2**31:
-        raise ValueError(f"a weight has shape {tuple(weight.shape)}, but Triton's kernels take under 2**31 elements")
+    check_addressable(outputs, inputs)
     return linear.Plan(inputs, outputs, input_stride, output_stride, precision(arithmetic(dtype)), **tile_fields(tiles))
 
 
@@ -49,17 +55,17 @@ def projection(
 ) -> tuple[linear.Projection, Config]:
     """The arguments for projecting `input` [B,T,I] with each direction's bias, and its weight from `for_forward`."""
     outputs, inputs = weights[0].shape
-    tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs)
-    pointers = linear.Directions(weights[0], weights[1] if len(weights) == 2 else None)
+    tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs, [inputs])
+    pointers = Directions(weights[0], weights[1] if len(weights) == 2 else None)
     config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
-    return linear.Projection(sequences(input), pointers, directions(list(biases))), config
+    return linear.Projection(sequences(input), pointers, directions(biases)), config
 
 
 def project(
     input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], mask: Tensor | None, result: Tensor
 ) -> None:
     """Fill the kept steps of `result` [directions,B,T,outputs]."""
-    layer, config = projection(input, weights, biases, "linear")
+    layer, config = projection(input, weights, biases, "projection")
     runs, batch, length, outputs = result.shape
     programs = runs * cdiv(batch * length, config.plan.rows) * cdiv(outputs, config.plan.columns)
     launch(linear.project, programs, input.device, config, layer, sequences(result), mask, runs, batch, length)
@@ -74,10 +80,8 @@ def input_gradient(
 ) -> None:
     """Fill `result` [B,T,I] from `output_grad` [runs,B,T,outputs]. There is a weight for each run, or one for all."""
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
-    pointers, tiles = (
-        directions(list(weights)),
-        product_tiles("linear", arithmetic(result.dtype), None, inputs, outputs),
-    )
+    pointers = directions(weights)
+    tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs, [inputs, outputs])
     config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
     programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)
@@ -100,7 +104,7 @@ def weight_gradient(
     runs, batch, length, stored = output_grad.shape
     outputs, inputs, kind = stored - len(skipped), input.shape[-1], arithmetic(input.dtype)
     width = inputs + bias
-    tiles = product_tiles("weight gradient", kind, outputs, width, None)
+    tiles = product_tiles("weight gradient", kind, outputs, width, None, [inputs, outputs, len(skipped)])
     programs_in_part = runs * cdiv(outputs, tiles.rows) * cdiv(width, tiles.columns)
     parts = count_parts(batch * length, tiles, programs_in_part)
     partial = padded_rows(input, parts, runs, outputs, width, dtype=torch.float32)
