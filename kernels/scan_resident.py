@@ -25,6 +25,8 @@ from fastmc._kernels.scan_steps import (
     load_gating,
     load_state,
     nth_step,
+    restarted,
+    restarted_products,
     step_backward,
     step_forward,
     store_gate_grad,
@@ -103,7 +105,8 @@ def resident_forward(scan: Scan, io: Forward, samples: Samples, PLAN: tl.constex
         products = _project_state(state.hidden, weight, held, PLAN)
         if PLAN.rows > 1 or PLAN.held < PLAN.size:  # Then there are no registers to keep the biases in.
             biases = load_biases(io.bias, samples.run, columns, PLAN)
-        from_state = with_biases(products, biases)
+        from_state = with_biases(restarted_products(scan, gating, products), biases)
+        state = restarted(scan, gating, state)
         state = step_forward(scan, io, nth_step(samples, count), columns, gating, from_input, from_state, state, PLAN)
         gating, from_input = next_gating, next_input
     store_state(io.last, at_step(samples, 0), columns, state, PLAN)
@@ -128,7 +131,7 @@ def resident_backward(scan: Scan, grads: Backward, samples: Samples, PLAN: tl.co
         total = None
         for block in tl.static_range(tl.constexpr(PLAN.blocks)):
             total = _multiply_block(from_state[block], weight, held, total, block, True, PLAN)
-        state_grad = State(state_grad.hidden + finish(total, True, PLAN), state_grad.cell)
+        state_grad = restarted(scan, gating, State(state_grad.hidden + finish(total, True, PLAN), state_grad.cell))
         store_gate_grad(grads, this_step, gate_grad)
         gating, record, output_grad = next_gating, next_record, next_output_grad
     store_state(grads.first, at_step(samples, 0), columns, state_grad, PLAN)

@@ -54,6 +54,7 @@ class Scan(NamedTuple):
     mask: Any
     record: Sequences | None  # [B,T,(K+2)H]
     scratch: State  # float32 [B,2,H] each, for a streamed loop
+    restarts: Sequences | None  # int8 [B,T,1]: where the state is zeroed before the step, be it padded or not
 
 
 class Forward(NamedTuple):
@@ -86,10 +87,11 @@ class Samples(NamedTuple):
 
 
 class Gating(NamedTuple):
-    """What decides how far a step moves the state. A flag that starts a new sequence would belong here."""
+    """What decides how far a step moves the state."""
 
     gate: Any
     mask_entry: Any  # the step's flag or the sample's length, as loaded
+    restart: Any
 
 
 @triton.jit
@@ -143,7 +145,28 @@ def load_gating(scan: Scan, rows: Rows, length: tl.tensor) -> Gating:
     else:
         flags = scan.mask.to(tl.pointer_type(tl.int8))
         mask_entry = tl.load(flags + rows.sample * length + rows.step, rows.wanted, other=0)
-    return Gating(gate, mask_entry)
+    restart = tl.zeros((), tl.int8) if scan.restarts is None else load_entries(scan.restarts, rows)
+    return Gating(gate, mask_entry, restart)
+
+
+@triton.jit
+def restarted(scan: Scan, gating: Gating, state: State) -> State:
+    """`state`, or its gradient, with zeros for the samples that start anew at this step."""
+    if scan.restarts is not None:
+        state = State(tl.where(gating.restart != 0, 0.0, state.hidden), tl.where(gating.restart != 0, 0.0, state.cell))
+    return state
+
+
+@triton.jit
+def restarted_products(scan: Scan, gating: Gating, products: tl.tuple) -> tl.tuple:
+    """The products of a restarted state, given those of the state as it was."""
+    if scan.restarts is None:
+        blocks = products
+    else:
+        blocks = ()
+        for block in tl.static_range(len(products)):
+            blocks += (tl.where(gating.restart != 0, 0.0, products[block]),)
+    return blocks
 
 
 @triton.jit

@@ -22,6 +22,8 @@ from fastmc._kernels.scan_steps import (
     load_gating,
     load_state,
     nth_step,
+    restarted,
+    restarted_products,
     step_backward,
     step_forward,
     store_gate_grad,
@@ -52,10 +54,11 @@ def streamed_forward(scan: Scan, io: Forward, samples: Samples, PLAN: tl.constex
         before, after = at_step(samples, count % 2), at_step(samples, 1 - count % 2)
         for first in tl.range(0, PLAN.size, PLAN.columns, num_stages=1):
             products = streamed_products(scan.scratch.hidden, before, weight, first, PLAN.blocks, PLAN.size, PLAN)
+            products = restarted_products(scan, gating, products)
             columns = column_tile(first, PLAN.columns)
             from_state = with_biases(products, load_biases(io.bias, samples.run, columns, PLAN))
             from_input = load_blocks(io.projected, rows, columns, PLAN.size, PLAN.blocks)
-            state = load_state(scan.scratch, before, columns, PLAN)
+            state = restarted(scan, gating, load_state(scan.scratch, before, columns, PLAN))
             state = step_forward(scan, io, rows, columns, gating, from_input, from_state, state, PLAN)
             store_state(scan.scratch, after, columns, state, PLAN)
         tl.debug_barrier()
@@ -88,6 +91,7 @@ def streamed_backward(scan: Scan, grads: Backward, samples: Samples, PLAN: tl.co
             )
             columns = column_tile(first, PLAN.columns)
             grad = load_state(scan.scratch, without_product, columns, PLAN)
-            store_state(scan.scratch, whole, columns, State(grad.hidden + through_weights, grad.cell), PLAN)
+            grad = restarted(scan, gating, State(grad.hidden + through_weights, grad.cell))
+            store_state(scan.scratch, whole, columns, grad, PLAN)
         tl.debug_barrier()
     _copy(scan.scratch, 0, grads.first, samples, PLAN)

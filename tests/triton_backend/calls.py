@@ -37,6 +37,8 @@ class Call(NamedTuple):
         args = [x.requires_grad_(training) for x in args]
         if options.pop("scored_apart", False):
             options.update(score_context=args[0] * 2, score_query=args[1] * 2)
+        if options.pop("reset", False):
+            options["reset"] = torch.rand(self.batch, self.long) < 0.1
         if options.pop("unmasked", False):
             masks = {}
         return args, tree_leaves(function(*args, **masks, **options))
@@ -55,7 +57,7 @@ class Call(NamedTuple):
 
 MAX, COATTENTION = (("mode", "max"),), (("mode", "coattention"),)
 GRU, DMN_PLUS, FLOAT32_WEIGHTS = (("cell", "gru"),), (("dmn+", True),), (("float32 weights", True),)
-ODD_INPUT = (("odd input", True),)
+ODD_INPUT, RESET = (("odd input", True),), (("reset", True),)
 CROWD = {"long": 2, "batch": 6000}  # so many sequences that a program takes 16, where there are tensor cores
 
 
@@ -92,6 +94,7 @@ def other_calls(precision):
     yield Call("recurrent", 100, precision, ODD_INPUT)
     for size in (25, 128, 256):
         yield Call("recurrent", size, precision)
+        yield Call("recurrent", size, precision, RESET)
     yield Call("episodic_memory", 80, precision, DMN_PLUS)
     yield Call("episodic_memory", 80, precision, FLOAT32_WEIGHTS)
     for size in (50, 128, 1024):

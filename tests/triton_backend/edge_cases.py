@@ -69,6 +69,21 @@ def test_several_tiles_of_samples_in_both_directions(target):
 
 
 @pytest.mark.op("recurrent")
+def test_resets_in_tiles_of_samples(target):
+    function, args, options = example("recurrent", 19, 5, 0, 8)
+    with crowded():
+        agrees(
+            target,
+            function,
+            *args,
+            **options,
+            reset=torch.rand(19, 5) < 0.4,
+            c0=torch.randn(2, 19, 8),
+            dtype=torch.float16,
+        )
+
+
+@pytest.mark.op("recurrent")
 def test_streamed_lstm_with_gaps_and_an_initial_state(target):
     function, args, options = example("recurrent", 3, 3, 0, 130)
     state = {"h0": torch.randn(2, 3, 130), "c0": torch.randn(2, 3, 130)}

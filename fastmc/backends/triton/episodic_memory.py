@@ -75,7 +75,7 @@ def _passes(vectors: Tensor, scalars: Tensor, hidden: Tensor | None) -> story.Pa
 
 def _scan(call: EpisodicMemory, scalars: Tensor, record: Tensor | None, plan: story.Plan) -> Scan:
     gates, state = sequences(_slots(scalars, story.GATE, 1)), scan.scratch(call.facts, 1, plan.loop)
-    return Scan(directions([call.weight_hh]), gates, dense(call.mask), optional_sequences(record), state)
+    return Scan(directions([call.weight_hh]), gates, dense(call.mask), optional_sequences(record), state, None)
 
 
 def _memories_by_pass(memories: Tensor) -> Sequences:

@@ -17,9 +17,7 @@ def _layer(tensors: Recurrent, call: Recurrent) -> scan.Layer:
         tensors.reverse_weight_ih, tensors.reverse_weight_hh, tensors.reverse_bias_ih, tensors.reverse_bias_hh
     )
     directions = [onward, reverse] if call.bidirectional else [onward]
-    return scan.Layer(
-        call.cell, tensors.input, gate=None, mask=tensors.mask, h0=tensors.h0, c0=tensors.c0, directions=directions
-    )
+    return scan.Layer(call.cell, tensors.input, None, tensors.mask, tensors.h0, tensors.c0, directions, call.reset)
 
 
 def allocate_saved(call: Recurrent) -> list[Tensor]:

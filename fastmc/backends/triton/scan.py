@@ -22,6 +22,7 @@ from fastmc.backends.triton.sequences import (
     sequences,
 )
 from fastmc.backends.triton.sums import Parts, add_up, transposed
+from fastmc.reference.masks import kept
 
 _REGISTERS_OF_PROGRAM = 65536
 
@@ -45,6 +46,7 @@ class Layer(NamedTuple):
     h0: Tensor | None  # [N,B,H]
     c0: Tensor | None
     directions: Sequence[Weights]
+    reset: Tensor | None = None  # bool [B,T]
 
 
 class Results(NamedTuple):
@@ -133,10 +135,25 @@ def _config(plan: scan_steps.Plan, tiles: LoopTiles, projection: Config | None =
     return Config(scan.Plan(plan, projection.plan), tiles.warps, projection.stages, registers)
 
 
+def _restarts(layer: Layer) -> Tensor | None:
+    """int8 [runs,B,T,1]: the steps before which each direction forgets its state."""
+    if layer.reset is None:
+        return None
+    keep = kept(layer.mask, layer.input, "mask")
+    starts = layer.reset & keep
+    restarts = starts.new_zeros((len(layer.directions), *starts.shape), dtype=torch.int8)
+    restarts[0] = starts
+    if len(layer.directions) == 2:
+        # In reverse a piece ends with its first step. The state is then kept only if no other piece follows.
+        restarts[1, :, :-1] = starts[:, 1:] & (keep.cumsum(1)[:, :-1] > 0)
+    return restarts.unsqueeze(3)
+
+
 def _scan(layer: Layer, weights: list[Any], record: Tensor | None, plan: scan_steps.Plan) -> Scan:
     gate = None if layer.gate is None else sequences(readable(layer.gate.unsqueeze(2)))
     state = scratch(layer.input, len(weights), plan)
-    return Scan(directions(weights), gate, dense(layer.mask), optional_sequences(record), state)
+    restarts = optional_sequences(_restarts(layer))
+    return Scan(directions(weights), gate, dense(layer.mask), optional_sequences(record), state, restarts)
 
 
 def _state(hidden: Tensor | None, cell: Tensor | None) -> State:
