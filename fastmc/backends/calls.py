@@ -151,22 +151,6 @@ class EpisodicMemory(NamedTuple):
     variant: MemoryVariant
 
 
-class GateScores(NamedTuple):
-    """Outputs: scores [B,T], -1e4 in the padding. The last three fields come together or not at all."""
-
-    facts: Tensor  # [B,T,H], called c below
-    question: Tensor  # [B,H], q; mixed, as are all below
-    memory: Tensor  # [B,H], m
-    mask: Tensor | None
-    weight_pairs: Tensor  # [G,4H], on c*q, c*m, |c-q|, |c-m|
-    offset: Tensor  # [B,G]: the hidden layer's bias and its terms that no fact changes
-    weight_out: Tensor  # [G]
-    bias_out: Tensor  # [1]
-    weight_facts: Tensor | None  # [G,H], on c
-    weight_match: Tensor | None  # [G,2], on the dot products of c with the two keys
-    match_keys: Tensor | None  # [B,2,H]
-
-
 class MaskedAttention(NamedTuple):
     """Outputs: [B,heads,L,dv]; then the weights after dropout [B,heads,L,S] if needed."""
 
