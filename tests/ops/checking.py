@@ -14,6 +14,11 @@ each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtyp
 ULPS = 4
 
 
+def on_hardware(*values):
+    """Test parameters that would take an interpreter minutes."""
+    return [pytest.param(value, marks=pytest.mark.hardware) for value in values]
+
+
 def is_float(x):
     return torch.is_tensor(x) and x.is_floating_point()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fastmc.nn import EpisodicMemory
-from tests.ops.checking import agrees, each_dtype, holes, on
+from tests.ops.checking import agrees, each_dtype, holes, on, on_hardware
 from tests.ops.examples import memory_weights, remember
 
 pytestmark = pytest.mark.op("episodic_memory")
@@ -13,11 +13,21 @@ each_variant = pytest.mark.parametrize("variant", ["dmn", "dmn+"])
 
 @each_dtype
 @each_variant
-@pytest.mark.parametrize("sizes", [(5, 70, 80), (2, 5, 300), (70, 6, 25), (1, 3, 16), (3, 0, 8), (0, 3, 8)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(1, 3, 16), (3, 0, 8), (0, 3, 8), *on_hardware((5, 70, 80), (2, 5, 300), (70, 6, 25))], ids=str
+)
 def test_any_size(target, dtype, variant, sizes):
     batch, length, size = sizes
     args = torch.randn(batch, length, size), torch.randn(batch, size), *memory_weights(size, variant, 3)
     agrees(target, remember, *args, mask=holes(batch, length), passes=3, dtype=dtype)
+
+
+@pytest.mark.parametrize(("variant", "dtype"), [("dmn", torch.float32), ("dmn+", torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 35, 80), (2, 3, 140)], ids=str)
+def test_several_tiles_of_facts_or_units(target, dtype, variant, sizes):
+    batch, length, size = sizes
+    args = torch.randn(batch, length, size), torch.randn(batch, size), *memory_weights(size, variant, 2)
+    agrees(target, remember, *args, mask=holes(3, length)[1:], passes=2, dtype=dtype)
 
 
 @each_variant

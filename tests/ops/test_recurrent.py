@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.ops.checking import agrees, each_dtype, holes, on
+from tests.ops.checking import agrees, each_dtype, holes, on, on_hardware
 from tests.ops.examples import cell_weights, run_layer
 
 pytestmark = [pytest.mark.op("recurrent"), pytest.mark.parametrize("cell", ["gru", "lstm"])]
@@ -20,7 +20,15 @@ def test_initial_state_and_gaps(target, cell, dtype, directions):
     agrees(target, run_layer, *args, cell=cell, mask=holes(5, 9), **state, dtype=dtype)
 
 
-@pytest.mark.parametrize("sizes", [(75, 40, 6, 8), (2, 300, 5, 9), (7, 11, 200, 100), (3, 4, 300, 512)], ids=str)
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (2, 40, 5, 9),
+        (3, 5, 200, 100),
+        *on_hardware((75, 40, 6, 8), (2, 300, 5, 9), (7, 11, 200, 100), (3, 4, 300, 512)),
+    ],
+    ids=str,
+)
 def test_many_samples_steps_and_units(target, cell, sizes):
     args, state = layer(cell, 2, *sizes)
     agrees(target, run_layer, *args, cell=cell, mask=torch.randint(0, sizes[1] + 1, sizes[:1]), **state)
@@ -49,7 +57,7 @@ def test_so_few_steps_that_the_weights_are_read_in_place(target, cell, dtype, si
     agrees(target, run_layer, *args, cell=cell, **state, dtype=dtype)
 
 
-@each_dtype
+@pytest.mark.parametrize("dtype", [torch.float32, *on_hardware(torch.bfloat16, torch.float16)], ids=str)
 @pytest.mark.parametrize("directions", [1, 2])
 @pytest.mark.parametrize("masked", [False, True])
 def test_resets(target, cell, dtype, directions, masked):
