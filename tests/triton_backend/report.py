@@ -8,7 +8,7 @@ from tests.triton_backend.calls import COATTENTION, MAX, Call
 from tests.triton_backend.stand_in import card
 
 CALLS = [("trilinear_similarity", 200, ()), ("bi_attention", 200, MAX), ("bi_attention", 128, COATTENTION)]
-CALLS += [("gated_gru", size, ()) for size in (36, 80, 512)] + [("gate_scores", 80, ())]
+CALLS += [("gated_gru", size, ()) for size in (36, 80, 512)] + [("recurrent", 100, ()), ("episodic_memory", 80, ())]
 
 
 def print_row(*cells):
@@ -20,7 +20,9 @@ def launches(call):
         call.forward()
     with card(90) as both:
         call.train()
-    return [("forward" if index < len(forward) else "backward", launch) for index, launch in enumerate(both)]
+    found = [("forward" if index < len(forward) else "backward", launch) for index, launch in enumerate(both)]
+    # Forward's copies of the weights are left out, since their number depends on the dtype.
+    return [(direction, x) for direction, x in found if (direction, x.name) != ("forward", "sum_parts")]
 
 
 def print_kernels():
