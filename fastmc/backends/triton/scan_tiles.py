@@ -12,12 +12,13 @@ LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, 
 
 # Of a thread's 255 registers, those that one sample's loop can give to the weights and not spill.
 REGISTERS_FOR_ALL = 168  # if it holds them all
-REGISTERS_FOR_SOME = {"forward": 152, "backward": 168}  # for those that it holds and the rest of one block
+REGISTERS_FOR_SOME = 168  # in backward, for those that it holds and the rest of one block
 
 
 class Architecture(NamedTuple):
     shared_memory: int  # KB for one program
     multiprocessors: int  # on a typical card
+    forward_registers: int  # forward's REGISTERS_FOR_SOME, which is less since it also holds much of the state
     weight_cache: int  # KB of weights that the first-level cache keeps from one step to the next
     weight_shared_memory: int  # KB of weights that fit beside the tiles of a loop on tensor cores
 
@@ -55,10 +56,10 @@ class ProductTiles(NamedTuple):
 # fmt: off
 ARCHITECTURES = {
     #                                              weights in:
-    #                     shared  multiprocessors  cache  shared
-    "sm_90": Architecture(227,    132,             192,   96),
-    "sm_80": Architecture(163,    108,             128,   96),
-    "sm_86": Architecture(99,     72,              80,    48),  # also sm_89 and sm_120
+    #                     shared  multiprocessors  registers  cache  shared
+    "sm_90": Architecture(227,    132,             152,       192,   96),
+    "sm_80": Architecture(163,    108,             144,       128,   96),
+    "sm_86": Architecture(99,     72,              152,       80,    48),  # also sm_89 and sm_120
 }
 
 RESIDENT = [
@@ -121,12 +122,12 @@ def _resident(size: int) -> Resident | None:
     return next((x for x in RESIDENT if size <= x.largest_size), None)
 
 
-def _held_strips(gates: int, strips: int, registers: int, backward: bool) -> int:
+def _held_strips(gates: int, strips: int, registers: int, registers_for_some: int) -> int:
     """How many strips of each block stay in registers, if a thread needs `registers` for one."""
     if gates * strips * registers <= REGISTERS_FOR_ALL:
         return strips
     # One block counts in full, since the rest of it is loaded at each step.
-    return (REGISTERS_FOR_SOME["backward" if backward else "forward"] // registers - strips) // (gates - 1)
+    return (registers_for_some // registers - strips) // (gates - 1)
 
 
 def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> LoopTiles | None:
@@ -135,7 +136,8 @@ def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> Loo
     # A lane takes up to four adjacent weights, as many as the rows' alignment lets it load at once.
     strip = (2 if backward else tiles.lanes) * math.gcd(size, 4)
     registers = strip * tiles.columns // (32 * tiles.warps)
-    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), registers, backward)
+    for_some = REGISTERS_FOR_SOME if backward else card.forward_registers
+    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), registers, for_some)
     if GATES[cell] * (size - held) * size * 4 > card.weight_cache * 1024:
         return None
     return LoopTiles(1, tiles.columns, tiles.columns, tiles.warps, stages=1, strip=strip, held=held)
