@@ -58,7 +58,7 @@ ARCHITECTURES = {
     #                                              weights in:
     #                     shared  multiprocessors  registers  cache  shared
     "sm_90": Architecture(227,    132,             152,       192,   96),
-    "sm_80": Architecture(163,    108,             144,       128,   96),
+    "sm_80": Architecture(163,    108,             120,       128,   96),
     "sm_86": Architecture(99,     72,              152,       80,    48),  # also sm_89 and sm_120
 }
 
