@@ -18,9 +18,9 @@ def ordinary_allocator(monkeypatch):
 
 
 def test_info_names_versions_and_every_backend():
-    lines = subprocess.check_output([sys.executable, "-m", "fastmc", "info"], text=True).splitlines()
-    facts = dict(line.split(maxsplit=1) for line in lines if " " in line)
-    assert (facts["fastmc"], facts["torch"]) == (fastmc.__version__, torch.__version__)
+    sections = subprocess.check_output([sys.executable, "-m", "fastmc", "info"], text=True).split("\n\n")
+    versions, facts = (dict(x.split(maxsplit=1) for x in text.splitlines() if " " in x) for text in sections[:2])
+    assert (versions["fastmc"], versions["torch"]) == (fastmc.__version__, torch.__version__)
     assert set(backends.NAMES) <= set(facts)
     assert "baseline" in facts["cpu"]
 

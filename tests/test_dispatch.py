@@ -198,7 +198,7 @@ def test_a_mismatch_stops_the_import_of_fastmc():
     code = "import _fastmc_cpu; _fastmc_cpu.CALLS['GatedGRU'].pop(); import fastmc"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.returncode
-    assert "GatedGRU has the field return_states in calls.py" in done.stderr
+    assert "GatedGRU has the field packed_batch in calls.py" in done.stderr
 
 
 def test_environment_is_read_and_import_is_light():

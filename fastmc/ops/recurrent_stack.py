@@ -137,10 +137,11 @@ def _run_stock(call: RecurrentStack) -> list[Tensor]:
     return stock.recurrent_stack(call)
 
 
-def _result_dtype(call: RecurrentStack) -> torch.dtype:
+def _result_dtype(call: RecurrentStack, backend: str) -> torch.dtype:
     """As torch gives it under autocast: on a CPU it narrows the results of an unpacked LSTM and of nothing else."""
+    on_cpu = call.input.is_cpu and backend != "triton"  # Triton's interpreter stands in for a GPU
     region = None if call.input.dtype == torch.float64 else autocast_dtype(call.input)
-    if region is None or (call.input.is_cpu and (call.cell == "gru" or call.packed)):
+    if region is None or (on_cpu and (call.cell == "gru" or call.packed)):
         return call.input.dtype
     return region
 
@@ -154,7 +155,7 @@ class _Stack(PlannedOp):
             traced = masked and call.input.is_cpu and torch.compiler.is_compiling()
             if call.proj_size or not (traced or (not plain and private.is_transformed(tensors))):
                 return _run_stock
-        in_layers = partial(_run_in_layers, _result_dtype(call))
+        in_layers = partial(_run_in_layers, _result_dtype(call, backend))
         if backend not in backends.TAKE_WHOLE_STACKS or not plain or call.dropout or autocast_dtype(call.input):
             return in_layers
         stack = WholeStack(backend, call, in_layers)

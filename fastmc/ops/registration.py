@@ -106,8 +106,10 @@ class RegisteredOp:
     def _forward(self, *arguments: Any, run: bool) -> list[Tensor]:
         call, (backend, training) = self._parse(arguments, 2)
         if run:
-            # Saved tensors are results here, which tools may compare. On a GPU, clearing them would cost launches.
-            outputs, saved = self._launch(call, backend).forward(call, training, clear=backend == "cpu")
+            # Saved tensors are results here, which tools may compare, and the kernels skip their padding. On a GPU
+            # clearing them costs launches, so it is done only where torch fills fresh memory too.
+            clear = backend == "cpu" or torch.are_deterministic_algorithms_enabled()
+            outputs, saved = self._launch(call, backend).forward(call, training, clear=clear)
         else:
             outputs, saved = Launch(self._op, backend, call).allocate(call, training)
         return outputs + saved

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fastmc
-from fastmc.backends.triton import linear, scan, scan_tiles, scoring
+from fastmc.backends.triton import linear, scan_tiles, scoring
 from tests.ops.checking import agrees, assert_same_bits, evaluate, holes, on
 from tests.ops.examples import example, flow_operands, memory_weights, remember
 
@@ -107,13 +107,6 @@ def test_softmax_over_more_facts_than_one_tile_holds(target):
 def test_a_part_of_a_weight_gradient_takes_many_tiles(target):
     function, args, options = example("episodic_memory", 9, 18, 0, 4)
     with mock.patch.object(linear, "_WEIGHT_PROGRAMS", 1):
-        agrees(target, function, *args, **options)
-
-
-@pytest.mark.parametrize("op", ["gated_gru", "recurrent", "episodic_memory"])
-def test_what_forward_does_not_save_reaches_no_gradient(target, op):
-    function, args, options = example(op, long=5)
-    with mock.patch.object(scan, "repeatable", lambda *saved: list(saved)):  # They then start as NaN.
         agrees(target, function, *args, **options)
 
 

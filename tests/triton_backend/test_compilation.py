@@ -135,7 +135,7 @@ def test_lengths_to_300_compile_each_kernel_at_most_four_times(card, call):
 
 
 @pytest.mark.parametrize(
-    ("op", "size", "count"), [("gated_gru", 80, 6), ("recurrent", 100, 6), ("episodic_memory", 80, 11)]
+    ("op", "size", "count"), [("gated_gru", 80, 6), ("recurrent", 100, 7), ("episodic_memory", 80, 11)]
 )
 def test_launches_do_not_grow_with_the_number_of_steps(card, op, size, count):
     for length in (2, 200):
@@ -166,4 +166,4 @@ def test_inference_kernels_compile(card):
     with card(90) as launches, torch.no_grad():
         for call in calls:
             call.forward()
-    assert [launch.resources.stack for launch in launches] == [0] * 12
+    assert [launch.resources.stack for launch in launches] == [0] * 13

@@ -51,7 +51,7 @@ def _allocate_passes(call: EpisodicMemory) -> list[Tensor]:
 
 def allocate_saved(call: EpisodicMemory) -> list[Tensor]:
     record = scan.allocate_record(call.facts, _VARIANTS[call.variant].cell, call.facts.shape[2], call.passes)
-    return scan.repeatable(*_allocate_passes(call), call.facts.new_empty((call.passes, *call.facts.shape)), record)
+    return [*_allocate_passes(call), call.facts.new_empty((call.passes, *call.facts.shape)), record]
 
 
 def _config(call: EpisodicMemory, gate_weight: Tensor, backward: bool) -> Config:

@@ -26,7 +26,7 @@ def _results(call: GatedGRU, outputs: Sequence[Tensor | None]) -> scan.Results:
 
 
 def allocate_saved(call: GatedGRU) -> list[Tensor]:
-    return scan.repeatable(scan.allocate_record(call.input, _CELLS[call.mode], call.weight_hh.shape[1], runs=1))
+    return [scan.allocate_record(call.input, _CELLS[call.mode], call.weight_hh.shape[1], runs=1)]
 
 
 def forward(call: GatedGRU, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

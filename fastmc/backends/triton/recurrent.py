@@ -21,9 +21,7 @@ def _layer(tensors: Recurrent, call: Recurrent) -> scan.Layer:
 
 
 def allocate_saved(call: Recurrent) -> list[Tensor]:
-    return scan.repeatable(
-        scan.allocate_record(call.input, call.cell, call.weight_hh.shape[1], runs=2 if call.bidirectional else 1)
-    )
+    return [scan.allocate_record(call.input, call.cell, call.weight_hh.shape[1], runs=2 if call.bidirectional else 1)]
 
 
 def forward(call: Recurrent, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

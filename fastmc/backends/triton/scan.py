@@ -80,14 +80,6 @@ def allocate_record(input: Tensor, cell: str, size: int, runs: int) -> Tensor:
     return padded_rows(input, runs, input.shape[0], input.shape[1], (GATES[cell] + 2) * size)
 
 
-def repeatable(*saved: Tensor) -> list[Tensor]:
-    """The tensors that forward saves. No kernel writes or reads their padding, but a traced op returns them.
-
-    So in deterministic mode, where torch fills fresh memory anyway, they start as zeros.
-    """
-    return [x.zero_() if torch.are_deterministic_algorithms_enabled() else x for x in saved]
-
-
 def allocate_projection_grads(record: Tensor, plan: scan_steps.Plan) -> Tensor:
     width = (plan.last_block + 1) * plan.size
     return padded_rows(record, *record.shape[:3], width)[..., :width]
