@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import fastmc
-from bench.report import rewrite, table
+from bench.report import milliseconds, rewrite, table
 from fastmc.benchmarks import measure
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # it is on by default, and read when ONNX Runtime is imported
@@ -158,13 +158,13 @@ def row(name: str, calls: Calls) -> list[str]:
     for _ in range(RUNS):
         rounds = [{contender: seconds_alone(call) for contender, call in calls.items()} for _ in range(3)]
         runs.append({contender: statistics.median(times[contender] for times in rounds) for contender in calls})
-    typical = {contender: 1e3 * statistics.median(run[contender] for run in runs) for contender in calls}
+    typical = {contender: statistics.median(run[contender] for run in runs) for contender in calls}
     peer = min((contender for contender in calls if contender != measure.OURS), key=typical.__getitem__)
     ratios = [run[peer] / run[measure.OURS] for run in runs]
     cells = [
         name,
-        f"{typical[measure.OURS]:.3g}",
-        f"{typical[peer]:.3g} ({peer})",
+        milliseconds({"seconds": typical[measure.OURS]}),
+        milliseconds({"seconds": typical[peer]}) + f" ({peer})",
         f"{min(ratios):.1f}x to {max(ratios):.1f}x",
     ]
     cells.append(f"{typical['torch'] / typical[measure.OURS]:.1f}x")
