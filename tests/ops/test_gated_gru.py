@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from fastmc import gated_gru
-from tests.ops.checking import agrees, assert_same_bits, each_dtype, holes, lengths, on
+from tests.ops.checking import agrees, assert_same_bits, each_dtype, holes, lengths, on, on_hardware
 from tests.ops.examples import cell_weights
 
 pytestmark = pytest.mark.op("gated_gru")
@@ -41,12 +41,13 @@ def test_agru_takes_two_blocks(target):
     agrees(target, gated_gru, *operands(3, 4, 5, 8, blocks=2), mode="agru")
 
 
-@pytest.mark.parametrize("size", [1, 36, 80, 128, 200, 512])
+@pytest.mark.parametrize("size", [1, 36, 80, 128, 200, *on_hardware(512)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_hidden_sizes(target, size, dtype):
     agrees(target, gated_gru, *operands(3, 3, size, size), mask=lengths(3, 3), mode="augru", dtype=dtype)
 
 
+@pytest.mark.hardware
 def test_many_samples_of_many_lengths(target):
     mask = torch.randint(0, 13, (75,))
     agrees(target, gated_gru, *operands(75, 12, 6, 8), mask=mask, h0=torch.randn(75, 8), return_states=True)
