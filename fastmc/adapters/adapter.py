@@ -8,6 +8,7 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.nn import Linear, Module
 from torch.nn.utils import parametrize
 
@@ -42,6 +43,13 @@ class Adapter(ABC):
 
     def prepare_probe(self, copy: Any) -> None:  # noqa: B027
         """Adjust the throwaway copy that the probe runs on."""
+
+    def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
+        """Where the swap promises the original's values in `module(*args, **options)`, or None for everywhere.
+
+        It is a bool mask with the leading dimensions of the output, such as [B,T].
+        """
+        return None
 
 
 class OutsideAdapter(Adapter):
@@ -98,6 +106,12 @@ class OutsideAdapter(Adapter):
 def adapter_of(module: Module) -> Adapter | None:
     """The adapter that generated the class of `module`, if one did."""
     return getattr(type(module), "_fastmc_adapter", None)
+
+
+def original_class(module: Module) -> type[Module]:
+    """The class that `module` had before it was swapped, or its own if it was not."""
+    original: type[Module] = vars(type(module)).get("_fastmc_original", type(module))
+    return original
 
 
 def _weights_read_once(module: Module) -> AbstractContextManager[None]:

@@ -16,8 +16,9 @@ from fastmc.adapters import (
     linear_attention,
     torch_modules,
     transformer,
+    unpadded,
 )
-from fastmc.adapters.adapter import Adapter, adapter_of
+from fastmc.adapters.adapter import Adapter, adapter_of, original_class
 from fastmc.adapters.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
 
@@ -31,11 +32,12 @@ _FAMILIES = (
     interest_layers,
     augru,
 )
-_ADAPTERS: dict[str, Adapter] = {adapter.name: adapter for family in _FAMILIES for adapter in family.ADAPTERS}
+_ORDINARY: tuple[Adapter, ...] = tuple(adapter for family in _FAMILIES for adapter in family.ADAPTERS)
+_ADAPTERS = {adapter.name: adapter for adapter in (*unpadded.ADAPTERS, *_ORDINARY)}
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
 
 
-def patch(model: Module) -> PatchReport:
+def patch(model: Module, *, skip_padding: bool = False) -> PatchReport:
     """Swap the modules of `model` that fastmc knows for fused ones, in place, and say what was done.
 
     A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
@@ -46,19 +48,38 @@ def patch(model: Module) -> PatchReport:
         raise TypeError(f"patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
     # Children go first, since an adapter may build on their swap.
     modules = dict(model.named_modules())
-    outcomes = {name: _swap(module) for name, module in reversed(modules.items())}
+    outcomes, notes = {}, {}
+    for name, module in reversed(modules.items()):
+        family, notes[name] = _skip_padding(module, skip_padding)
+        outcomes[name] = (True, family) if family else _swap(module, _ORDINARY)
     report = PatchReport()
     for name in modules:
         swapped, text = outcomes[name]
         if text:
             (report.swapped if swapped else report.left)[name] = text
+        if note := notes[name]:
+            report.notes[name] = note
     return report
 
 
-def _swap(module: Module) -> tuple[bool, str | None]:
+def _skip_padding(module: Module, is_wanted: bool) -> tuple[str | None, str | None]:
+    """The family, if `module` was swapped for one that skips its padding, or else a note for the report."""
+    if adapter_of(module) in unpadded.ADAPTERS or not any(x.recognises(module) for x in unpadded.ADAPTERS):
+        return None, None
+    if not is_wanted:
+        return None, "skip_padding=True would run it on the kept positions alone"
+    current, module.__class__ = type(module), original_class(module)
+    swapped, text = _swap(module, unpadded.ADAPTERS)
+    if swapped:
+        return text, None
+    module.__class__ = current
+    return None, f"it cannot skip its padding: {text}"
+
+
+def _swap(module: Module, adapters: tuple[Adapter, ...]) -> tuple[bool, str | None]:
     """True and the family, or False and the reason. An unrelated module needs no reason."""
     reasons = []
-    for adapter in _ADAPTERS.values():
+    for adapter in adapters:
         if adapter.recognises(module):
             if not (reason := _objection(module, adapter)):
                 module.__class__ = _replacement(adapter.name, type(module))
@@ -110,8 +131,9 @@ def _subclass(family: str, original: type[Module]) -> type[Module]:
 
     adapter = _ADAPTERS[family]
     bases, attributes = adapter.subclass_parts(original)
-    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce, "_fastmc_adapter": adapter}
-    return type(original.__name__, bases, {**attributes, **common})
+    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce}
+    marks = {"_fastmc_adapter": adapter, "_fastmc_original": original}
+    return type(original.__name__, bases, {**attributes, **common, **marks})
 
 
 def restore(family: str, original: type[Module]) -> Module:
