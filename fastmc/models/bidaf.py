@@ -10,6 +10,7 @@ from fastmc import nn
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.ops.arguments import check_choice, check_probability
 
+INITS = ("torch", "matching")
 _NEVER = -1e4  # a log-probability that keeps losses finite
 _CHAR_SIZE, _CHAR_WINDOW, _HIGHWAY_LAYERS = 8, 5, 2
 
@@ -25,6 +26,7 @@ class BiDAF(torch.nn.Module):
 
     Word ids are below `vocab_size` and character ids below `alphabet_size`; 0 pads on the right.
     `words`, `chars`, `c2q` and `q2c` are the paper's ablations. The "cloze" head predicts no end.
+    With `init="matching"`, a passage's words attend to the same words of the question from the first step.
     """
 
     def __init__(
@@ -42,12 +44,14 @@ class BiDAF(torch.nn.Module):
         c2q: bool = True,
         q2c: bool = True,
         dropout: float = 0.2,
+        init: str = "torch",
     ) -> None:
         super().__init__()
         check_sizes("BiDAF", vocab_size=vocab_size, alphabet_size=alphabet_size, hidden_size=hidden_size)
         check_sizes("BiDAF", word_size=word_size, char_filters=char_filters)
         check_choice("BiDAF", "cell", cell, ("lstm", "gru"))
         check_choice("BiDAF", "head", head, ("span", "cloze"))
+        check_choice("BiDAF", "init", init, INITS)
         dropout = check_probability("BiDAF", "dropout", dropout)
         if not (words or chars):
             raise ValueError("BiDAF: words and chars are both off, but it needs one to read with")
@@ -73,7 +77,29 @@ class BiDAF(torch.nn.Module):
         self.end = torch.nn.Linear(flow + width, 1, bias=False) if head == "span" else None
         if self.attention is not None:
             # Start near a dot product, under which equal words score highest.
-            self.attention.weight.detach()[2 * width :] += 32 / width
+            self.attention.weight.detach()[2 * width :] += (64 if init == "matching" else 32) / width
+        if init == "matching":
+            self._keep_words_distinct()
+
+    @torch.no_grad()
+    def _keep_words_distinct(self) -> None:
+        """Start the contextual layer as an encoding of the current word, so that dot products find equal words.
+
+        From torch's weights, each highway layer halves the embeddings and the contextual layer's biases
+        outweigh what is left. All words then look alike, and attention starts uniform.
+        """
+        for name, value in self.highway.named_parameters():
+            if name.endswith("bias"):
+                value.chunk(2)[0].fill_(-3)  # The gate carries its input through.
+        # An LSTM's blocks are input, forget, candidate and output; a GRU's are reset, update and candidate.
+        biases = (1, -1, 0, 1) if isinstance(self.context_rnn, nn.LSTM) else (0, -1, 0)
+        for name, value in self.context_rnn.named_parameters():
+            blocks = value.chunk(len(biases))
+            if name.startswith("weight_ih"):
+                torch.nn.init.orthogonal_(blocks[2], gain=2)
+            elif name.startswith("bias"):
+                for block, bias in zip(blocks, biases, strict=True):
+                    block.fill_(bias / 2)  # The layer adds two bias vectors.
 
     def forward(
         self,

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastmc.models.bidaf import BiDAF, BiDAFOutput
+from fastmc.models.bidaf import INITS, BiDAF, BiDAFOutput
 from fastmc.recipes import generated, metrics
 from fastmc.recipes.batches import Encoded, Ids, collate, ids, table
 from fastmc.recipes.console import say
@@ -38,6 +38,7 @@ class BiDAFSettings(Settings):
     max_chars: int = setting("read only a word's first characters", low=1, high=100)
     max_words: int = setting("train on only a passage's first tokens; scoring reads all", low=1)
     max_answer: int = setting("the longest answer to predict, in tokens", low=1)
+    init: str = setting("how the weights start: matching attends to equal words", choices=INITS, default="torch")
 
 
 PUBLISHED = BiDAFSettings(
@@ -112,7 +113,7 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
     ) -> None:
         super().__init__(settings, vocabularies, sizes)
         self.words, self.chars = Vocabulary(vocabularies["words"]), Vocabulary(vocabularies["chars"])
-        shared = ("hidden_size", "char_filters", "cell", "head", "words", "chars", "c2q", "q2c", "dropout")
+        shared = ("hidden_size", "char_filters", "cell", "head", "words", "chars", "c2q", "q2c", "dropout", "init")
         options = {name: getattr(settings, name) for name in shared}
         rows = len(self.words) + settings.unknown_vectors
         self.model = BiDAF(rows, len(self.chars), word_size=sizes["word_size"], **options)

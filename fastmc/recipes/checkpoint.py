@@ -174,7 +174,11 @@ class Checkpoint:
 
 
 def _filled(kind: Any, node: Node) -> Any:
-    values = {field.name: node[field.name].value for field in dataclasses.fields(kind)}
+    stored = node.expect(dict)
+    fields = (
+        field for field in dataclasses.fields(kind) if field.name in stored or field.default is dataclasses.MISSING
+    )
+    values = {field.name: node[field.name].value for field in fields}
     try:
         return kind(**values)
     except ValueError as error:

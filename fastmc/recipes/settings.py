@@ -5,8 +5,16 @@ import math
 from typing import Any
 
 
-def setting(summary: str, *, low: float = 0, high: float = math.inf, choices: tuple[str, ...] = ()) -> Any:
-    return dataclasses.field(metadata={"help": summary, "low": low, "high": high, "choices": choices})
+def setting(
+    summary: str,
+    *,
+    low: float = 0,
+    high: float = math.inf,
+    choices: tuple[str, ...] = (),
+    default: Any = dataclasses.MISSING,
+) -> Any:
+    """A setting added after a release needs a `default`, which is what that release's checkpoints get."""
+    return dataclasses.field(default=default, metadata={"help": summary, "low": low, "high": high, "choices": choices})
 
 
 def flag(name: str) -> str:

@@ -80,3 +80,16 @@ def test_missing_inputs_are_named():
         model(words=False, chars=False)
     with pytest.raises(TypeError, match="context_chars is a NoneType"):
         model()(*inputs()[:2])
+
+
+@pytest.mark.parametrize("cell", ["lstm", "gru"])
+def test_the_matching_start_attends_to_the_same_word(cell):
+    torch.manual_seed(0)
+    query = torch.arange(1, 11)[None]
+    places = torch.randperm(10)
+    shares = {}
+    for init in ("torch", "matching"):
+        network = BiDAF(11, 2, hidden_size=32, word_size=32, chars=False, cell=cell, init=init).eval()
+        shares[init] = network(query[:, places], query, need_weights=True).weights[0, range(10), places].mean()
+    assert shares["torch"] < 0.2
+    assert shares["matching"] > 0.8
