@@ -3,7 +3,7 @@
 from fastmc import models, nn, ops
 from fastmc.adapters import patch
 from fastmc.backends import use_backend
-from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity
+from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity, varlen_attn
 
 __version__ = "0.1.0"
 
@@ -17,4 +17,5 @@ __all__ = [
     "patch",
     "trilinear_similarity",
     "use_backend",
+    "varlen_attn",
 ]

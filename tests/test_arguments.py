@@ -52,7 +52,8 @@ REFUSED = {
         ("value", zeros(3, 2, 4, 12), ValueError, "5 rows"),
         ("attn_mask", zeros(3, 7, 5), ValueError, r"\(3, 2, 7, 5\)"),
         ("attn_mask", zeros(7, 5).long(), TypeError, "bool or floating"),
-        ("attn_mask", causal_lower_right(7, 7), TypeError, "bottom_right"),
+        ("attn_mask", causal_lower_right(7, 8), ValueError, "7 queries and 8 keys"),
+        ("window_size", 3, TypeError, "pair"),
         ("query_mask", torch.tensor([8, 1, 1]), ValueError, "length 8"),
         ("dropout_p", float("nan"), ValueError, "0 to 1"),
         ("dropout_p", None, TypeError, "NoneType"),
@@ -72,9 +73,35 @@ def test_refused_by_name(backend, op, name, value, kind, detail):
         function(**{**arguments, name: value})
 
 
-def test_grouped_heads_in_three_dimensions_are_refused_not_misread():
-    with pytest.raises(ValueError, match="enable_gqa needs"):
-        fastmc.masked_attention(zeros(4, 7, 8), zeros(2, 5, 8), zeros(2, 5, 8), enable_gqa=True)
+@pytest.mark.parametrize("backend", ["cpu", "torch", "reference"])
+@pytest.mark.parametrize(
+    ("changes", "kind", "message"),
+    [
+        *(
+            (
+                {"cu_seq_k": torch.tensor(offsets)},
+                ValueError,
+                "cu_seq_k must start at 0, never decrease, and end at the 8",
+            )
+            for offsets in ([0, 9, 8], [0, 3, 9], [-1, 2, 8], [1, 4, 8], [0, 4, 7], [0, -(2**63), 8])
+        ),
+        ({"max_q": 4}, ValueError, "cu_seq_q has a sample of 5 rows, but max_q is 4"),
+        ({"max_k": -1}, ValueError, "max_k is -1"),
+        ({"max_k": 5.0}, TypeError, "max_k is a float"),
+        ({"cu_seq_q": torch.tensor([0.0, 3, 8])}, TypeError, "cu_seq_q has dtype"),
+        ({"cu_seq_q": [0, 3, 8]}, TypeError, "cu_seq_q is a list"),
+        ({"cu_seq_k": torch.tensor([0, 8])}, ValueError, "cu_seq_k has 2 offsets"),
+        ({"query": zeros(1, 8, 2, 4)}, ValueError, "query has shape"),
+        ({"query": zeros(8, 4, 4)}, ValueError, "key has 2 heads, but must have 4 unless enable_gqa"),
+        ({"value": zeros(7, 2, 4)}, ValueError, "value has shape"),
+        ({"window_size": (-2, 0)}, ValueError, r"window_size\[0\] is -2"),
+    ],
+)
+def test_varlen_attn_refuses_by_name(backend, changes, kind, message):
+    x, offsets = zeros(8, 2, 4), torch.tensor([0, 3, 8])
+    good = {"query": x, "key": x, "value": x, "cu_seq_q": offsets, "cu_seq_k": offsets, "max_q": 5, "max_k": 5}
+    with fastmc.use_backend(backend), pytest.raises(kind, match=f"^varlen_attn: {message}"):
+        fastmc.varlen_attn(**good | changes)
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,7 @@ import fastmc
 from fastmc import backends
 from fastmc.backends import cpu, native
 from tests.ops.checking import evaluate
-from tests.ops.examples import example
-
-OPS = backends.OPS["cpu"]
+from tests.ops.examples import OPS, example
 
 
 @pytest.fixture(autouse=True)

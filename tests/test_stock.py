@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import fastmc
 from tests.nn.comparing import needs_gpu
 from tests.ops.checking import evaluate, holes, is_float, moved
-from tests.ops.examples import OPS, cell_weights, example, memory_weights, remember
+from tests.ops.examples import MASKED_OPS, OPS, cell_weights, example, memory_weights, remember
 from tests.ops.test_common_rules import fill_padding
 
 each_op = pytest.mark.parametrize("op", OPS)
@@ -43,7 +43,7 @@ def test_every_op_at_any_size(device, op, sizes, form):
     same(device, function, args, masks)
 
 
-@pytest.mark.parametrize("op", OPS[1:])
+@pytest.mark.parametrize("op", MASKED_OPS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 0.08)], ids=str)
 def test_padding_reaches_nothing_in_the_dtypes_of_the_fused_kernels(device, op, dtype, tolerance):
     function, args, options = example(op, batch=4, width=16)
@@ -136,7 +136,7 @@ def test_second_derivatives(op):
     assert torch.autograd.gradgradcheck(lambda *args: function(*args, **options), args, fast_mode=True)
 
 
-@pytest.mark.parametrize("op", OPS[1:])
+@pytest.mark.parametrize("op", MASKED_OPS)
 def test_masks_may_be_changed_after_the_call(op):
     function, args, masks = example(op)
     with fastmc.use_backend("torch"):

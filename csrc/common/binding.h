@@ -63,6 +63,7 @@ class Reader {
     if (is(dlpack::kFloat, 16)) return DType::kFloat16;
     if (is(dlpack::kBFloat, 16)) return DType::kBFloat16;
     if (is(dlpack::kBool, 8)) return DType::kBool;
+    if (is(dlpack::kInt, 32)) return DType::kInt32;
     require(is(dlpack::kInt, 64), "unknown dtype");
     return DType::kInt64;
   }

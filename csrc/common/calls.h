@@ -140,8 +140,74 @@ FASTMC_CALL(EpisodicMemory, FASTMC_EPISODIC_MEMORY);
   FIELD(double, dropout_p)             \
   FIELD(double, scale)                 \
   FIELD(Causal, causal)                \
-  FIELD(bool, need_weights)
+  FIELD(bool, need_weights)            \
+  FIELD(Causal, align)                 \
+  FIELD(int64_t, window_left)          \
+  FIELD(int64_t, window_right)
 FASTMC_CALL(MaskedAttention, FASTMC_MASKED_ATTENTION);
+
+#define FASTMC_VARLEN_ATTN(FIELD) \
+  FIELD(View, query)              \
+  FIELD(View, key)                \
+  FIELD(View, value)              \
+  FIELD(View, cu_seq_q)           \
+  FIELD(View, cu_seq_k)           \
+  FIELD(View, seed)               \
+  FIELD(int64_t, max_q)           \
+  FIELD(int64_t, max_k)           \
+  FIELD(double, dropout_p)        \
+  FIELD(double, scale)            \
+  FIELD(int64_t, window_left)     \
+  FIELD(int64_t, window_right)
+FASTMC_CALL(VarlenAttn, FASTMC_VARLEN_ATTN);
+
+#define FASTMC_DROPOUT(FIELD) \
+  FIELD(View, input)          \
+  FIELD(View, residual)       \
+  FIELD(View, seed)           \
+  FIELD(double, dropout_p)    \
+  FIELD(bool, relu)
+FASTMC_CALL(Dropout, FASTMC_DROPOUT);
+
+// What a window and causality together let a query see: the keys from `left` before its diagonal to `right` after it.
+struct Band {
+  static constexpr int64_t kNoLimit = int64_t(1) << 40;  // beyond any length, and safe to add to one
+
+  bool bottom_right;  // whether the diagonal ends at a sample's last kept query and key, or starts at the first of each
+  int64_t left, right;
+
+  static constexpr int64_t limit(int64_t side) { return side < 0 || side > kNoLimit ? kNoLimit : side; }
+};
+
+constexpr Band band_of(const MaskedAttention& call) {
+  const bool is_causal = call.causal != Causal::kNone;
+  return {(is_causal ? call.causal : call.align) == Causal::kBottomRight, Band::limit(call.window_left),
+          is_causal ? 0 : Band::limit(call.window_right)};
+}
+
+// A variable-length call as a batch of one long sample, [1,heads,rows,width], which its offsets then cut up.
+constexpr View as_one_sample(const View& rows) {
+  if (!rows.present()) return rows;
+  return {rows.data,
+          rows.dtype,
+          4,
+          {1, rows.size[1], rows.size[0], rows.size[2]},
+          {0, rows.stride[1], rows.stride[0], rows.stride[2]}};
+}
+
+constexpr MaskedAttention as_one_sample(const VarlenAttn& call) {
+  MaskedAttention whole;
+  whole.query = as_one_sample(call.query);
+  whole.key = as_one_sample(call.key);
+  whole.value = as_one_sample(call.value);
+  whole.seed = call.seed;
+  whole.dropout_p = call.dropout_p;
+  whole.scale = call.scale;
+  whole.align = Causal::kBottomRight;
+  whole.window_left = call.window_left;
+  whole.window_right = call.window_right;
+  return whole;
+}
 
 // The weights of one recurrent cell, wherever a call keeps them.
 struct CellWeights {

@@ -5,8 +5,7 @@
 
 namespace fastmc {
 
-// The codes are those of fastmc/backends/native.py.
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kBool, kInt64 };
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kBool, kInt64, kInt32 };
 
 constexpr int kMaxRank = 4;
 
@@ -22,7 +21,8 @@ struct View {
 };
 
 constexpr int64_t item_size(DType dtype) {
-  return dtype == DType::kFloat32 ? 4 : dtype == DType::kInt64 ? 8 : dtype == DType::kBool ? 1 : 2;
+  if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
+  return dtype == DType::kInt64 ? 8 : dtype == DType::kBool ? 1 : 2;
 }
 
 // `count` entries along one dimension, from `first`.

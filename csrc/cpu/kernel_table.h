@@ -19,6 +19,8 @@ struct KernelTable {
   Kernel<Recurrent> recurrent;
   Kernel<EpisodicMemory> episodic_memory;
   Kernel<MaskedAttention> masked_attention;
+  Kernel<VarlenAttn> varlen_attn;
+  Kernel<Dropout> dropout;
 };
 
 namespace baseline {

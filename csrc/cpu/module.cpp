@@ -86,7 +86,7 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
 PYBIND11_MODULE(_fastmc_cpu, module) {
   using namespace fastmc;
   export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, RecurrentStack, EpisodicMemory,
-                   MaskedAttention>(module);
+                   MaskedAttention, VarlenAttn, Dropout>(module);
   export_signature(module);
   py::dict slots;
   for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell)
@@ -118,4 +118,6 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
       [](const KernelTable& table, const auto&... args) { stack_backward(table.recurrent, args...); });
   bind(module, "episodic_memory", &KernelTable::episodic_memory);
   bind(module, "masked_attention", &KernelTable::masked_attention);
+  bind(module, "varlen_attn", &KernelTable::varlen_attn);
+  bind(module, "dropout", &KernelTable::dropout);
 }

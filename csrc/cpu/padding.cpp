@@ -64,6 +64,35 @@ const Order* read_packing(const View& batch_sizes, int64_t batch, int64_t rows, 
   return orders;
 }
 
+const Order* read_offsets(const View& offsets, int64_t rows, int64_t longest, const char* side, Scratch& scratch) {
+  const auto at = [&](int64_t i) -> int64_t {
+    if (offsets.dtype == DType::kInt32) return static_cast<const int32_t*>(offsets.data)[i * offsets.stride[0]];
+    return static_cast<const int64_t*>(offsets.data)[i * offsets.stride[0]];
+  };
+  const int64_t batch = offsets.size[0] - 1;
+  Order* orders = scratch.take<Order>(batch);
+  int64_t end = 0, most = 0;
+  bool is_valid = at(0) == 0;
+  for (int64_t b = 0; is_valid && b < batch; ++b) {
+    const int64_t begin = std::exchange(end, at(b + 1));
+    is_valid = end >= begin;
+    const int64_t count = is_valid ? end - begin : 0;
+    orders[b] = {{nullptr, begin, count}, count};
+    most = std::max(most, count);
+  }
+  const auto error = [&](const std::string& problem) {
+    return std::invalid_argument(std::string("varlen_attn: cu_seq_") + side + problem);
+  };
+  if (!is_valid || end != rows) {
+    throw error(" must start at 0, never decrease, and end at the " + std::to_string(rows) + " rows");
+  }
+  if (most > longest) {
+    throw error(" has a sample of " + std::to_string(most) + " rows, but max_" + side + " is " +
+                std::to_string(longest));
+  }
+  return orders;
+}
+
 int64_t total_kept(const Order* orders, int64_t batch) {
   int64_t total = 0;
   for (int64_t b = 0; b < batch; ++b) total += orders[b].count;

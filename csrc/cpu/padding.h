@@ -40,6 +40,10 @@ const Order* read_padding(const View& mask, int64_t batch, int64_t length, const
 // samples has padding. Throws std::invalid_argument if `batch_sizes` does not describe those rows.
 const Order* read_packing(const View& batch_sizes, int64_t batch, int64_t rows, Scratch& scratch);
 
+// The same for samples that lie end to end in `rows` rows, at `offsets` [B+1]. `side` is "q" or "k". Throws
+// std::invalid_argument unless the offsets cut up exactly those rows, into samples of at most `longest`.
+const Order* read_offsets(const View& offsets, int64_t rows, int64_t longest, const char* side, Scratch& scratch);
+
 int64_t total_kept(const Order* orders, int64_t batch);
 
 // The samples dealt into `parts` lists of about equal total length, each list longest first.

@@ -102,13 +102,14 @@ int workers_for(double work) {
   return int(std::min<double>(threads, work / kWorkPerThread));
 }
 
-void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure) {
+void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure, bool is_uneven) {
   if (count == 0) return;
   // A team's threads are busy waiting for its leader, so they take the loop.
   const bool leads_a_team = team_size() > 1;
   const int64_t threads = std::min<int64_t>(leads_a_team ? std::min(workers, team_size()) : workers, count);
   Scratch scratch;
-  Job job{task, closure, scratch.take<Queue>(threads), threads, std::max<int64_t>(1, count / (16 * threads))};
+  const int64_t grain = is_uneven ? 1 : std::max<int64_t>(1, count / (16 * threads));
+  Job job{task, closure, scratch.take<Queue>(threads), threads, grain};
   for (int64_t i = 0; i < threads; ++i) new (job.queues + i) Queue{{count * i / threads}, count * (i + 1) / threads};
   if (threads == 1) {
     work(0, 0, &job);

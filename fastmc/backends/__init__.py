@@ -19,7 +19,7 @@ from fastmc.backends import cpu, cuda, signature, triton
 _FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru")
 # The backends with kernels of our own, and the ops that each has.
 OPS: dict[str, tuple[str, ...]] = {
-    "cpu": (*_FLOW_OPS, "episodic_memory", "masked_attention", "recurrent"),
+    "cpu": (*_FLOW_OPS, "dropout", "episodic_memory", "masked_attention", "recurrent", "varlen_attn"),
     "triton": (*_FLOW_OPS, "episodic_memory", "recurrent"),
     "cuda": ("masked_attention",),
 }
@@ -146,6 +146,9 @@ def _choose(op: str, call: Any) -> Choice:
         return Choice("reference", "meta tensors have no values to compute")
     if call[0].dtype not in FUSED_DTYPES:
         return Choice("torch", f"no kernel takes {call[0].dtype}")
+
+    if op == "dropout" and device.type != "cpu":
+        return Choice("torch", "torch's own dropout is slow only on a CPU")
 
     reason = f"it has no kernels for {device.type} tensors"
     for name in _FOR_DEVICE.get(device.type, ()):

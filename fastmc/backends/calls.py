@@ -14,7 +14,8 @@ In every call:
 - A padding mask is None, bool [B,T] with any pattern, or int64 lengths [B] of unchecked range.
 - A `packed_batch` above 0 is the number of samples in a PackedSequence. Every tensor [B,T,*] is then its rows [R,*],
   `batch_sizes` is its own on the CPU, the samples are longest first, and there is no mask.
-- `reset`, and a field whose name ends in "mask", is copied for the backward pass, since its owner may change it.
+- Masks, `reset` and offsets are copied for the backward pass, since their owner may change them.
+- A window lets query i see the keys from i - left to i + right, counted from a diagonal. -1 is no limit.
 - Batches and lengths may be 0. Widths are at least 1.
 """
 
@@ -28,6 +29,7 @@ GatedMode = Literal["dmn", "agru", "augru"]
 Cell = Literal["gru", "lstm"]
 MemoryVariant = Literal["dmn", "dmn+"]
 Causal = Literal["none", "top_left", "bottom_right"]
+Align = Literal["top_left", "bottom_right"]
 Autocast = Literal["off", "float16", "bfloat16"]
 
 
@@ -165,6 +167,40 @@ class MaskedAttention(NamedTuple):
     scale: float
     causal: Causal
     need_weights: bool
+    align: Align = "top_left"  # the window's diagonal, unless `causal` names one
+    window_left: int = -1
+    window_right: int = -1
+
+
+class VarlenAttn(NamedTuple):
+    """Outputs: [R,heads,dv]. Samples lie end to end, and a sample's last query lines up with its last key.
+
+    The offsets' values are unchecked. Dropout numbers a weight's row as head * R + its query's row, and its column
+    from the sample's first key.
+    """
+
+    query: Tensor  # [R,heads,d]
+    key: Tensor  # [K,kv_heads,d]; query head h uses key head h // (heads // kv_heads)
+    value: Tensor  # [K,kv_heads,dv]
+    cu_seq_q: Tensor  # int32 or int64 [B+1]: sample b has the rows from cu_seq_q[b] up to cu_seq_q[b+1]
+    cu_seq_k: Tensor  # the same for the keys and values
+    seed: Tensor | None  # as for MaskedAttention
+    max_q: int  # no sample has more queries; at most R
+    max_k: int  # at most K
+    dropout_p: float
+    scale: float
+    window_left: int
+    window_right: int
+
+
+class Dropout(NamedTuple):
+    """Outputs: residual + dropout(relu(input)) [R,W]."""
+
+    input: Tensor  # [R,W]
+    residual: Tensor | None  # [R,W]
+    seed: Tensor  # as for MaskedAttention
+    dropout_p: float
+    relu: bool
 
 
 def dtype_of(call: Any) -> torch.dtype:

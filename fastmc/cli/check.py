@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fastmc
 from fastmc import backends
+from fastmc.ops.dropout import dropout
 
 # The first argument says where and in what dtype to run. The result lists the outputs and the inputs.
 Case = Callable[[Callable[[Any], Any]], tuple[Any, list[Tensor]]]
@@ -68,6 +69,10 @@ def _cases() -> Iterator[tuple[str, str, Case]]:
     attend = partial(_call, fastmc.masked_attention, key_mask=_keeps(70), is_causal=True)
     yield "masked_attention", "dropout", attend(torch.randn(4, 2, 70, 32), key, value, torch.randn(70, 70), 0.1)
     yield "masked_attention", "decode", attend(torch.randn(4, 2, 1, 32), key, value, align="bottom_right")
+    yield "masked_attention", "window", attend(torch.randn(4, 2, 70, 32), key, value, window_size=(20, 0))
+    rows, offsets = torch.randn(3, 90, 2, 32), torch.tensor([0, 70, 70, 71, 90], dtype=torch.int32)
+    yield "varlen_attn", "", _call(fastmc.varlen_attn, *rows, offsets, offsets, 70, 70, window_size=(-1, 0))
+    yield "dropout", "", _call(lambda x, y: dropout(x, 0.1, residual=y, relu=True), *torch.randn(2, 45, 40))
 
 
 def _flatten(result: Any) -> list[Tensor]:

@@ -11,6 +11,7 @@ from fastmc.backends.calls import Autocast
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+_BEYOND_ANY_LENGTH = 2**40
 Conversion = Callable[[Any], Tensor]
 
 
@@ -43,14 +44,27 @@ def check_probability(op: str, name: str, value: Any) -> float:
     return probability
 
 
-def check_positive(op: str, name: str, value: Any) -> int:
+def check_integer(op: str, name: str, value: Any, least: int) -> int:
     """Whatever torch takes for a size: a Python or NumPy integer, or a 0-d integer tensor."""
     is_tensor = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INTEGERS
-    if not is_tensor and not isinstance(value, (int, numbers.Integral)):
+    if not is_tensor and not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an integer")
-    if value < 1:
-        raise ValueError(f"{op}: {name} is {value}, but must be at least 1")
-    return int(value)
+    number: int = value.item() if is_tensor else value if isinstance(value, torch.SymInt) else int(value)
+    if number < least:
+        raise ValueError(f"{op}: {name} is {value}, but must be at least {least}")
+    return number
+
+
+def check_positive(op: str, name: str, value: Any) -> int:
+    return check_integer(op, name, value, 1)
+
+
+def check_window(op: str, window_size: Any) -> tuple[int, int]:
+    """How far a query sees to its left and to its right, or -1 for no limit."""
+    if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+        raise TypeError(f"{op}: window_size is {window_size!r}, but must be a pair (left, right), with -1 for no limit")
+    left, right = (check_integer(op, f"window_size[{i}]", window_size[i], -1) for i in range(2))
+    return min(left, _BEYOND_ANY_LENGTH), min(right, _BEYOND_ANY_LENGTH)
 
 
 class Arguments:
@@ -174,6 +188,20 @@ class Arguments:
             raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but must be bool or integer: pass `{name} != 0`")
         self.shaped(name, x, (batch, length), "a flag for each sample and step, whatever batch_first is")
         return x if x.dtype == torch.bool else self._cast(name, x, torch.bool)
+
+    def offsets(self, name: str, x: Tensor) -> Tensor:
+        """Where each sample starts and the last one ends, as int32 or int64 [B+1]."""
+        self.tensor(name, x)
+        if x.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but must be int32 or int64")
+        if x.dim() != 1 or x.shape[0] == 0:
+            raise self.wrong_shape(name, x, "[B+1]", "0, and then the running total of the samples' lengths")
+        return x
+
+    def seed(self, dropout_p: float) -> Tensor | None:
+        """What a call's dropout mask is computed from, drawn afresh for each call."""
+        device = self.device
+        return self.convert("seed", None, lambda _: torch.randint(2**31, (2,), device=device)) if dropout_p else None
 
     def rows(self, name: str, x: Tensor) -> Tensor:
         """`data` that is the rows of a PackedSequence."""

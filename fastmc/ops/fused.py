@@ -27,6 +27,7 @@ from fastmc.ops.registration import RegisteredOp
 _PLAIN = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
 _LAYOUT_FIELDS = ("autocast", "batch_sizes", "packed_batch")  # these are settled before the reference is called
+_CALLERS_MAY_CHANGE = ("mask", "reset", "cu_seq_q", "cu_seq_k")
 _Result = TypeVar("_Result")
 Grads = Sequence[Tensor | None]
 
@@ -77,7 +78,7 @@ class FusedOp(PlannedOp):
         self.fields: tuple[str, ...] = call_type._fields
         self.tensor_count = sum(hint in (Tensor, Tensor | None) for hint in get_type_hints(call_type).values())
         self.mask_positions = [
-            position for position, field in enumerate(self.fields) if field.endswith(("mask", "reset"))
+            position for position, field in enumerate(self.fields) if field.endswith(_CALLERS_MAY_CHANGE)
         ]
         self.registered = RegisteredOp(self)
 

@@ -1,14 +1,16 @@
 """Scaled dot-product attention with padding masks."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastmc.backends.calls import Causal, MaskedAttention
-from fastmc.ops.arguments import Arguments, as_number, check_choice, check_probability
+from fastmc.backends.calls import Align, MaskedAttention
+from fastmc.ops.arguments import Arguments, as_number, check_choice, check_probability, check_window
 from fastmc.ops.fused import FusedOp
+from fastmc.ops.sdpa_forms import LeadingDimensions, causal_bias_as_options
 
 ALIGNMENTS = ("top_left", "bottom_right")
 
@@ -26,18 +28,14 @@ def _flops(call: MaskedAttention) -> int:
 
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
     queries, keys, values = query.shape, key.shape, value.shape
-    rank = len(queries)
-    if rank not in (3, 4) or queries[-1] == 0:
-        raise ValueError(
-            f"masked_attention: query has shape {tuple(query.shape)}, but must be [B,heads,L,d] or [B,L,d], "
-            "at least 1 wide: flatten or add batch dimensions"
-        )
-    if len(keys) != rank or keys[-1] != queries[-1]:
-        raise check.wrong_shape("key", key, f"{rank} dimensions, the last of {query.shape[-1]}", "the query's width")
-    if len(values) != rank or values[-2] != keys[-2] or values[-1] == 0:
+    if queries[-1] == 0:
+        raise ValueError(f"masked_attention: query has shape {tuple(query.shape)}, but must be at least 1 wide")
+    if keys[-1] != queries[-1]:
+        raise check.wrong_shape("key", key, f"a last dimension of {query.shape[-1]}", "the query's width")
+    if values[-2] != keys[-2] or values[-1] == 0:
         raise ValueError(
             f"masked_attention: value has shape {tuple(value.shape)}, but key {tuple(key.shape)} needs "
-            f"{rank} dimensions and {key.shape[-2]} rows, at least 1 wide: one value for each key"
+            f"{key.shape[-2]} rows, at least 1 wide: one value for each key"
         )
 
 
@@ -80,11 +78,6 @@ def _without_heads(y: Tensor) -> Tensor:
 
 def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     """`attn_mask` expanded to the scores' shape. Autograd sums its gradient back."""
-    if type(mask).__name__ == "CausalBias":
-        raise TypeError(
-            "masked_attention: attn_mask is a CausalBias, which holds no values: "
-            'pass is_causal=True with align="top_left" or "bottom_right"'
-        )
     check.tensor("attn_mask", mask)
     if mask.dtype not in (torch.bool, torch.float32):
         if not mask.is_floating_point():
@@ -107,8 +100,9 @@ def _build(
     enable_gqa: bool,
     key_mask: Tensor | None,
     query_mask: Tensor | None,
-    align: Causal,
+    align: Align,
     need_weights: bool,
+    window_size: Sequence[int],
 ) -> tuple[MaskedAttention, Arguments]:
     check = Arguments("masked_attention", "query", query)
     check_choice("masked_attention", "align", align, ALIGNMENTS)
@@ -119,11 +113,9 @@ def _build(
     _check_sizes(check, query, key, value)
     one_head = query.dim() == 3
     if one_head:
-        if enable_gqa and (key.shape[0] not in (1, query.shape[0]) or value.shape[0] not in (1, query.shape[0])):
-            raise ValueError("masked_attention: enable_gqa needs [B,heads,L,d] inputs: add a batch dimension")
         query = check.convert("query", query, _with_heads)
         key, value = check.convert("key", key, _with_heads), check.convert("value", value, _with_heads)
-    (batch, heads, rows, width), (key_batch, key_heads, columns, _), device = query.shape, key.shape, check.device
+    (batch, heads, rows, width), (key_batch, key_heads, columns, _) = query.shape, key.shape
     value_batch, value_heads, _, _ = value.shape
     if key_batch != batch or value_batch != batch or key_heads != heads or value_heads != heads:
         query, key, value = _broadcast(check, query, key, value, enable_gqa)
@@ -131,6 +123,7 @@ def _build(
     if attn_mask is not None:
         attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
         attn_mask = check.convert("attn_mask", attn_mask, _with_heads) if one_head else attn_mask
+    window_left, window_right = check_window("masked_attention", window_size)
     call = MaskedAttention(
         query=query,
         key=key,
@@ -138,11 +131,14 @@ def _build(
         attn_mask=attn_mask,
         key_mask=check.padding("key_mask", key_mask, batch, columns),
         query_mask=check.padding("query_mask", query_mask, batch, rows),
-        seed=check.convert("seed", None, lambda _: torch.randint(2**31, (2,), device=device)) if dropout_p else None,
+        seed=check.seed(dropout_p),
         dropout_p=dropout_p,
         scale=1 / math.sqrt(width) if scale is None else scale,
         causal=align if is_causal else "none",
         need_weights=bool(need_weights),
+        align=align,
+        window_left=window_left,
+        window_right=window_right,
     )
     return call, check
 
@@ -173,14 +169,15 @@ def masked_attention(
     query_mask: Tensor | None = None,
     align: str = "top_left",
     need_weights: bool = False,
+    window_size: Sequence[int] = (-1, -1),
 ) -> Any:
     """`F.scaled_dot_product_attention` with padding masks. All masks combine.
 
     Args:
-        query: [B,heads,L,d], or [B,L,d] for one head.
-        key: [B,heads,S,d] or [B,S,d].
-        value: [B,heads,S,dv] or [B,S,dv].
-        attn_mask: bool, where True attends, or floats to add; broadcasts to the scores.
+        query: [...,L,d], usually [B,heads,L,d]. The leading dimensions broadcast, and the first is the batch.
+        key: [...,S,d].
+        value: [...,S,dv].
+        attn_mask: bool, where True attends, or floats to add; broadcasts to the scores. Or a `CausalBias`.
         dropout_p: the share of weights to drop.
         is_causal: hide later keys.
         scale: multiplies the scores; `d ** -0.5` by default.
@@ -189,13 +186,25 @@ def masked_attention(
         query_mask: the same for [B,L]. Padded queries give zeros.
         align: "bottom_right" lines up each sample's last kept query with its last kept key.
         need_weights: also return the weights, after dropout.
+        window_size: query i sees keys i - left to i + right, counted from the diagonal that `align` gives.
+            -1 is no limit.
 
     Returns:
-        [B,heads,L,dv], or `(that, weights [B,heads,L,S])`; without `heads` for 3-D inputs.
+        [...,L,dv], or `(that, weights [...,L,S])`.
     """
-    outputs = _OP(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, key_mask, query_mask, align, need_weights
-    )
-    if query.dim() == 3:
+    leading = LeadingDimensions.unless_standard(query, key, value, enable_gqa)
+    window = tuple(window_size) if isinstance(window_size, list) else window_size  # a list has no signature
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing the class would import Dynamo
+        has_padding, has_band = key_mask is not None or query_mask is not None, is_causal or window != (-1, -1)
+        attn_mask, diagonal = causal_bias_as_options(attn_mask, query, key, has_padding, has_band)
+        is_causal, align = (True, diagonal) if diagonal else (is_causal, align)
+    if leading:
+        query, key, value, attn_mask = leading.merge_operands(query, key, value, attn_mask)
+        key_mask, query_mask = leading.with_batch(key_mask), leading.with_batch(query_mask)
+    options = dropout_p, is_causal, scale, enable_gqa, key_mask, query_mask, align, need_weights, window
+    outputs = _OP(query, key, value, attn_mask, *options)
+    if leading:
+        outputs = [leading.restore(y) for y in outputs]
+    elif query.dim() == 3:
         outputs = [_without_heads(y) for y in outputs]
     return (outputs[0], outputs[1]) if need_weights else outputs[0]

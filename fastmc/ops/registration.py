@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fastmc.ops.fused import FusedOp
 
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float"}
+_LENGTHS = ("max_q", "max_k")  # these change with every batch, which must not recompile a graph
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
 Grads = Sequence[Tensor | None]
 
@@ -48,6 +49,7 @@ class RegisteredOp:
         self._launches: SignatureCache[Launch] = SignatureCache()
 
         types = {field: _SCHEMA_TYPES.get(hint, "str") for field, hint in hints.items()}
+        types |= {field: "SymInt" for field in _LENGTHS if field in types}
         leading = [f"{types[field]} {field}" for field in self._leading]
         trailing = [f"{types[field]} {field}={_literal(self._defaults[field])}" for field in self._trailing]
         self.forward_op = _register(op.name, [*leading, "str backend", "bool training", *trailing], self._forward)

@@ -30,6 +30,8 @@ FIELDS = {
         "update_weight_ih update_weight_hh update_bias_ih update_bias_hh passes"
     ),
     "masked_attention": "query key value attn_mask key_mask query_mask seed dropout_p scale causal need_weights",
+    "dropout": "input residual seed dropout_p relu",
+    "varlen_attn": "query key value cu_seq_q cu_seq_k seed max_q max_k dropout_p scale window_left window_right",
 }
 
 # Fields that a released signature states only by which of its tensors are absent.

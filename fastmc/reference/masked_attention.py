@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from fastmc.reference.dropout import dropout
-from fastmc.reference.masks import causal_mask, kept, masked_softmax
+from fastmc.reference.dropout import drop_entries
+from fastmc.reference.masks import band_mask, band_of, kept, masked_softmax
 
 
 def masked_attention(
@@ -19,6 +19,10 @@ def masked_attention(
     scale: float,
     causal: str,
     need_weights: bool,
+    align: str,
+    window_left: int,
+    window_right: int,
+    dropout_rows: Tensor | None = None,
 ) -> list[Tensor]:
     in_query = kept(query_mask, query, "masked_attention: query_mask", dim=2)
     in_key = kept(key_mask, key, "masked_attention: key_mask", dim=2)
@@ -28,8 +32,8 @@ def masked_attention(
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
 
     scores, allowed = query @ key.mT * scale, rows & columns
-    if causal != "none":
-        allowed = allowed & causal_mask(causal, query, key, in_query, in_key)
+    if band := band_of(causal, align, window_left, window_right):
+        allowed = allowed & band_mask(*band, query, key, in_query, in_key)
     if attn_mask is not None and attn_mask.is_floating_point():
         scores, allowed = scores + attn_mask, allowed & (attn_mask != -torch.inf)
     elif attn_mask is not None:
@@ -37,5 +41,5 @@ def masked_attention(
 
     weights = masked_softmax(scores, allowed, 3)
     if seed is not None:
-        weights = dropout(weights, dropout_p, seed)
+        weights = drop_entries(weights, dropout_p, seed, dropout_rows)
     return [weights @ value, weights] if need_weights else [weights @ value]

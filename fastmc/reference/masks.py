@@ -43,15 +43,28 @@ def _end(keep: Tensor | None, length: int) -> Tensor | int:
     return length if keep is None else (keep.flip(1).cumsum(1) > 0).sum(1)[:, None, None, None]
 
 
-def causal_mask(
-    align: str, query: Tensor, key: Tensor, kept_queries: Tensor | None, kept_keys: Tensor | None
+def band_mask(
+    align: str, left: int, right: int, query: Tensor, key: Tensor, kept_queries: Tensor | None, kept_keys: Tensor | None
 ) -> Tensor:
-    """Bool [B or 1,1,L,S]: the keys [B,heads,S,d] that are not in the future of each query [B,heads,L,d]."""
+    """Bool [B or 1,1,L,S]: the keys [B,heads,S,d] from `left` before each query's diagonal to `right` after it.
+
+    The queries are [B,heads,L,d]. One of the two limits may be -1, for none. Causality is a `right` of 0.
+    """
     rows, columns = query.shape[2], key.shape[2]
-    last_key = torch.arange(rows, device=query.device)[None, None, :, None]
+    diagonal = torch.arange(rows, device=query.device)[None, None, :, None]
     if align == "bottom_right":
-        last_key = last_key + _end(kept_keys, columns) - _end(kept_queries, rows)
-    return torch.arange(columns, device=query.device) <= last_key
+        diagonal = diagonal + _end(kept_keys, columns) - _end(kept_queries, rows)
+    column = torch.arange(columns, device=query.device)
+    if left < 0 or right < 0:
+        return column <= diagonal + right if left < 0 else column >= diagonal - left
+    return (column >= diagonal - left) & (column <= diagonal + right)
+
+
+def band_of(causal: str, align: str, window_left: int, window_right: int) -> tuple[str, int, int] | None:
+    """A call's causality and window together, as the first arguments of `band_mask`. None if it has neither."""
+    if causal != "none":
+        return causal, window_left, 0
+    return None if window_left < 0 and window_right < 0 else (align, window_left, window_right)
 
 
 def unexpanded(mask: Tensor) -> Tensor:

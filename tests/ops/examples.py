@@ -55,8 +55,18 @@ def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None, reset=N
     return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0, reset=reset)
 
 
+def attend_in_samples(query, key, value, **options):
+    """`varlen_attn` on samples of about five queries. The second has no keys, and the third has twice its share."""
+    samples = query.shape[0] // 5 + 3
+    cuts = torch.arange(samples + 1, device=query.device)
+    cu_seq_q, cu_seq_k = cuts * query.shape[0] // samples, (cuts - (cuts == 2).long()) * key.shape[0] // samples
+    return fastmc.varlen_attn(
+        query, key, value, cu_seq_q, cu_seq_k.int(), 5, 2 * key.shape[0] // samples + 1, **options
+    )
+
+
 def example(op, batch=3, long=7, short=5, width=12):
-    """`args[0]` has the batch first, and the width last."""
+    """`args[0]` has the batch first, or the rows of all its samples, and the width last."""
     if op == "trilinear_similarity":
         return Example(fastmc.trilinear_similarity, [*flow_operands(batch, long, short, width), randn(1)], {})
     if op == "bi_attention":
@@ -72,6 +82,8 @@ def example(op, batch=3, long=7, short=5, width=12):
     if op == "episodic_memory":
         args = [randn(batch, long, width), randn(batch, width), *memory_weights(width)]
         return Example(remember, args, {"mask": holes(batch, long)})
+    if op == "varlen_attn":
+        return Example(attend_in_samples, [randn(batch * length, 2, width) for length in (long, short, short)], {})
     assert op == "masked_attention"
     args = [randn(batch, 2, length, width) for length in (long, short, short)]
     return Example(fastmc.masked_attention, args, {"key_mask": holes(batch, short)})
@@ -84,4 +96,6 @@ OPS = [
     "recurrent",
     "episodic_memory",
     "masked_attention",
+    "varlen_attn",
 ]
+MASKED_OPS = OPS[1:-1]

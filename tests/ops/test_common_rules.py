@@ -7,10 +7,10 @@ from torch.utils._pytree import tree_leaves, tree_map
 import fastmc
 from fastmc import backends
 from tests.ops.checking import agrees, assert_same_bits, each_dtype, evaluate, lengths, on, upstream
-from tests.ops.examples import OPS, example
+from tests.ops.examples import MASKED_OPS, OPS, example
 
 each_op = pytest.mark.parametrize("op", OPS)
-each_masked_op = pytest.mark.parametrize("op", OPS[1:])
+each_masked_op = pytest.mark.parametrize("op", MASKED_OPS)
 
 
 @each_op

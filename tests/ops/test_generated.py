@@ -70,6 +70,9 @@ class Drawer:
     def optional(self, x):
         return self.wide(x) if self.flag() else None
 
+    def window(self):
+        return (-1, -1) if self.flag() else (self.one_of(-1, 0, 3, 40), self.one_of(0, -1, 2, 17))
+
     def mask(self, batch, length):
         kind = self.one_of("none", "lengths", "flags")
         if kind == "lengths":
@@ -143,7 +146,24 @@ def masked_attention(d):
     )
     options = {"key_mask": d.mask(batch, columns), "query_mask": d.mask(batch, rows), "need_weights": d.flag()}
     options |= {"align": d.one_of("top_left", "bottom_right"), "scale": d.one_of(None, -0.1), "enable_gqa": True}
+    options["window_size"] = d.window()
     return fastmc.masked_attention, [*args, mask, d.one_of(0.0, 0.3), d.flag()], options
+
+
+def varlen_attn(d):
+    batch, key_heads, width = d.batch(), d.one_of(1, 2), d.width()
+    queries, keys = ([d.length() for _ in range(batch)] for _ in range(2))
+    args = [
+        d.data(sum(queries), key_heads * d.one_of(1, 2), width),
+        d.data(sum(keys), key_heads, width),
+        d.data(sum(keys), key_heads, d.width()),
+    ]
+    for lengths in (queries, keys):
+        offsets = torch.tensor([0, *lengths]).cumsum(0).to(d.one_of(torch.int32, torch.int64))
+        args.append(offsets.repeat_interleave(2)[::2] if d.flag() else offsets)
+    args += [max(lengths, default=0) + d.one_of(0, 100) for lengths in (queries, keys)]
+    options = {"window_size": d.window(), "dropout_p": d.one_of(0.0, 0.3), "scale": d.one_of(None, -0.1)}
+    return fastmc.varlen_attn, args, {**options, "enable_gqa": True}
 
 
 @pytest.mark.parametrize("op", OPS)

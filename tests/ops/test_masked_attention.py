@@ -2,10 +2,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import randn
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 from fastmc import masked_attention
-from tests.ops.checking import agrees, assert_same_bits, each_dtype, evaluate, holes, lengths, on
+from tests.ops.checking import agrees, assert_same_bits, each_dtype, evaluate, holes, lengths, on, on_hardware
 
 pytestmark = pytest.mark.op("masked_attention")
 each_alignment = pytest.mark.parametrize("align", ["top_left", "bottom_right"])
@@ -27,6 +28,17 @@ SDPA_CALLS = {
     "bool mask": lambda: (operands(), {"attn_mask": torch.ones(9, 7).tril() > 0}),
     "float mask": lambda: (operands(), {"attn_mask": randn(3, 1, 1, 7)}),
     "one head": lambda: ([randn(3, 9, 8), randn(3, 7, 8), randn(3, 7, 5)], {"attn_mask": randn(3, 9, 7)}),
+    "no batch": lambda: ([randn(9, 8), randn(7, 8), randn(7, 5)], {"attn_mask": randn(9, 7)}),
+    "mixed ranks": lambda: ([randn(2, 9, 8), randn(3, 2, 7, 8), randn(7, 5)], {"attn_mask": randn(3, 1, 1, 7)}),
+    "five dimensions": lambda: (
+        [randn(2, 3, 2, 4, 8), randn(2, 1, 2, 5, 8), randn(3, 1, 5, 8)],
+        {"attn_mask": randn(3, 1, 4, 5)},
+    ),
+    "grouped in three dimensions": lambda: ([randn(6, 9, 8), randn(3, 7, 8), randn(2, 7, 8)], {"enable_gqa": True}),
+    "grouped in five dimensions": lambda: (
+        [randn(2, 3, 4, 4, 8), randn(2, 1, 2, 5, 8), randn(2, 3, 2, 5, 8)],
+        {"enable_gqa": True},
+    ),
     "shared keys": lambda: ([randn(3, 2, 9, 8), randn(1, 1, 7, 8), randn(3, 1, 7, 8)], {}),
     "shared query": lambda: ([randn(1, 1, 9, 8), randn(3, 2, 7, 8), randn(3, 1, 7, 8)], {}),
     "grouped": lambda: ([randn(2, 6, 9, 8), randn(2, 3, 7, 8), randn(2, 2, 7, 8)], {"enable_gqa": True}),
@@ -148,3 +160,59 @@ def test_dropout_under_checkpointing(target, reentrant):
 
 def test_output_keeps_the_heads_inside_the_length(target):
     assert masked_attention(*on(target, *operands())).transpose(1, 2).is_contiguous()
+
+
+@pytest.mark.parametrize("leading", [(), (3, 2, 2)], ids=str)
+def test_a_padding_mask_belongs_to_the_first_leading_dimension(target, leading):
+    keep = holes(3, 5) if leading else holes(3, 5)[2]
+    query, key, keep = on(target, randn(*leading, 4, 8), randn(*leading, 5, 8), keep)
+    as_attn_mask = keep.view(*leading[:1], *[1] * len(leading), 5)
+    got = masked_attention(query, key, key, key_mask=keep, need_weights=True)
+    torch.testing.assert_close(got, masked_attention(query, key, key, as_attn_mask, need_weights=True))
+    assert got[1].shape == (*leading, 4, 5)
+
+
+@pytest.mark.parametrize(
+    ("bias", "diagonal"), [(causal_upper_left, 0), (causal_lower_right, 3)], ids=["upper", "lower"]
+)
+@pytest.mark.parametrize(
+    "beside", [{}, {"key_mask": torch.tensor([7, 5, 2])}, {"window_size": (1, -1)}], ids=["alone", "padding", "window"]
+)
+def test_causal_bias_is_the_mask_that_it_stands_for(target, bias, diagonal, beside):
+    args, beside, mask = on(target, operands(rows=4), beside, torch.ones(4, 7).tril(diagonal) > 0)
+    torch.testing.assert_close(masked_attention(*args, bias(4, 7), **beside), masked_attention(*args, mask, **beside))
+
+
+@each_alignment
+@pytest.mark.parametrize("window", [(0, 0), (5, 2), (-1, 3), (70, -1), (2**70, 1)], ids=str)
+def test_a_window_is_the_band_around_its_diagonal(target, align, window):
+    args = on(target, *operands(1, 1, 70, 100, 8))
+    ahead = torch.arange(100) - torch.arange(70)[:, None] - (30 if align == "bottom_right" else 0)
+    left, right = (1000 if side < 0 else min(side, 1000) for side in window)
+    expected = evaluate(masked_attention, args, {"attn_mask": on(target, (ahead >= -left) & (ahead <= right))[0]})
+    torch.testing.assert_close(evaluate(masked_attention, args, {"window_size": window, "align": align}), expected)
+
+
+@each_alignment
+@pytest.mark.parametrize("rows", [1, 3, 80])
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_a_window_combines_with_the_other_masks(target, align, rows, need_weights):
+    masks = {"key_mask": holes(3, 100)[::2], "query_mask": holes(3, rows)[::2], "window_size": (9, 4), "align": align}
+    args = *operands(2, 1, rows, 100, 8), randn(rows, 100)
+    agrees(target, masked_attention, *args, **masks, need_weights=need_weights)
+
+
+LONG_CALLS = {
+    "plain": lambda: {},
+    "causal": lambda: {"is_causal": True, "align": "bottom_right", "key_mask": torch.tensor([700, 513])},
+    "window": lambda: {"window_size": (300, 40), "align": "bottom_right", "key_mask": holes(3, 700)[::2]},
+    "dropout": lambda: {"dropout_p": 0.2, "query_mask": holes(3, 70)[::2], "need_weights": True},
+    "hidden blocks": lambda: {"attn_mask": torch.arange(700) >= torch.arange(70)[:, None] * 11, "dropout_p": 0.2},
+    "rising scores": lambda: {"attn_mask": torch.linspace(-300, 300, 700)},
+}
+
+
+@pytest.mark.parametrize("call", on_hardware(*LONG_CALLS))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_many_blocks_of_keys(target, call, dtype):
+    agrees(target, masked_attention, *operands(2, 1, 70, 700, 12, 20), **LONG_CALLS[call](), dtype=dtype)

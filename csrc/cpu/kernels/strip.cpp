@@ -5,10 +5,9 @@ namespace fastmc::FASTMC_ISA {
 void softmax_down_backward(Matrix weights, Matrix grads, int64_t rows, int64_t lanes) {
   for (int64_t lane = 0; lane < lanes; lane += kLanes) {
     const Matrix weight = weights.from_column(lane), grad = grads.from_column(lane);
-    const Vec mean = sum_in_runs(rows, 1, [&](int64_t row) { return load(weight[row]) * load(grad[row]); });
-    // The results must cancel, and the mean's own rounding error would be left over in their sum.
-    const Vec rest = sum_in_runs(rows, 1, [&](int64_t row) { return load(weight[row]) * (load(grad[row]) - mean); });
-    for (int64_t row = 0; row < rows; ++row) store(grad[row], load(weight[row]) * (load(grad[row]) - mean - rest));
+    const MeanGradient mean = mean_down(weight, grad, rows, splat(1));
+    for (int64_t row = 0; row < rows; ++row)
+      store(grad[row], load(weight[row]) * mean.subtracted_from(load(grad[row])));
   }
 }
 
@@ -40,10 +39,11 @@ void softmax_along_backward(const float* weights, float* grads, int64_t count, i
 }
 
 Matrix read_strip(Plane from, Positions queries, Positions keys, Scratch& scratch) {
-  const int64_t end = keys.count ? keys[keys.count - 1] + 1 : 0;
-  const Matrix strip = new_matrix(end, queries.count, scratch);
-  read_transposed(from, queries, end, strip);
-  if (keys.index) read(strip, keys, queries.count, strip);  // closes the gaps; rows only move up
+  const int64_t begin = keys.count ? keys[0] : 0, span = keys.count ? keys[keys.count - 1] + 1 - begin : 0;
+  const Matrix strip = new_matrix(span, queries.count, scratch);
+  read_transposed(from.from_column(begin), queries, span, strip);
+  // This closes the gaps between the kept keys. Rows only move up.
+  for (int64_t k = 0; keys.index && k < keys.count; ++k) read(strip, keys[k] - begin, queries.count, strip[k]);
   return strip;
 }
 
@@ -53,8 +53,10 @@ void write_strip(Plane to, Positions queries, Positions keys, int64_t length, Ma
   const Matrix rows = new_matrix(queries.count, keys.count, scratch);
   read_transposed(strip, first_rows(keys.count), queries.count, rows);
   if (!keys.index) {
-    write(to, queries, keys.count, rows);
-    if (keys.count < length) write_zeros(to.from_column(keys.count), queries, length - keys.count);
+    const int64_t end = keys.first + keys.count;
+    if (keys.first > 0) write_zeros(to, queries, keys.first);
+    write(to.from_column(keys.first), queries, keys.count, rows);
+    if (end < length) write_zeros(to.from_column(end), queries, length - end);
     return;
   }
   float* spread = zero_matrix(1, length, scratch).data;

@@ -14,6 +14,50 @@ constexpr int64_t kStripWidth = 64;
 FASTMC_INLINE Vec softmax_shift(Vec largest) { return largest == -kInfinity ? Vec{} : largest; }
 FASTMC_INLINE Vec softmax_scale(Vec sum) { return sum == 0 ? sum : 1 / sum; }
 
+// Multiplies one vector's lanes of `scores` by `scale`, and returns the largest of them and of `row_max`.
+FASTMC_INLINE Vec scale_down(Matrix scores, int64_t rows, float scale, Vec row_max) {
+  const auto scaled = [=](int64_t row) {
+    const Vec score = load(scores[row]) * scale;
+    store(scores[row], score);
+    return score;
+  };
+  Vec other_max = row_max;  // two chains, since each `max` waits for the one before
+  int64_t row = 0;
+  for (; row + 1 < rows; row += 2) row_max = max(scaled(row), row_max), other_max = max(scaled(row + 1), other_max);
+  return max(row < rows ? max(scaled(row), row_max) : row_max, other_max);
+}
+
+// Turns one vector's lanes of `scores` into exp(score - shift), and returns their sum.
+FASTMC_INLINE Vec exponentiate_down(Matrix scores, int64_t rows, Vec shift) {
+  return sum_in_runs(rows, 1, [=](int64_t row) {
+    const Vec weight = exp(load(scores[row]) - shift);
+    store(scores[row], weight);
+    return weight;
+  });
+}
+
+FASTMC_INLINE void multiply_down(Matrix strip, int64_t rows, Vec factor) {
+  for (int64_t row = 0; row < rows; ++row) store(strip[row], load(strip[row]) * factor);
+}
+
+// The weighted mean of a softmax's gradients, in two parts. The scores' gradients must cancel, and the mean's own
+// rounding error would be left over in their sum.
+struct MeanGradient {
+  Vec rounded, rest;
+
+  Vec subtracted_from(Vec grad) const { return grad - rounded - rest; }
+};
+
+// For one vector's lanes, with weights that add up to 1 once multiplied by `normaliser`.
+FASTMC_INLINE MeanGradient mean_down(Matrix weights, Matrix grads, int64_t rows, Vec normaliser) {
+  const auto mean_beyond = [=](Vec base) {
+    return normaliser *
+           sum_in_runs(rows, 1, [=](int64_t row) { return load(weights[row]) * (load(grads[row]) - base); });
+  };
+  const Vec rounded = mean_beyond(Vec{});
+  return {rounded, mean_beyond(rounded)};
+}
+
 // The softmax down one vector's lanes of `strip`, in place. adjust(row, stored) gives the score, or
 // minus infinity to hide it.
 template <class Adjust>
@@ -24,13 +68,7 @@ FASTMC_INLINE void softmax_down(Matrix strip, int64_t rows, Adjust adjust) {
     store(strip[row], score);
     largest = max(score, largest);
   }
-  const Vec shift = softmax_shift(largest);
-  const Vec scale = softmax_scale(sum_in_runs(rows, 1, [&](int64_t row) {
-    const Vec weight = exp(load(strip[row]) - shift);
-    store(strip[row], weight);
-    return weight;
-  }));
-  for (int64_t row = 0; row < rows; ++row) store(strip[row], load(strip[row]) * scale);
+  multiply_down(strip, rows, softmax_scale(exponentiate_down(strip, rows, softmax_shift(largest))));
 }
 
 // Turns the gradient of a strip's weights into that of its scores, in place.

@@ -7,6 +7,7 @@ template <class Call>
 constexpr Kernel<Call> kKernel{forward<Call>, backward<Call>};
 
 const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>,    kKernel<GatedGRU>,
-                           kKernel<Recurrent>,           kKernel<EpisodicMemory>, kKernel<MaskedAttention>};
+                           kKernel<Recurrent>,           kKernel<EpisodicMemory>, kKernel<MaskedAttention>,
+                           kKernel<VarlenAttn>,          kKernel<Dropout>};
 
 }  // namespace fastmc::FASTMC_ISA

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from fastmc.backends.calls import MaskedAttention
 from fastmc.backends.stock.padding import flags, zeroed
-from fastmc.reference.masks import causal_mask, masked_softmax, unexpanded
+from fastmc.reference.masks import band_mask, band_of, masked_softmax, unexpanded
+
+_SDPA_CAUSAL = ("top_left", -1, 0)  # the band that SDPA's own flag gives
 
 
 def _both(first: Tensor | None, second: Tensor) -> Tensor:
@@ -39,12 +41,12 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         allowed, bias = _both(allowed, bias), None
     fused = not call.need_weights and call.dropout_p < 1 and query.numel() > 0 and key.numel() > 0
     unmasked = allowed is None and bias is None
-    causal = call.causal
-    if causal == "bottom_right" and kept_queries is None and kept_keys is None:
-        causal = "none" if rows == 1 else "top_left" if rows == columns else causal
-    is_causal = fused and unmasked and causal == "top_left"  # SDPA takes this flag or a mask, but not both
-    if causal != "none" and not is_causal:
-        allowed = _both(allowed, causal_mask(causal, query, key, kept_queries, kept_keys))
+    band = band_of(call.causal, call.align, call.window_left, call.window_right)
+    if band == ("bottom_right", -1, 0) and kept_queries is None and kept_keys is None:
+        band = None if rows == 1 else _SDPA_CAUSAL if rows == columns else band
+    is_causal = fused and unmasked and band == _SDPA_CAUSAL  # SDPA takes this flag or a mask, but not both
+    if band and not is_causal:
+        allowed = _both(allowed, band_mask(*band, query, key, kept_queries, kept_keys))
     if bias is not None:
         bias = _bias(bias, query.dtype)
         allowed = _both(allowed, bias != -torch.inf)

@@ -1,0 +1,36 @@
+"""The dropout inside fastmc's own Transformer layers. On a CPU, drawing torch's mask costs more than the rest."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc.backends.calls import Dropout
+from fastmc.ops.arguments import Arguments, check_probability
+from fastmc.ops.fused import FusedOp
+
+
+def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool) -> tuple[Dropout, Arguments]:
+    check = Arguments("dropout", "input", input)
+    check.tensor("input", input)
+    if residual is not None:
+        check.tensor("residual", residual)
+    dropout_p = check_probability("dropout", "p", dropout_p)
+    seed = check.seed(dropout_p)
+    assert seed is not None
+    return Dropout(input=input, residual=residual, seed=seed, dropout_p=dropout_p, relu=relu), check
+
+
+_OP = FusedOp("dropout", Dropout, _build, shapes=lambda call: [tuple(call.input.shape)], flops=lambda call: 0)
+
+
+def dropout(
+    x: Tensor, p: float, training: bool = True, *, residual: Tensor | None = None, relu: bool = False
+) -> Tensor:
+    """`residual + F.dropout(relu(x), p, training)`, in one pass and with no stored mask. Autocast leaves it alone."""
+    if not training or p == 0 or x.dim() < 2 or x.numel() == 0:
+        x = F.dropout(x.relu() if relu else x, p, training)
+        return x if residual is None else residual + x
+    if residual is not None and (residual.dtype != x.dtype or residual.shape != x.shape):
+        return residual + dropout(x, p, relu=relu)
+    if x.dim() == 2:
+        return _OP(x, residual, p, relu)[0]
+    return _OP(x.flatten(0, -2), None if residual is None else residual.flatten(0, -2), p, relu)[0].view(x.shape)

@@ -1,0 +1,98 @@
+"""Attention within samples that lie end to end, as `masked_attention` on a padded copy."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastmc.reference.masked_attention import masked_attention
+
+# Offsets are checked inside a registered op, because a compiled graph cannot branch on values.
+_library = torch.library.Library("fastmc", "FRAGMENT")
+_library.define("checked_offsets(Tensor offsets, SymInt rows, SymInt longest, str side) -> Tensor")
+
+
+def checked_offsets(offsets: Tensor, rows: int, longest: int, side: str) -> Tensor:
+    """A copy of `offsets` [...,B+1], if they cut `rows` into samples of at most `longest`. `side` is "q" or "k"."""
+    lengths = offsets.diff()
+    if (offsets[..., 0] != 0).any() or (offsets[..., -1] != rows).any() or (offsets < 0).any() or (lengths < 0).any():
+        raise ValueError(f"varlen_attn: cu_seq_{side} must start at 0, never decrease, and end at the {rows} rows")
+    if (lengths > longest).any():
+        raise ValueError(
+            f"varlen_attn: cu_seq_{side} has a sample of {int(lengths.max())} rows, but max_{side} is {longest}"
+        )
+    return offsets.clone()
+
+
+def _checked_offsets_mapped(_: Any, dims: tuple[int, ...], offsets: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    return torch.ops.fastmc.checked_offsets(offsets.movedim(dims[0], 0), *rest), 0
+
+
+_library.impl("checked_offsets", checked_offsets, "CPU")
+torch.library.register_fake("fastmc::checked_offsets", lambda offsets, *_: torch.empty_like(offsets), lib=_library)
+torch.library.register_vmap("fastmc::checked_offsets", _checked_offsets_mapped, lib=_library)
+
+
+class PaddedSamples(NamedTuple):
+    """The way between packed rows and a padded batch. It reads no value back from a GPU."""
+
+    rows: Tensor  # [B,longest]: the packed row at each position. The padding points one past the last row.
+    kept: Tensor  # bool [B,longest]
+
+    @classmethod
+    def of(cls, offsets: Tensor, row_count: int, longest: int, side: str) -> "PaddedSamples":
+        if offsets.is_cpu:
+            offsets = torch.ops.fastmc.checked_offsets(offsets, row_count, longest, side)
+        offsets = offsets.long().clamp(0, row_count).unsqueeze(1)
+        rows = offsets[:-1] + torch.arange(longest, device=offsets.device)
+        kept = rows < offsets[1:]
+        return cls(torch.where(kept, rows, row_count), kept)
+
+    def pad(self, packed: Tensor) -> Tensor:
+        """[R,heads,d] as [B,heads,longest,d]."""
+        return torch.cat([packed, packed.new_zeros((1, *packed.shape[1:]))])[self.rows].transpose(1, 2)
+
+    def pack(self, padded: Tensor, row_count: int) -> Tensor:
+        """[B,heads,longest,d] as [R,heads,d]."""
+        packed = padded.new_zeros((row_count + 1, padded.shape[1], padded.shape[3]))
+        return packed.index_put((self.rows,), padded.transpose(1, 2))[:-1].clone()
+
+
+def varlen_attn(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    cu_seq_q: Tensor,
+    cu_seq_k: Tensor,
+    seed: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    scale: float,
+    window_left: int,
+    window_right: int,
+) -> list[Tensor]:
+    row_count, heads, _ = query.shape
+    queries, keys = (
+        PaddedSamples.of(cu_seq_q, row_count, max_q, "q"),
+        PaddedSamples.of(cu_seq_k, key.shape[0], max_k, "k"),
+    )
+    head = torch.arange(heads, device=query.device)[:, None, None]
+    [output] = masked_attention(
+        query=queries.pad(query),
+        key=keys.pad(key),
+        value=keys.pad(value),
+        attn_mask=None,
+        key_mask=keys.kept,
+        query_mask=queries.kept,
+        seed=seed,
+        dropout_p=dropout_p,
+        scale=scale,
+        causal="none",
+        need_weights=False,
+        align="bottom_right",
+        window_left=window_left,
+        window_right=window_right,
+        dropout_rows=head * row_count + queries.rows[:, None, :, None],
+    )
+    return [queries.pack(output, row_count)]
