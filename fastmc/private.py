@@ -6,6 +6,7 @@ Each has a slower public route, which is taken when the private name is missing.
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -13,8 +14,9 @@ import torch
 import torch.utils._python_dispatch as python_dispatch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import Module, RNNBase, TransformerEncoderLayer
+from torch.nn import Module, RNNBase, TransformerDecoderLayer, TransformerEncoderLayer
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 # Torch's documentation extends it through these names, though their modules are marked private.
 __all__ = ["DispatchMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
@@ -62,6 +64,14 @@ def is_transformed(values: Iterable[object]) -> bool:
         for x in values
         if isinstance(x, Tensor)
     )
+
+
+def is_making_a_graph() -> bool:
+    """Whether `make_fx` is recording torch's calls, or they give fake tensors."""
+    if not _has(_C, "_get_dispatch_mode", "_TorchDispatchModeKey.PROXY", "_TorchDispatchModeKey.FAKE"):
+        return is_intercepted()
+    keys = _C._TorchDispatchModeKey
+    return _C._get_dispatch_mode(keys.PROXY) is not None or _C._get_dispatch_mode(keys.FAKE) is not None
 
 
 def is_batched(gradient: Tensor) -> bool:
@@ -236,12 +246,43 @@ def encoder_blocks(layer: TransformerEncoderLayer) -> tuple[Callable[..., Tensor
     return layer._sa_block, layer._ff_block
 
 
+def _is_overridden(layer: Module, block: str) -> bool:
+    """Whether an encoder or decoder layer has other code for a block than torch's, in its class or on the instance."""
+    stock = TransformerEncoderLayer if isinstance(layer, TransformerEncoderLayer) else TransformerDecoderLayer
+    return hasattr(stock, block) and getattr(getattr(layer, block), "__func__", None) is not getattr(stock, block)
+
+
+def overrides_attention(layer: Module) -> bool:
+    return _is_overridden(layer, "_sa_block") or _is_overridden(layer, "_mha_block")
+
+
+def overridden_feed_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
+    return layer._ff_block if _is_overridden(layer, "_ff_block") else None
+
+
+def attention_implementation(config: Any) -> str | None:
+    """Of a model from transformers."""
+    return getattr(config, "_attn_implementation", None)
+
+
+def checkpointing_function(layer: Any) -> Callable[..., Tensor] | None:
+    """What a layer from transformers would pass its work to in this call, if it is to be recomputed in backward."""
+    if not (getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled()):
+        return None
+    return getattr(layer, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+
+
 _HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
 
 
-def has_call_hooks(module: Module) -> bool:
+def call_hooks(module: Module) -> list[Callable[..., Any]]:
+    """The hooks that run when `module` is called, or in the backward pass of that call."""
     tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return any(len(table) > 0 for table in tables)
+    return [hook for table in tables for hook in table.values()]
+
+
+def has_call_hooks(module: Module) -> bool:
+    return len(call_hooks(module)) > 0
 
 
 def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]:

@@ -6,27 +6,42 @@ the calls that it gets right.
 """
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastmc import nn, private
+from fastmc import nn, private, tracing
 from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.samples import Samples
 
 _HIDES = -1e4  # a float mask's entry at or below this leaves a key no weight, in any dtype
 
 
-def _additive(mask: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """A mask as the floats that torch hands to code which a subclass has replaced."""
+_Mask = TypeVar("_Mask", Tensor, Tensor | None)
+
+
+def hidden_by(mask: Tensor) -> Tensor:
+    """Where a bool or float mask in torch's polarity hides a key."""
+    return mask if mask.dtype == torch.bool else mask <= _HIDES
+
+
+def is_only_padding(mask: Tensor) -> bool:
+    """Whether a key's entry either hides it or does nothing. Torch's own check of this mask waits for a GPU too."""
+    if not mask.is_floating_point():
+        return True
+    return not torch.compiler.is_compiling() and bool(((mask == 0) | hidden_by(mask)).all())
+
+
+def additive(mask: _Mask, dtype: torch.dtype) -> _Mask:
+    """A mask as floats to add to the scores, which is how torch hands it to code that a subclass has replaced."""
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
-class _EncoderLayer(torch.nn.TransformerEncoderLayer):
+class EncoderLayer(torch.nn.TransformerEncoderLayer):
     def forward(
         self,
         src: Tensor,
@@ -34,12 +49,12 @@ class _EncoderLayer(torch.nn.TransformerEncoderLayer):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Tensor:
-        if src_mask is None and src_key_padding_mask is None and not is_causal:
+        if src_mask is None and src_key_padding_mask is None and not is_causal and not tracing.exporter():
             return super().forward(src)
         if src.is_nested:
             raise ValueError("TransformerEncoderLayer: a nested input takes no mask and no is_causal: pad it first")
         if not private.has_torchs_attention_block(self) or not isinstance(self.self_attn, nn.MultiheadAttention):
-            src_mask, src_key_padding_mask = (_additive(x, src.dtype) for x in (src_mask, src_key_padding_mask))
+            src_mask, src_key_padding_mask = (additive(x, src.dtype) for x in (src_mask, src_key_padding_mask))
         attend, feed_forward = private.encoder_blocks(self)
         if self.norm_first:
             src = src + attend(self.norm1(src), src_mask, src_key_padding_mask, is_causal=is_causal)
@@ -49,7 +64,7 @@ class _EncoderLayer(torch.nn.TransformerEncoderLayer):
         return output
 
 
-class _Encoder(torch.nn.TransformerEncoder):
+class Encoder(torch.nn.TransformerEncoder):
     def forward(
         self,
         src: Tensor,
@@ -60,22 +75,24 @@ class _Encoder(torch.nn.TransformerEncoder):
         padding = src_key_padding_mask
         may_nest = mask is None and padding is not None and self._drops_padding(src)
         # Torch's own code runs the stack on the kept rows alone, which is right if padding is all that there is.
-        if may_nest and not is_causal and padding is not None and _is_only_padding(padding):
+        if may_nest and not is_causal and padding is not None and is_only_padding(padding):
             return super().forward(src, None, padding, False)
-        if not all(type(layer).forward is _EncoderLayer.forward for layer in self.layers):
-            if not may_nest:
+        if not all(type(layer).forward is EncoderLayer.forward for layer in self.layers):
+            if not may_nest and not tracing.exporter():
                 return super().forward(src, mask, padding, is_causal)
-            padding = _additive(padding, src.dtype)
+            mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
         output = src
         for layer in self.layers:
             output = layer(output, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
         if may_nest and padding is not None:
-            output = output.masked_fill((padding if padding.dtype == torch.bool else padding <= _HIDES).unsqueeze(2), 0)
+            output = output.masked_fill(hidden_by(padding).unsqueeze(2), 0)
         return output if self.norm is None else self.norm(output)
 
     def _drops_padding(self, src: Tensor) -> bool:
         """Whether this is the kind of inference in which torch skips the padding, and writes zeros there."""
         first: Any = self.layers[0]
+        if tracing.exporter():
+            return False
         if first.training or not getattr(self, "use_nested_tensor", False) or src.is_nested or src.dim() != 3:
             return False
         if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
@@ -85,27 +102,13 @@ class _Encoder(torch.nn.TransformerEncoder):
         return not torch.is_grad_enabled() or not any(x.requires_grad for x in (src, *first.parameters()))
 
 
-def _is_only_padding(mask: Tensor) -> bool:
-    """Whether a key's entry either hides it or does nothing. Torch's own check of this mask waits for a GPU too."""
-    if not mask.is_floating_point():
-        return True
-    return not torch.compiler.is_compiling() and bool(((mask == 0) | (mask <= _HIDES)).all())
-
-
-class _Transformer(Adapter):
-    """These swaps change no arithmetic of their own, so they need no probe. Their attention modules had one."""
+class StackAdapter(Adapter):
+    """A swap of one of torch's Transformer classes for `ours`, a subclass that computes what torch's source says."""
 
     is_probed = False
 
     def __init__(self, name: str, stock: type[Module], ours: type[Module]) -> None:
         self.name, self.stock, self.ours = name, stock, ours
-
-    def recognises(self, module: Any) -> bool:
-        if not isinstance(module, self.stock):
-            return False
-        if isinstance(module, torch.nn.TransformerEncoder):
-            return any(isinstance(layer, _EncoderLayer) for layer in getattr(module, "layers", ()))
-        return isinstance(getattr(module, "self_attn", None), nn.MultiheadAttention)
 
     def obstacle(self, module: Any) -> str | None:
         return None if private.ENCODER_HAS_BLOCKS else "this version of torch has renamed the layer's blocks"
@@ -118,7 +121,18 @@ class _Transformer(Adapter):
         return iter(())
 
 
+class _AroundFusedAttention(StackAdapter):
+    """These swaps change no arithmetic of their own, so they need no probe. Their attention modules had one."""
+
+    def recognises(self, module: Any) -> bool:
+        if not isinstance(module, self.stock):
+            return False
+        if isinstance(module, torch.nn.TransformerEncoder):
+            return any(isinstance(layer, EncoderLayer) for layer in getattr(module, "layers", ()))
+        return isinstance(getattr(module, "self_attn", None), nn.MultiheadAttention)
+
+
 ADAPTERS = (
-    _Transformer("torch.nn.TransformerEncoderLayer", torch.nn.TransformerEncoderLayer, _EncoderLayer),
-    _Transformer("torch.nn.TransformerEncoder", torch.nn.TransformerEncoder, _Encoder),
+    _AroundFusedAttention("torch.nn.TransformerEncoderLayer", torch.nn.TransformerEncoderLayer, EncoderLayer),
+    _AroundFusedAttention("torch.nn.TransformerEncoder", torch.nn.TransformerEncoder, Encoder),
 )

@@ -1,5 +1,6 @@
 """The swaps that `patch(model, skip_padding=True)` adds."""
 
+from fastmc.adapters import unpadded_bert, unpadded_torch
 from fastmc.adapters.adapter import Adapter
 
-ADAPTERS: tuple[Adapter, ...] = ()
+ADAPTERS: tuple[Adapter, ...] = (*unpadded_torch.ADAPTERS, *unpadded_bert.ADAPTERS)

@@ -1,0 +1,241 @@
+"""Hugging Face's BERT-like encoders on the kept positions alone.
+
+Only the stack of layers is swapped. The model around it, its configuration and its attention implementation stay as
+they are, so a call that runs padded is transformers' own, and a saved model holds nothing of ours.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from fastmc import private
+from fastmc.adapters.adapter import Adapter, Arguments
+from fastmc.adapters.rowwise import LayerKind
+from fastmc.adapters.samples import Samples
+from fastmc.adapters.transformer import additive, hidden_by, is_only_padding
+from fastmc.unpadded import RowAttention, Rows, can_gather, dropped, with_finite_padding, with_zero_padding
+
+# With any of these options, a layer does more than plain self-attention.
+_OTHER_ATTENTION = ("cache", "past_key_values", "position_bias", "softcap")
+
+
+class _Family(Adapter, LayerKind):
+    """A stack of layers from transformers, and how to run one of them on rows."""
+
+    is_probed = False  # `obstacle` probes one layer, which takes a fraction of the memory
+
+    stack_suffix: str  # how the name of the stack's class ends
+    output_class: str  # of the stack's result, in `transformers.modeling_outputs`
+    attention_path: str  # within a layer
+    bypassed: tuple[tuple[str, str], ...]  # the path and the method of each piece of code that `run_layer` replaces
+
+    def __init__(self, name: str, *sources: str) -> None:
+        self.name = f"{name} without padding"
+        self.sources = {f"transformers.models.{source}" for source in sources}
+
+    @abstractmethod
+    def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
+        """`layer` on the rows `x`."""
+
+    def is_theirs(self, code: Any) -> bool:
+        return getattr(code, "__module__", None) in self.sources
+
+    def config(self, stack: Any) -> Any:
+        return stack.layer[0].get_submodule(self.attention_path).config
+
+    # The swap.
+
+    def recognises(self, module: Any) -> bool:
+        return any(self.is_theirs(base) and base.__name__.endswith(self.stack_suffix) for base in type(module).__mro__)
+
+    def obstacle(self, module: Any) -> str | None:
+        if not self.is_theirs(type(module).forward):
+            return "its forward is not that of transformers"
+        if reason := self.stack_obstacle(module):
+            return reason
+        # Another version of transformers may compute something else under the same names.
+        difference = self.difference(module.layer[0], self.config(module).hidden_size)
+        return difference and f"layer.0 {difference}: this needs transformers 5"
+
+    def stack_obstacle(self, stack: Any) -> str | None:
+        if len(stack.layer) == 0:
+            return "it has no layers"
+        for index, layer in enumerate(stack.layer):
+            for path, method in self.bypassed:
+                if not self.is_theirs(getattr(layer.get_submodule(path), method, None)):
+                    name = f"layer.{index}.{path}".rstrip(".")
+                    return f"{name} has other code than transformers', which may read the padding"
+        config = self.config(stack)
+        if getattr(config, "is_decoder", False):
+            return "it is a decoder"
+        if (implementation := private.attention_implementation(config)) not in ("sdpa", "eager", None):
+            return f'its attention implementation is "{implementation}", not "sdpa" or "eager"'
+        reasons = (self.layer_obstacle(f"layer.{i}", layer, config.hidden_size) for i, layer in enumerate(stack.layer))
+        return next(filter(None, reasons), None)
+
+    def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
+        @wraps(original.forward)
+        def forward(
+            stack: Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **options: Any
+        ) -> Any:
+            kept = _kept(hidden_states, attention_mask)
+            if kept is None or (can_gather(kept) and kept.all()):
+                return original.forward(stack, hidden_states, attention_mask, *args, **options)
+            if can_gather(kept) and not args and self.covers(stack, options):
+                return self.run(stack, hidden_states, attention_mask, kept, options)
+            output = original.forward(stack, with_finite_padding(hidden_states, kept), attention_mask, *args, **options)
+            output.last_hidden_state = with_zero_padding(output.last_hidden_state, _computed(kept))
+            return output
+
+        return (original,), {"forward": forward}
+
+    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+        return iter(())
+
+    def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
+        given = dict(zip(("hidden_states", "attention_mask"), args, strict=False)) | options
+        kept = _kept(given["hidden_states"], given.get("attention_mask"))
+        return None if kept is None else _computed(kept)
+
+    # A call.
+
+    def covers(self, stack: Any, options: dict[str, Any]) -> bool:
+        if any(options.get(name) is not None for name in _OTHER_ATTENTION) or self.stack_obstacle(stack):
+            return False
+        return not options.get("output_attentions", self.config(stack).output_attentions)
+
+    def run(self, stack: Any, padded: Tensor, mask: Tensor, kept: Tensor, options: dict[str, Any]) -> Any:
+        from transformers import modeling_outputs
+
+        computed, keys = _computed(kept), mask[:, :1, :1]
+        rows, has_extra_queries = Rows(computed), not computed.equal(kept)
+        is_biased = keys.requires_grad or not is_only_padding(keys)
+        attention = RowAttention(rows, rows, keys if has_extra_queries or is_biased else None)
+        x = rows.gather(with_finite_padding(padded, kept) if has_extra_queries else padded)
+        records = options.get("output_hidden_states", self.config(stack).output_hidden_states)
+        for layer in stack.layer:
+            run_layer = partial(self.run_layer, layer, attention)
+            checkpoint = private.checkpointing_function(layer)
+            x = run_layer(x) if checkpoint is None else checkpoint(run_layer, x)
+            if records:  # transformers collects hidden states with hooks, and the layer has no others
+                before, padded = padded, rows.scatter(x)
+                for hook in private.call_hooks(layer):
+                    hook(layer, (before,), padded)
+        return getattr(modeling_outputs, self.output_class)(last_hidden_state=padded if records else rows.scatter(x))
+
+    # The probe.
+
+    def knows(self, part: Module) -> bool:
+        forward = type(part).forward
+        return super().knows(part) or self.is_theirs(forward) or forward.__module__ == "transformers.activations"
+
+    def is_harmless(self, hook: Any) -> bool:
+        """Transformers leaves these on a model once it has been asked for hidden states or attention weights."""
+        return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+    def padded(self, layer: Any, x: Tensor, kept: Tensor) -> Tensor:
+        for part in layer.modules():
+            part.chunk_size_feed_forward = 0  # the probe's length need not be a multiple of it
+        output: Tensor = layer(x, additive(~kept, x.dtype)[:, None, None])
+        return output
+
+    def unpadded(self, layer: Any, x: Tensor, rows: Rows) -> Tensor:
+        return self.run_layer(layer, RowAttention(rows, rows), x)
+
+
+def _kept(x: Tensor, mask: Any) -> Tensor | None:
+    """The positions [B,T] that are no padding, from the mask [B,1,T,T] that transformers has made or passed on.
+
+    A caller's own mask that differs between queries or heads does not say what is padding, so it keeps everything.
+    """
+    if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        return None
+    if can_gather(mask) and (mask.shape[0] not in (1, len(x)) or mask.shape[3] != x.shape[1]):
+        return None
+    keys = mask[:, 0, 0]
+    hidden = ~keys if mask.dtype == torch.bool else hidden_by(keys)
+    # A learned mask needs a gradient for each of its entries, even while they are equal.
+    if mask.requires_grad and mask.shape[1:3] != (1, 1):
+        return None
+    return ~(hidden & (mask == mask[:, :1, :1]).all()).expand(x.shape[0], -1)
+
+
+def _computed(kept: Tensor) -> Tensor:
+    """The kept positions and each sample's first, which poolers and classifiers read even if it is padding."""
+    return torch.cat([kept.any(1, keepdim=True), kept[:, 1:]], 1)
+
+
+def _attend(module: Any, linears: tuple[Module, ...], attention: RowAttention, x: Tensor) -> Tensor:
+    query, key, value = (linear(x).unflatten(1, (-1, module.attention_head_size)) for linear in linears)
+    return attention(query, key, value, module.dropout.p if module.training else 0.0, module.scaling)
+
+
+def _in_chunks(feed_forward: Callable[[Tensor], Tensor], steps: int, attention: RowAttention, x: Tensor) -> Tensor:
+    """Keeps the bound on memory that `chunk_size_feed_forward` sets: so many steps of the batch at a time."""
+    if steps <= 0:
+        return feed_forward(x)
+    return torch.cat([feed_forward(chunk) for chunk in x.split(steps * len(attention.queries.kept))])
+
+
+class _Bert(_Family):
+    stack_suffix, output_class, attention_path = (
+        "Encoder",
+        "BaseModelOutputWithPastAndCrossAttentions",
+        "attention.self",
+    )
+    bypassed = ("", "forward"), ("", "feed_forward_chunk"), ("attention", "forward"), ("attention.self", "forward")
+
+    def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
+        def feed_forward(x: Tensor) -> Tensor:
+            return self._output(layer.output, layer.intermediate(x), x)
+
+        own = layer.attention.self
+        x = self._output(layer.attention.output, _attend(own, (own.query, own.key, own.value), attention, x), x)
+        return _in_chunks(feed_forward, layer.chunk_size_feed_forward, attention, x)
+
+    def _output(self, module: Any, x: Tensor, residual: Tensor) -> Tensor:
+        """The end of either half of a layer. Bottleneck adapters replace this module, and are then called."""
+        output: Tensor
+        if self.is_theirs(type(module).forward):
+            output = module.LayerNorm(dropped(module.dropout, module.dense(x), residual=residual))
+        else:
+            output = module(x, residual)
+        return output
+
+    def unfamiliar_functions(self, layer: Any) -> dict[str, Any]:
+        return _function("intermediate.intermediate_act_fn", getattr(layer.intermediate, "intermediate_act_fn", None))
+
+
+class _DistilBert(_Family):
+    stack_suffix, output_class, attention_path = "Transformer", "BaseModelOutput", "attention"
+    bypassed = ("", "forward"), ("attention", "forward"), ("ffn", "forward"), ("ffn", "ff_chunk")
+
+    def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
+        def feed_forward(x: Tensor) -> Tensor:
+            return dropped(ffn.dropout, ffn.lin2(ffn.activation(ffn.lin1(x))), residual=x)
+
+        own, ffn = layer.attention, layer.ffn
+        x = layer.sa_layer_norm(own.out_lin(_attend(own, (own.q_lin, own.k_lin, own.v_lin), attention, x)) + x)
+        output: Tensor = layer.output_layer_norm(_in_chunks(feed_forward, ffn.chunk_size_feed_forward, attention, x))
+        return output
+
+    def unfamiliar_functions(self, layer: Any) -> dict[str, Any]:
+        return _function("ffn.activation", layer.ffn.activation)
+
+
+def _function(path: str, activation: Any) -> dict[str, Any]:
+    return {} if activation is None or isinstance(activation, Module) else {path: activation}
+
+
+# Transformers keeps a copy of BERT's layers in each of these.
+_BERTS = ("bert", "camembert", "electra", "ernie", "roberta", "roc_bert", "xlm_roberta")
+
+ADAPTERS = (
+    _Bert("Hugging Face BERT", *(f"{name}.modeling_{name}" for name in _BERTS), "data2vec.modeling_data2vec_text"),
+    _DistilBert("Hugging Face DistilBERT", "distilbert.modeling_distilbert"),
+)

@@ -1,0 +1,20 @@
+"""Transformer layers on the kept positions of a batch alone, for `patch` and for the models.
+
+A stack gathers those positions into rows once. Linear layers, norms and dropout treat each row by itself, so only
+attention needs to know where a sample ends. The stack's result is scattered back once, with zeros in the padding.
+"""
+
+from fastmc.unpadded.attention import RowAttention, attention_obstacle, multihead
+from fastmc.unpadded.dropout import dropped
+from fastmc.unpadded.rows import Rows, can_gather, with_finite_padding, with_zero_padding
+
+__all__ = [
+    "RowAttention",
+    "Rows",
+    "attention_obstacle",
+    "can_gather",
+    "dropped",
+    "multihead",
+    "with_finite_padding",
+    "with_zero_padding",
+]

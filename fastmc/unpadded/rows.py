@@ -1,0 +1,51 @@
+"""The way from a padded batch to its kept rows and back."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fastmc import private
+
+
+class Rows:
+    """The positions that the bool mask `kept` [B,T] marks, one sample after another and in their order.
+
+    The padded tensors are [B,T,...], or [T,B,...] without `batch_first`. Building this waits for a GPU.
+    """
+
+    def __init__(self, kept: Tensor, batch_first: bool = True) -> None:
+        (batch, length), lengths = kept.shape, kept.sum(1)
+        samples, steps = kept.nonzero(as_tuple=True)
+        self.kept, self.batch_first = kept, batch_first
+        self.offsets = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        self.longest = int(lengths.max()) if batch else 0
+        self._padded_shape = (batch, length) if batch_first else (length, batch)
+        self._places = steps.add(samples, alpha=length) if batch_first else samples.add(steps, alpha=batch)
+
+    def gather(self, padded: Tensor) -> Tensor:
+        return padded.flatten(0, 1).index_select(0, self._places)
+
+    def scatter(self, rows: Tensor) -> Tensor:
+        flat = rows.new_zeros((self.kept.numel(), *rows.shape[1:]))
+        return flat.index_copy_(0, self._places, rows).unflatten(0, self._padded_shape)
+
+
+def can_gather(mask: Tensor) -> bool:
+    """Whether shapes may depend on the values of `mask`. In a graph or a transform they may not."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(mask) is not Tensor or mask.is_meta:
+        return False
+    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not private.is_transformed([mask]) and not private.is_making_a_graph()
+
+
+# A stack that has to run padded puts these two around itself, so that it gives what it would have on the rows.
+
+
+def with_finite_padding(x: Tensor, kept: Tensor) -> Tensor:
+    """`x` with zeros for NaN and infinity in the padding, which a weight of zero would not hide."""
+    return torch.where(kept.unsqueeze(-1) | x.isfinite(), x, 0)
+
+
+def with_zero_padding(x: Tensor, kept: Tensor) -> Tensor:
+    return x.masked_fill(~kept.unsqueeze(-1), 0)

@@ -1,0 +1,58 @@
+"""What the tests of `skip_padding` share."""
+
+import copy
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+import fastmc
+
+# True marks the padding.
+PADDINGS = {
+    "right": torch.arange(6) >= torch.tensor([[6], [4], [1]]),
+    "left": torch.arange(6) < torch.tensor([[0], [2], [5]]),
+    "holes": torch.tensor([[0, 1, 0, 0, 1, 0], [0, 0, 1, 1, 1, 0], [0, 0, 0, 0, 1, 1]]).bool(),
+    "an empty sample": torch.arange(6) >= torch.tensor([[5], [0], [3]]),
+}
+
+
+def skipping(stock):
+    """A copy of `stock` in which every stack skips its padding."""
+    model = copy.deepcopy(stock)
+    report = fastmc.patch(model, skip_padding=True)
+    assert any(family.endswith("without padding") for family in report.swapped.values()), report
+    assert not report.notes, report
+    return model
+
+
+@contextmanager
+def rows_seen():
+    """How many rows each call of a `LayerNorm` got. A hook on the module itself would make its stack run padded."""
+    seen = []
+
+    def count(module, args):
+        if isinstance(module, nn.LayerNorm) and torch.is_grad_enabled() == outer_mode:  # which leaves out the probe
+            seen.append(args[0].shape[:-1].numel())
+
+    outer_mode = torch.is_grad_enabled()
+    with nn.modules.module.register_module_forward_pre_hook(count):
+        yield seen
+
+
+def with_gradients(output, model, *inputs):
+    leaves = [*inputs, *model.parameters()]
+    return output, torch.autograd.grad(output.sin().sum(), leaves, materialize_grads=True)
+
+
+class LowRank(nn.Module):
+    """A linear layer with a LoRA branch."""
+
+    def __init__(self, base):
+        super().__init__()
+        self.base, self.dropout = base, nn.Dropout(0.0)
+        self.down = nn.Parameter(torch.randn(base.in_features, 2) / 3)
+        self.up = nn.Linear(2, base.out_features, bias=False)
+
+    def forward(self, x):
+        return self.base(x) + self.up(self.dropout(x) @ self.down)
