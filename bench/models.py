@@ -62,6 +62,8 @@ def on_stock_layers(module: torch.nn.Module, packing: bool) -> torch.nn.Module:
         )
         stock.load_state_dict(module.state_dict())
         return stock
+    if isinstance(module, models.ReCoSa):
+        module.skip_padding = False
     for name, child in module.named_children():
         setattr(module, name, on_stock_layers(child, packing))
     return module
@@ -102,7 +104,7 @@ def dialogues(at: Setting) -> Tensor:
 
 def recosa(at: Setting) -> tuple[torch.nn.Module, Loss]:
     context, response = dialogues(at), words(at, 32, workloads.RESPONSES, VOCABULARY)
-    return models.ReCoSa(VOCABULARY), lambda model: F.cross_entropy(
+    return models.ReCoSa(VOCABULARY, skip_padding=True), lambda model: F.cross_entropy(
         model(context, response).flatten(0, 1), response.flatten(), ignore_index=0
     )
 

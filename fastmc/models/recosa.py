@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn
+from fastmc import nn, private
 from fastmc.models import decoding
 from fastmc.models.ids import check_ids, check_sizes
+from fastmc.unpadded import RowAttention, Rows, attention_obstacle, can_gather, dropped, multihead, with_zero_padding
 
 Caches = tuple[nn.KVCache, nn.KVCache]  # of the response, and of the context
 
@@ -20,7 +21,12 @@ class ReCoSa(torch.nn.Module):
 
     Ids are below `vocab_size`, and 0 pads on the right. A response ends with `end_id`. `head_size`
     is by default `hidden_size / heads`, rounded up.
+
+    With `skip_padding`, the layers run on the real turns and tokens alone, and the logits after a response's last
+    token are zeros. Shapes inside the model then depend on the ids, so it runs padded when compiled or exported.
     """
+
+    skip_padding = False  # for models that were pickled without the attribute
 
     def __init__(
         self,
@@ -33,6 +39,7 @@ class ReCoSa(torch.nn.Module):
         feedforward_size: int = 2048,
         dropout: float = 0.1,
         end_id: int = 2,
+        skip_padding: bool = False,
     ) -> None:
         super().__init__()
         check_sizes("ReCoSa", vocab_size=vocab_size, hidden_size=hidden_size, heads=heads, blocks=blocks)
@@ -41,7 +48,7 @@ class ReCoSa(torch.nn.Module):
         if not 0 < end_id < vocab_size:
             raise ValueError(f"ReCoSa: end_id is {end_id}, but must be above 0 and below vocab_size {vocab_size}")
         sizes = hidden_size, heads, head_size, feedforward_size, dropout
-        self.end_id = end_id
+        self.end_id, self.skip_padding = end_id, skip_padding
         self.embedding = torch.nn.Embedding(vocab_size, hidden_size, padding_idx=0)
         self.turn_rnn = nn.LSTM(hidden_size, hidden_size, batch_first=True)
         self.context_blocks = torch.nn.ModuleList(Block(*sizes, reads_context=False) for _ in range(blocks))
@@ -55,12 +62,17 @@ class ReCoSa(torch.nn.Module):
 
         `context` is [B,turns,words], the oldest turn first.
         """
-        logits: Tensor = self.output(self._follow(context, response, need_weights=False)[0])
-        return logits
+        tokens = self._shifted(context, response)
+        kept = (response != 0).flip(1).cumsum(1).flip(1) > 0 if self.skip_padding else None  # up to the last token
+        if kept is not None and self._can_skip_padding(context, response):
+            return self._logits_on_rows(context, tokens, Rows(kept))
+        logits: Tensor = self.output(self._respond(tokens, *self._read(context))[0])
+        return logits if kept is None else with_zero_padding(logits, kept)
 
     def relevance(self, context: Tensor, response: Tensor) -> Tensor:
         """Each turn's share [B,turns] of the response's attention, averaged over blocks, heads and tokens."""
-        weights = torch.stack(self._follow(context, response, need_weights=True)[1]).mean(0)
+        tokens = self._shifted(context, response)
+        weights = torch.stack(self._respond(tokens, *self._read(context), need_weights=True)[1]).mean(0)
         real = (response != 0)[:, :, None]
         return (weights * real).sum(1) / real.sum(1).clamp(min=1)
 
@@ -105,20 +117,24 @@ class ReCoSa(torch.nn.Module):
     def _embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.embedding.weight, 0) * math.sqrt(self.embedding.embedding_dim)
 
+    def _summaries(self, turns: Tensor) -> Tensor:
+        """A vector for each row of ids."""
+        summaries: Tensor = self.turn_rnn(self._embed(turns), mask=turns != 0)[1][0][0]
+        return summaries
+
     def _read(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """A vector for each turn, and which turns are padding."""
-        words, real = context.flatten(0, 1), (context != 0).any(2)
-        turns = self.turn_rnn(self._embed(words), mask=words != 0)[1][0][0].unflatten(0, context.shape[:2])
-        age = real.sum(1, keepdim=True) - real.cumsum(1)  # the latest turn is at position 0, however many there are
-        turns, padding = self.turn_norm(turns) + _sinusoids(age, turns), ~real
+        real = (context != 0).any(2)
+        turns = self._summaries(context.flatten(0, 1)).unflatten(0, context.shape[:2])
+        turns, padding = self.turn_norm(turns) + _sinusoids(_ages(real), turns), ~real
         for block in self.context_blocks:
             turns = block(turns, {"key_padding_mask": padding})[0]
         return self.context_norm(turns), padding
 
-    def _follow(self, context: Tensor, response: Tensor, need_weights: bool) -> tuple[Tensor, list[Tensor]]:
+    def _shifted(self, context: Tensor, response: Tensor) -> Tensor:
+        """The token before each one of the response, once both arguments have been checked."""
         check_ids("ReCoSa", context=(context, "[B,turns,words]"), response=(response, "[B,L]"))
-        shifted = F.pad(response[:, :-1], (1, 0), value=self.end_id)
-        return self._respond(shifted, *self._read(context), need_weights=need_weights)
+        return F.pad(response[:, :-1], (1, 0), value=self.end_id)
 
     def _respond(
         self,
@@ -142,6 +158,30 @@ class ReCoSa(torch.nn.Module):
             weights.append(attended)
         return self.response_norm(x), weights
 
+    def _can_skip_padding(self, *ids: Tensor) -> bool:
+        """A hook on a layer expects that layer to be called, and with padded tensors."""
+        if not all(map(can_gather, ids)):
+            return False
+        layers = [layer for layer in self.modules() if layer is not self]
+        if any(private.has_call_hooks(layer) or "forward" in vars(layer) for layer in layers):
+            return False
+        return not any(attention_obstacle(layer.attention) for layer in layers if isinstance(layer, Attention))
+
+    def _logits_on_rows(self, context: Tensor, tokens: Tensor, token_rows: Rows) -> Tensor:
+        """What `_read`, `_respond` and `output` give, from the real turns and the kept tokens alone."""
+        turn_rows = Rows((context != 0).any(2))
+        turns = self._summaries(turn_rows.gather(context))
+        turns = self.turn_norm(turns) + _sinusoids(turn_rows.gather(_ages(turn_rows.kept)), turns)
+        block: Any
+        for block in self.context_blocks:
+            turns = block.on_rows(turns, RowAttention(turn_rows, turn_rows))
+        turns, x = self.context_norm(turns), self._embed(token_rows.gather(tokens))
+        x = x + _sinusoids(token_rows.gather(token_rows.kept.cumsum(1) - 1), x)
+        own, other = RowAttention(token_rows, token_rows, is_causal=True), RowAttention(token_rows, turn_rows)
+        for block in self.response_blocks:
+            x = block.on_rows(x, own, turns, other)
+        return token_rows.scatter(self.output(self.response_norm(x)))
+
 
 class Attention(torch.nn.Module):
     """A residual attention layer, whose heads together may be wider or narrower than the model."""
@@ -164,6 +204,10 @@ class Attention(torch.nn.Module):
             source = None  # projected at the first step
         attended, weights = self.attention(query, source, source, need_weights=need_weights, **options)
         return x + self.dropout(self.out_of(attended)), weights
+
+    def on_rows(self, x: Tensor, attention: RowAttention, source: Tensor | None = None) -> Tensor:
+        attended = multihead(self.attention, attention, self.into(self.norm(x)), source)
+        return dropped(self.dropout, self.out_of(attended), residual=x)
 
 
 class Block(torch.nn.Module):
@@ -191,6 +235,23 @@ class Block(torch.nn.Module):
         if self.context_attention is not None:
             x, weights = self.context_attention(x, context, **other or {})
         return x + self.feed_forward(x), weights
+
+    def on_rows(
+        self, x: Tensor, own: RowAttention, context: Tensor | None = None, other: RowAttention | None = None
+    ) -> Tensor:
+        x = self.self_attention.on_rows(x, own)
+        if self.context_attention is not None and other is not None:
+            x = self.context_attention.on_rows(x, other, context)
+        *layers, dropout = self.feed_forward
+        change = x
+        for layer in layers:
+            change = layer(change)
+        return dropped(dropout, change, residual=x)
+
+
+def _ages(real: Tensor) -> Tensor:
+    """Each turn's position, where the latest is at 0 however many there are."""
+    return real.sum(1, keepdim=True) - real.cumsum(1)
 
 
 def _sinusoids(positions: Tensor, like: Tensor) -> Tensor:

@@ -96,7 +96,7 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         self.words = Vocabulary(vocabularies["words"])
         options = {name: getattr(settings, name) for name in ("hidden_size", "heads", "blocks", "feedforward_size")}
         options |= {"head_size": settings.head_size or None, "dropout": settings.dropout}
-        self.model = ReCoSa(len(self.words), end_id=self.words.index[END], **options)
+        self.model = ReCoSa(len(self.words), end_id=self.words.index[END], skip_padding=True, **options)
         self._turn = functools.lru_cache(maxsize=1024)(lambda turn: self.words.ids(words(turn)[: settings.max_words]))
 
     @classmethod

@@ -1,4 +1,5 @@
 import itertools
+import pickle
 from unittest import mock
 
 import pytest
@@ -7,6 +8,8 @@ import torch.nn.functional as F
 
 from fastmc.models import ReCoSa
 from fastmc.nn import KVCache
+from tests.adapters.unpadded import with_gradients
+from tests.nn.comparing import assert_close
 
 CONTEXT = torch.tensor([[[3, 4, 5], [6, 7, 0], [8, 0, 0]], [[4, 3, 0], [0, 0, 0], [0, 0, 0]]])
 RESPONSE = torch.tensor([[5, 6, 7, 2], [3, 2, 0, 0]])
@@ -92,3 +95,51 @@ def test_six_heads_fit_a_width_of_512(head_size, expected):
 def test_sampling_with_beams_is_refused():
     with pytest.raises(ValueError, match="must be 0 with beams"):
         model().generate(CONTEXT, beams=2, temperature=1.0)
+
+
+def skipping_twin(network, **options):
+    twin = model(skip_padding=True, **options)
+    twin.load_state_dict(network.state_dict())
+    return twin
+
+
+# A hole among the turns, in a turn and in a response; then a sample with no context, and one with no response.
+RAGGED = (
+    torch.tensor([[[3, 0, 5], [0, 0, 0], [8, 0, 0]], [[0, 0, 0]] * 3, [[4, 3, 0]] * 3]),
+    torch.tensor([[5, 0, 7, 2, 0], [3, 2, 0, 0, 0], [0, 0, 0, 0, 0]]),
+)
+
+
+@pytest.mark.parametrize("heads", [2, 3])
+@pytest.mark.parametrize(("context", "response"), [(CONTEXT, RESPONSE), RAGGED, (0 * CONTEXT, 0 * RESPONSE)])
+def test_skip_padding_keeps_the_logits_and_gradients_of_the_real_tokens(context, response, heads, launches):
+    padded = model(heads=heads)
+    skipping = skipping_twin(padded, heads=heads)
+    kept = torch.tensor([[row[step:].any() for step in range(len(row))] for row in response])
+    logits = skipping(context, response)
+    assert not launches["masked_attention", "forward"]
+    assert not logits[~kept].any()
+    assert_close(with_gradients(logits[kept], skipping), with_gradients(padded(context, response)[kept], padded))
+    assert launches["varlen_attn", "backward"] == 6 or not kept.any()
+
+
+def test_only_skip_padding_changes_the_dropout_generator(launches):
+    model().train()(CONTEXT, RESPONSE)
+    assert not launches["dropout", "forward"]
+    model(skip_padding=True).train()(CONTEXT, RESPONSE)
+    assert launches["dropout", "forward"] == 2 * 2 + 2 * 3
+
+
+def test_skip_padding_gives_the_same_when_it_has_to_run_padded():
+    network, shapes = model(skip_padding=True, blocks=1), []
+    expected = network(CONTEXT, RESPONSE)
+    assert_close(torch.compile(network, fullgraph=True, backend="eager")(CONTEXT, RESPONSE), expected)
+    network.response_blocks[0].register_forward_hook(lambda _, args, output: shapes.append(output[0].shape))
+    assert_close(network(CONTEXT, RESPONSE), expected)
+    assert shapes == [(2, 4, 16)]
+
+
+def test_a_model_pickled_without_the_option_keeps_its_padded_logits():
+    network = model()
+    del network.skip_padding
+    assert pickle.loads(pickle.dumps(network))(CONTEXT, RESPONSE).all()

@@ -50,7 +50,7 @@ def check_curves_match(kind, settings, examples, steps, ops):
         ("dmn", {}, DMN_OPS),
         ("dmn", {"variant": "dmn", "supervised": True}, DMN_OPS),
         ("bidaf", {}, {"recurrent", "bi_attention"}),
-        ("recosa", {}, {"recurrent", "masked_attention"}),
+        ("recosa", {}, {"recurrent", "varlen_attn", "dropout"}),
     ],
     ids=["dmn+", "dmn", "bidaf", "recosa"],
 )

@@ -1,0 +1,1 @@
+from tests.nn.comparing import launches  # noqa: F401
