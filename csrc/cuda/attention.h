@@ -1,4 +1,4 @@
-// masked_attention on one device and stream.
+// masked_attention and varlen_attn on one device and stream.
 #pragma once
 
 #include <functional>
@@ -18,5 +18,11 @@ void attention_forward(const MaskedAttention& call, const Tensors& outputs, cons
 // `saved` holds the row statistics and then the outputs.
 void attention_backward(const MaskedAttention& call, const Tensors& saved, const Tensors& output_grads,
                         const MaskedAttention& grads, const Queue& queue, const Allocate& allocate);
+
+// The same for variable lengths, where the statistics are [heads,R,2].
+void attention_forward(const VarlenAttn& call, const Tensors& outputs, const Tensors& saved, const Queue& queue,
+                       const Allocate& allocate);
+void attention_backward(const VarlenAttn& call, const Tensors& saved, const Tensors& output_grads,
+                        const VarlenAttn& grads, const Queue& queue, const Allocate& allocate);
 
 }  // namespace fastmc::gpu

@@ -52,31 +52,34 @@ class QueryGrad {
     typename T::WarpScratch scratch[T::kWarps];
   };
 
-  FASTMC_DEVICE QueryGrad(const Problem& problem, Shared& shared)
+  static FASTMC_DEVICE Tile tile(const Problem& problem) { return tile_of<false>(problem, int(blockIdx.x)); }
+
+  FASTMC_DEVICE QueryGrad(const Problem& problem, Shared& shared, const Tile& tile)
       : problem_(problem),
         shared_(shared),
-        place_(place_of<T, QueryRows>(problem, int(blockIdx.x))),
-        sample_(problem, place_.batch),
+        place_(tile.place),
+        end_(tile.end),
+        sample_(problem, tile),
         rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}},
-        dropout_(problem, rows_) {}
+        dropout_(problem, sample_, rows_) {}
 
   FASTMC_DEVICE void run() {
     const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
     load_own_rows<T>(shared_.output_grad, problem_.output_grad, sample_.queries, place_);
-    const int key_end = any_query ? sample_.key_end(place_.first + T::kRows) : 0;
-    const bool one_step = key_end <= T::kStep;
+    const Range keys = any_query ? sample_.keys_seen_by(place_.first, T::kRows) : Range{};
+    const bool one_step = keys.end <= keys.begin + T::kStep;
     read_statistics();
     if (!one_step) find_means_from_output();
 
     typename T::Sums query_grad;
-    if (one_step || problem_.query_grad.data || given<T>(problem_.mask_grad)) accumulate(query_grad, key_end, one_step);
+    if (one_step || problem_.query_grad.data || given<T>(problem_.mask_grad)) accumulate(query_grad, keys, one_step);
     if (problem_.terms) write_terms();
     if (!problem_.query_grad.data) return;
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       query_grad.scale_or_clear(i, statistics_[i].inverse_sum == 0 ? 0.f : problem_.scale);
     }
-    store_rows<T>(query_grad, shared_.query, problem_.query_grad, place_, problem_.queries);
+    store_rows<T>(query_grad, shared_.query, problem_.query_grad, place_, end_);
   }
 
  private:
@@ -86,7 +89,7 @@ class QueryGrad {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       const Coordinates at = rows_.at(Scores::row(i), 0);
-      if (at.query < problem_.queries) {
+      if (at.query < end_) {
         statistics_[i] = problem_.statistics[row_index(problem_, at.batch, at.head, at.query)];
       }
     }
@@ -97,7 +100,7 @@ class QueryGrad {
     for (int i = 0; i < Scores::kRows; ++i) {
       const Coordinates at = rows_.at(Scores::row(i), 0);
       const RowTerms terms{statistics_[i], mean_grad_[i], problem_.seed ? dropout_.query_hash(i) : 0};
-      if (at.query < problem_.queries && Scores::first_column() == 0) {
+      if (at.query < end_ && Scores::first_column() == 0) {
         problem_.terms[row_index(problem_, at.batch, at.head, at.query)] = terms;
       }
     }
@@ -180,14 +183,14 @@ class QueryGrad {
     Scores::each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - mean_grad_[i]); });
   }
 
-  FASTMC_DEVICE void accumulate(typename T::Sums& query_grad, int key_end, bool one_step) {
+  FASTMC_DEVICE void accumulate(typename T::Sums& query_grad, Range keys, bool one_step) {
     const Scorer<T, QueryRows> scorer(problem_, sample_, rows_);
     const int key_head = divide(place_.head, problem_.group).quotient, own = T::first_warp_row();
     WindowWriter<T> mask_writer(problem_, problem_.mask_grad, rows_);
     auto& scratch = shared_.scratch[warp()];
     auto& streamed = shared_.streamed;
     stream<T>(
-        VisibleKeys<T>{problem_, sample_.keys, place_.batch, place_.head}, 0, key_end,
+        VisibleKeys<T>{problem_, sample_.keys, place_.batch, place_.head}, keys,
         [&](int stage, Step step) { streamed.load(problem_, place_.batch, key_head, stage, step); },
         [&](int stage, Step step) {
           if (!scorer.sees_any(rows_, step, scratch)) return;
@@ -204,6 +207,7 @@ class QueryGrad {
   const Problem& problem_;
   Shared& shared_;
   const Place place_;
+  const int end_;
   const Sample sample_;
   const QueryRows rows_;
   const QueryDropout<T> dropout_;
@@ -223,19 +227,19 @@ class KeyGrad {
     typename T::WarpScratch scratch[T::kWarps];
   };
 
-  FASTMC_DEVICE KeyGrad(const Problem& problem, Shared& shared)
-      : problem_(problem),
-        shared_(shared),
-        place_(place_of<T, KeyRows>(problem, int(blockIdx.x))),
-        sample_(problem, place_.batch) {}
+  static FASTMC_DEVICE Tile tile(const Problem& problem) { return tile_of<true>(problem, int(blockIdx.x)); }
+
+  FASTMC_DEVICE KeyGrad(const Problem& problem, Shared& shared, const Tile& tile)
+      : problem_(problem), shared_(shared), place_(tile.place), end_(tile.end), sample_(problem, tile) {}
 
   FASTMC_DEVICE void run() {
     const bool any_key = load_own_rows<T>(shared_.key, problem_.key, sample_.keys, place_);
     load_own_rows<T>(shared_.value, problem_.value, sample_.keys, place_);
 
     const int group = problem_.group.value, first_key = place_.first + T::first_warp_row();
-    const int query_end = any_key ? sample_.queries.end() : 0;
-    if (problem_.seed) key_hashes_.fill([&](int row) { return dropout_column_key(problem_.seed, first_key + row); });
+    const Range queries = any_key ? sample_.queries_seeing(place_.first, T::kRows) : Range{};
+    const int first_column = first_key - sample_.keys.begin();
+    if (problem_.seed) key_hashes_.fill([&](int row) { return dropout_column_key(problem_.seed, first_column + row); });
     Scorer<T, KeyRows> scorer(problem_, sample_, KeyRows{{place_.batch, place_.head * group, first_key}});
     typename T::Sums key_grad, value_grad;
 #pragma unroll 1
@@ -243,8 +247,7 @@ class KeyGrad {
       const KeyRows rows{{place_.batch, head, first_key}};
       scorer.start_head(rows);
       stream<T>(
-          sample_.queries, sample_.first_query(place_.first), query_end,
-          [&](int stage, Step step) { load_queries(head, stage, step); },
+          sample_.queries, queries, [&](int stage, Step step) { load_queries(head, stage, step); },
           [&](int stage, Step step) { accumulate(key_grad, value_grad, scorer, rows, stage, step); });
     }
     if (group == 0) wait_for_tiles();  // no stream has done so
@@ -255,8 +258,8 @@ class KeyGrad {
       key_grad.scale_or_clear(i, kept ? problem_.scale : 0.f);
       value_grad.scale_or_clear(i, kept ? 1.f : 0.f);
     }
-    if (problem_.key_grad.data) store_rows<T>(key_grad, shared_.key, problem_.key_grad, place_, problem_.keys);
-    if (problem_.value_grad.data) store_rows<T>(value_grad, shared_.value, problem_.value_grad, place_, problem_.keys);
+    if (problem_.key_grad.data) store_rows<T>(key_grad, shared_.key, problem_.key_grad, place_, end_);
+    if (problem_.value_grad.data) store_rows<T>(value_grad, shared_.value, problem_.value_grad, place_, end_);
   }
 
  private:
@@ -307,6 +310,7 @@ class KeyGrad {
   const Problem& problem_;
   Shared& shared_;
   const Place place_;
+  const int end_;
   const Sample sample_;
   LaneVector<uint32_t, T::kWarpRows> key_hashes_;  // for dropout
 };

@@ -11,22 +11,23 @@
 
 namespace fastmc::gpu {
 
-// Rows count through the queries of a group's first head, then those of its second, and so on.
+// Rows count through a tile's queries for a group's first head, then for its second, and so on.
 struct GroupRows {
   static constexpr bool kAreKeys = false;
   const Problem& problem;
-  Place place;  // with the key head
+  Place place;    // with the key head
+  int first_row;  // of those that this block takes
 
   // A row beyond the group gets a query beyond the last.
   FASTMC_DEVICE Coordinates at(int row, int key) const {
-    const auto [member, query] = divide(place.first + row, problem.head_rows);
+    const auto [member, query] = divide(first_row + row, problem.tile_rows);
     const int group = problem.group.value;
-    return {place.batch, place.head * group + member, member < group ? query : problem.queries, key};
+    return {place.batch, place.head * group + member, member < group ? place.first + query : problem.queries, key};
   }
 
   FASTMC_DEVICE const GroupRows& queries(int /* first_key */) const { return *this; }
   FASTMC_DEVICE int query_count(const Problem&, int /* first_key */) const {
-    return problem.group.value * problem.queries - place.first;
+    return problem.group.value * problem.tile_rows.value - first_row;
   }
 
   // As a source of rows, like Place.
@@ -53,23 +54,30 @@ class Decode {
     typename T::WarpScratch scratch[T::kWarps];
   };
 
-  FASTMC_DEVICE Decode(const Problem& problem, Shared& shared)
+  // A tile has all of a sample's queries. Its rows may take several blocks, and each of those several splits.
+  static FASTMC_DEVICE Tile tile(const Problem& problem) {
+    return tile_of<false>(problem, without_splits(problem).quotient);
+  }
+
+  FASTMC_DEVICE Decode(const Problem& problem, Shared& shared, const Tile& tile)
       : problem_(problem),
         shared_(shared),
         split_(divide(int(blockIdx.x), problem.splits).remainder),
-        rows_{problem, place_of<T, GroupRows>(problem, divide(int(blockIdx.x), problem.splits).quotient)},
-        sample_(problem, rows_.place.batch) {}
+        end_(tile.end),
+        rows_{problem, tile.place, without_splits(problem).remainder * T::kRows},
+        sample_(problem, tile) {}
 
   FASTMC_DEVICE void run() {
     const bool any_query = load_queries();
-    const int key_end = any_query ? max(sample_.key_end(problem_.queries), 0) : 0;
+    const Range keys = any_query ? sample_.keys_seen_by(rows_.place.first, problem_.tile_rows.value) : Range{};
     // Splits divide the sample's own length, so a mostly empty cache still spreads over the blocks.
-    const int steps = (key_end + T::kStep - 1) / T::kStep;
+    const int steps = (max(keys.end - keys.begin, 0) + T::kStep - 1) / T::kStep;
     const int steps_per_split = divide(steps + problem_.splits.value - 1, problem_.splits).quotient;
     const int span = max(steps_per_split * T::kStep, kMinKeysPerSplit);
 
     OnlineSoftmax<T> softmax;
-    attend(softmax, split_ * span, min((split_ + 1) * span, key_end));
+    const int begin = keys.begin + split_ * span;
+    attend(softmax, {begin, min(begin + span, keys.end)});
     publish(softmax);
     __syncthreads();
     join_warps();
@@ -80,6 +88,11 @@ class Decode {
   using Sums = typename T::Sums;
   static_assert(kMinKeysPerSplit % T::kStep == 0, "a step must not reach into the next split");
 
+  // The block's tile, and which of that tile's blocks it is.
+  static FASTMC_DEVICE Division without_splits(const Problem& problem) {
+    return divide(divide(int(blockIdx.x), problem.splits).quotient, problem.group_tiles);
+  }
+
   FASTMC_DEVICE bool load_queries() {
     const uint64_t kept =
         __ballot_sync(kAllLanes, lane() < T::kRows && sample_.queries.keeps(rows_.at(lane(), 0).query));
@@ -87,19 +100,19 @@ class Decode {
     return kept != 0;
   }
 
-  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int begin, int end) {
+  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, Range range) {
     const Scorer<T, GroupRows> scorer(problem_, sample_, rows_);
-    const QueryDropout<T> dropout(problem_, rows_);
+    const QueryDropout<T> dropout(problem_, sample_, rows_);
     // A key_bias is the same for the whole group here, so its first head speaks for all.
     const VisibleKeys<T> keys{problem_, sample_.keys, rows_.place.batch, rows_.place.head * problem_.group.value};
     const int own = warp() * T::kWarpStep;
     auto& scratch = shared_.scratch[warp()];
     auto& streamed = shared_.streamed;
     stream<T>(
-        keys, begin, end,
+        keys, range,
         [&](int stage, Step step) { streamed.load(problem_, rows_.place.batch, rows_.place.head, stage, step); },
         [&](int stage, Step step) {
-          const Step part{step.first + own, step.kept >> own & low_bits(T::kWarpStep)};
+          const Step part{step.first + own, step.kept >> own & kAllBits<T::kWarpStep>};
           if (!part.kept || !scorer.sees_any(rows_, part, scratch)) return;
           Scores scores = scorer.compute(rows_, shared_.query, streamed.key[stage] + own, part, scratch);
           softmax.absorb(scores, problem_.unit);
@@ -125,9 +138,9 @@ class Decode {
 #pragma unroll 1
     for (int index = int(ptx::thread_index()); index < rows * T::kWidth; index += T::kThreads) {
       const int row = index / T::kWidth, column = index % T::kWidth;
-      if (column >= width) continue;
-      const Partial joined(shared_.partials[row], T::kWarps, kPartialPitch, column, problem_.unit);
       const Coordinates at = rows_.at(row, 0);
+      if (column >= width || at.query >= end_) continue;
+      const Partial joined(shared_.partials[row], T::kWarps, kPartialPitch, column, problem_.unit);
       if (problem_.splits.value == 1) {
         joined.finish(problem_, at.batch, at.head, at.query, column);
       } else {
@@ -139,7 +152,7 @@ class Decode {
 
   const Problem& problem_;
   Shared& shared_;
-  const int split_;
+  const int split_, end_;
   const GroupRows rows_;
   const Sample sample_;
 };

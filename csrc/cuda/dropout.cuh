@@ -20,9 +20,10 @@ class QueryDropout {
   using Scores = typename T::Scores;
 
   template <class Rows>
-  FASTMC_DEVICE QueryDropout(const Problem& problem, const Rows& rows) : problem_(problem) {
+  FASTMC_DEVICE QueryDropout(const Problem& problem, const Sample& sample, const Rows& rows) : problem_(problem) {
     if (!problem.seed) return;
-    seed_[0] = uint32_t(problem.seed[0]), seed_[1] = uint32_t(problem.seed[1]);
+    // A key's hash starts from its column plus the seed, and columns count from the sample's first key.
+    seed_[0] = uint32_t(problem.seed[0]), seed_[1] = uint32_t(problem.seed[1]) - uint32_t(sample.keys.begin());
     query_hashes_.fill([&](int row) {
       const Coordinates at = rows.at(row, 0);
       return dropout_row_key(seed_, row_index(problem, at.batch, at.head, at.query));

@@ -20,26 +20,29 @@ class Forward {
     typename T::WarpScratch scratch[T::kWarps];
   };
 
-  FASTMC_DEVICE Forward(const Problem& problem, Shared& shared)
+  static FASTMC_DEVICE Tile tile(const Problem& problem) { return tile_of<false>(problem, int(blockIdx.x)); }
+
+  FASTMC_DEVICE Forward(const Problem& problem, Shared& shared, const Tile& tile)
       : problem_(problem),
         shared_(shared),
-        place_(place_of<T, QueryRows>(problem, int(blockIdx.x))),
+        place_(tile.place),
+        end_(tile.end),
         key_head_(divide(place_.head, problem.group).quotient),
-        sample_(problem, place_.batch),
+        sample_(problem, tile),
         rows_{{place_.batch, place_.head, place_.first + T::first_warp_row()}},
         scorer_(problem, sample_, rows_),
-        dropout_(problem, rows_) {}
+        dropout_(problem, sample_, rows_) {}
 
   FASTMC_DEVICE void run() {
     const bool any_query = load_own_rows<T>(shared_.query, problem_.query, sample_.queries, place_);
-    const int key_end = any_query ? sample_.key_end(place_.first + T::kRows) : 0;
+    const Range keys = any_query ? sample_.keys_seen_by(place_.first, T::kRows) : Range{};
 
     OnlineSoftmax<T> softmax;
-    attend(softmax, key_end);
+    attend(softmax, keys);
     RowStatistics statistics[Scores::kRows];
     normalise(softmax, statistics);
-    if (given<T>(problem_.weights)) write_weights(statistics, key_end);
-    store_rows<T>(softmax.values, shared_.query, problem_.output, place_, problem_.queries);
+    if (given<T>(problem_.weights)) write_weights(statistics, keys);
+    store_rows<T>(softmax.values, shared_.query, problem_.output, place_, end_);
   }
 
  private:
@@ -54,9 +57,9 @@ class Forward {
     return scorer_.compute(rows_, queries, shared_.streamed.key[stage], step, scratch());
   }
 
-  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, int key_end) {
+  FASTMC_DEVICE void attend(OnlineSoftmax<T>& softmax, Range keys) {
     stream<T>(
-        visible_keys(), 0, key_end,
+        visible_keys(), keys,
         [&](int stage, Step step) { shared_.streamed.load(problem_, place_.batch, key_head_, stage, step); },
         [&](int stage, Step step) {
           if (!scorer_.sees_any(rows_, step, scratch())) return;
@@ -73,19 +76,19 @@ class Forward {
       statistics[i] = statistics_of(softmax.row_max[i], softmax.row_sum(i));
       softmax.values.scale_or_clear(i, statistics[i].inverse_sum * problem_.dropout_gain);
       const int query = rows_.place.first + Scores::row(i);
-      if (problem_.statistics && query < problem_.queries && Scores::first_column() == 0) {
+      if (problem_.statistics && query < end_ && Scores::first_column() == 0) {
         problem_.statistics[row_index(problem_, place_.batch, place_.head, query)] = statistics[i];
       }
     }
   }
 
-  FASTMC_DEVICE void write_weights(const RowStatistics (&statistics)[Scores::kRows], int key_end) {
+  FASTMC_DEVICE void write_weights(const RowStatistics (&statistics)[Scores::kRows], Range keys) {
     WindowWriter<T> writer(problem_, problem_.weights, rows_);
     stream<T>(
-        visible_keys(), 0, key_end,
+        visible_keys(), keys,
         [&](int stage, Step step) {
-          const Place keys{place_.batch, key_head_, step.first};
-          load_rows<T, T::kStep>(shared_.streamed.key[stage], problem_.key, step.kept, keys);
+          const Place source{place_.batch, key_head_, step.first};
+          load_rows<T, T::kStep>(shared_.streamed.key[stage], problem_.key, step.kept, source);
         },
         [&](int stage, Step step) {
           if (!scorer_.sees_any(rows_, step, scratch())) return;
@@ -103,7 +106,7 @@ class Forward {
   const Problem& problem_;
   Shared& shared_;
   const Place place_;
-  const int key_head_;
+  const int end_, key_head_;
   const Sample sample_;
   const QueryRows rows_;
   const Scorer<T, QueryRows> scorer_;

@@ -70,8 +70,16 @@ FASTMC_DEVICE void round_into(Stored& to, float value) {
   to = Stored(value);
 }
 
-// The lowest `count` bits, for any count.
-FASTMC_DEVICE uint64_t low_bits(int count) { return count >= 64 ? ~uint64_t(0) : (uint64_t(1) << max(count, 0)) - 1; }
+// The lowest `count` of kBits bits, for any count.
+template <int kBits>
+FASTMC_DEVICE uint64_t low_bits(int count) {
+  const uint64_t low = ptx::low_bits(max(kBits < 32 ? min(count, kBits) : count, 0));
+  static_assert(kBits <= 32 || kBits == 64);
+  return kBits <= 32 ? low : low | uint64_t(ptx::low_bits(max(count - 32, 0))) << 32;
+}
+
+template <int kBits>
+constexpr uint64_t kAllBits = ~uint64_t(0) >> (64 - kBits);
 
 // A source of rows says where they lie in a tensor. These are some of one head's, in order.
 struct Place {

@@ -26,18 +26,23 @@ class Workspace {
   py::object tensor_;
 };
 
-void forward(py::handle call, py::handle outputs, py::handle saved, const Device& device, uintptr_t stream) {
-  Workspace workspace(call);
-  attention_forward(Reader::call<MaskedAttention>(call), Reader::tensors(outputs), Reader::tensors(saved),
-                    {device, reinterpret_cast<void*>(stream)}, workspace.allocator());
-}
-
-void backward(py::handle call, py::handle saved, py::handle output_grads, py::handle grads, const Device& device,
-              uintptr_t stream) {
-  Workspace workspace(call);
-  attention_backward(Reader::call<MaskedAttention>(call), Reader::tensors(saved), Reader::tensors(output_grads),
-                     Reader::call<MaskedAttention>(grads), {device, reinterpret_cast<void*>(stream)},
-                     workspace.allocator());
+// Gives the module `<op>_forward` and `<op>_backward`.
+template <class Call>
+void define_op(py::module_& module, const char* op) {
+  const auto forward = [op](py::handle call, py::handle outputs, py::handle saved, const Device& device,
+                            uintptr_t stream) {
+    Workspace workspace(call);
+    attention_forward(Reader::call<Call>(call), Reader::tensors(outputs), Reader::tensors(saved),
+                      {device, reinterpret_cast<void*>(stream), op}, workspace.allocator());
+  };
+  const auto backward = [op](py::handle call, py::handle saved, py::handle output_grads, py::handle grads,
+                             const Device& device, uintptr_t stream) {
+    Workspace workspace(call);
+    attention_backward(Reader::call<Call>(call), Reader::tensors(saved), Reader::tensors(output_grads),
+                       Reader::call<Call>(grads), {device, reinterpret_cast<void*>(stream), op}, workspace.allocator());
+  };
+  module.def((std::string(op) + "_forward").c_str(), forward);
+  module.def((std::string(op) + "_backward").c_str(), backward);
 }
 
 // (arithmetic, role, width, threads, most shared bytes, address) for each kernel in the tables.
@@ -64,7 +69,7 @@ py::list kernels() {
 }  // namespace
 
 PYBIND11_MODULE(_fastmc_cuda, module) {
-  export_interface<MaskedAttention>(module);
+  export_interface<MaskedAttention, VarlenAttn>(module);
   module.attr("ROW_STATISTICS") = sizeof(RowStatistics) / sizeof(float);
   module.attr("RUNTIME_VERSION") = runtime_version();
   module.attr("ARCHITECTURES") = FASTMC_ARCHITECTURES;
@@ -73,8 +78,8 @@ PYBIND11_MODULE(_fastmc_cuda, module) {
       .def_readonly("multiprocessors", &Device::multiprocessors);
   module.def("probe", probe);
   module.def("kernels", kernels);
-  module.def("masked_attention_forward", forward);
-  module.def("masked_attention_backward", backward);
+  define_op<MaskedAttention>(module, "masked_attention");
+  define_op<VarlenAttn>(module, "varlen_attn");
 }
 
 }  // namespace fastmc::gpu

@@ -3,7 +3,7 @@
 // Each warp works these out for itself and gets the same answer, so the block agrees without a barrier.
 #pragma once
 
-#include "cuda/memory.cuh"
+#include "cuda/tiles.cuh"
 
 namespace fastmc::gpu {
 
@@ -16,7 +16,8 @@ struct Step {
 // One sample's padding mask. Only `keeps` may be called by less than a whole warp.
 class Padding {
  public:
-  FASTMC_DEVICE Padding(const PaddingMask& mask, int batch) : mask_(mask), batch_(batch), end_(mask.size) {
+  FASTMC_DEVICE Padding(const PaddingMask& mask, int batch, Range rows)
+      : mask_(mask), batch_(batch), begin_(rows.begin), end_(rows.end) {
     if (mask.lengths) {
       const int64_t length = mask.lengths[times(batch, mask.batch_stride)];
       end_ = length < 0 ? 0 : length < mask.size ? int(length) : mask.size;
@@ -24,6 +25,9 @@ class Padding {
       end_ = find_end();
     }
   }
+
+  // The sample's first position. No earlier one may be asked about.
+  FASTMC_DEVICE int begin() const { return begin_; }
 
   // One past the last kept position.
   FASTMC_DEVICE int end() const { return end_; }
@@ -44,8 +48,7 @@ class Padding {
 
   template <int kCount>
   FASTMC_DEVICE uint64_t before_end(int first) const {
-    const uint64_t bits = low_bits(min(end_ - first, kCount));
-    return kCount <= 32 ? uint32_t(bits) : bits;  // the cast spares a register
+    return low_bits<kCount>(end_ - first);
   }
 
  private:
@@ -69,24 +72,33 @@ class Padding {
   }
 
   const PaddingMask& mask_;
-  int batch_, end_;
+  int batch_, begin_, end_;
 };
 
 struct Sample {
   Padding queries, keys;
-  int reach;  // query q may see the keys before q + reach
+  int reach, band_width;  // query q may see the `band_width` keys before q + reach
 
-  FASTMC_DEVICE Sample(const Problem& problem, int batch)
-      : queries(problem.query_mask, batch), keys(problem.key_mask, batch), reach(kFar) {
-    if (problem.causal == Causal::kTopLeft) reach = 1;
-    if (problem.causal == Causal::kBottomRight) reach = 1 + keys.end() - queries.end();
+  FASTMC_DEVICE Sample(const Problem& problem, const Tile& tile)
+      : queries(problem.query_mask, tile.place.batch, tile.queries),
+        keys(problem.key_mask, tile.place.batch, tile.keys),
+        reach(1 + problem.band_right + (problem.bottom_right ? keys.end() - queries.end() : 0)),
+        band_width(problem.band_width) {}
+
+  // The keys that any of `count` queries may see. The first of them must lie before the queries' end.
+  FASTMC_DEVICE Range keys_seen_by(int first, int count) const {
+    const int last = min(first + count, queries.end()) - 1;
+    return {max(keys.begin(), first + reach - band_width), min(keys.end(), last + reach)};
   }
 
-  // One past the last key that any query before `query_end` sees.
-  FASTMC_DEVICE int key_end(int query_end) const { return min(keys.end(), min(query_end, queries.end()) - 1 + reach); }
+  // The same for the queries that may see any of `count` keys.
+  FASTMC_DEVICE Range queries_seeing(int first, int count) const {
+    const int last = min(first + count, keys.end()) - 1;
+    return {max(queries.begin(), first_query(first)), min(queries.end(), first_query(last) + band_width)};
+  }
 
-  // The first query that may see `key`.
-  FASTMC_DEVICE int first_query(int key) const { return max(key + 1 - reach, 0); }
+  // The first of the `band_width` queries that may see `key`. It may lie before the sample.
+  FASTMC_DEVICE int first_query(int key) const { return key + 1 - reach; }
 };
 
 // Starts to load the rows that the block owns, and tells whether any of them is kept.
@@ -103,11 +115,12 @@ FASTMC_DEVICE bool load_own_rows(typename T::Row* tile, const Operand& tensor, c
   return any;
 }
 
-// The block calls load(stage, step) and then visit(stage, step) for each step from `begin` to `end` in which
+// The block calls load(stage, step) and then visit(stage, step) for each step of `range` in which
 // `positions`, such as a Padding, keeps any. With two stages, a step loads while the one before is visited. Loads
 // that were started earlier land before the first visit, and on return shared memory is free for any use.
 template <class T, class Positions, class Load, class Visit>
-FASTMC_DEVICE void stream(const Positions& positions, int begin, int end, Load load, Visit visit) {
+FASTMC_DEVICE void stream(const Positions& positions, Range range, Load load, Visit visit) {
+  const int begin = range.begin, end = range.end;
   auto seek = [&](int first) {
     if (!positions.has_gaps()) return Step{first, first < end ? positions.template before_end<T::kStep>(first) : 0};
     uint64_t kept = 0;

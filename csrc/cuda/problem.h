@@ -10,6 +10,7 @@ namespace fastmc::gpu {
 
 constexpr int kMaxWidth = 256;
 // Positions are 32-bit, and a position plus kFar must not overflow. Offsets into tensors are 64-bit.
+// A window's side is at most kMaxLength too, which hides nothing.
 constexpr int kMaxLength = 1'000'000'000;
 constexpr int kFar = 1 << 30;
 constexpr int kMinKeysPerSplit = 256;
@@ -31,6 +32,14 @@ struct PaddingMask {
   int size;
 };
 
+// Where the samples of a variable-length call start, and the last one ends: int32 or int64 [samples+1].
+struct Offsets {
+  const void* data;
+  int64_t stride;
+  int longest;  // a sample's rows beyond so many are padding
+  bool is_int64;
+};
+
 // A query's weights are 2^((score - row_max) * unit) * inverse_sum. Both are 0 if it sees no key.
 struct alignas(8) RowStatistics {
   float row_max, inverse_sum;
@@ -47,14 +56,20 @@ struct Problem {
   int heads, queries, keys;
   Divisor group;  // query heads for each key head
 
-  // The grid, set for each launch: blocks for each head, and heads for each sample.
-  Divisor row_tiles, grid_heads;
+  // The grid, set for each launch: rows for each tile, tiles for each head, and heads for each entry of the batch.
+  Divisor tile_rows, row_tiles, grid_heads;
+
+  // Absent unless the call has variable lengths. It then has a batch of one, and no masks.
+  Offsets query_offsets, key_offsets;
+  int samples;
 
   Operand query, key, value, output, weights;
   // The call's attn_mask is one of these: key_bias if it is the same for every query.
   Operand attn_mask, key_bias;
   PaddingMask query_mask, key_mask;
-  Causal causal;
+  // A query sees `band_width` keys, of which the last lies `band_right` after its diagonal.
+  int band_width, band_right;
+  bool bottom_right;          // as in Band
   RowStatistics* statistics;  // [B,heads,L], or null if no backward pass follows
 
   // Scores stay unscaled where they can, and `unit` then holds the scale as well as log2(e).
@@ -66,8 +81,8 @@ struct Problem {
   float dropout_gain;
 
   // Decoding
-  Divisor splits, head_rows;  // blocks for each cache, and rows for each query head
-  float* partials;            // [B,heads,L,splits,kPartialHeader+dv]
+  Divisor splits, group_tiles;  // blocks for each cache, and for the queries of each group
+  float* partials;              // [B,heads,L,splits,kPartialHeader+dv]
 
   // Backward
   Operand output_grad, weights_grad, query_grad, key_grad, value_grad, mask_grad;

@@ -63,6 +63,13 @@ __device__ __forceinline__ void wait_for_copies() {
   if constexpr (kAmpere) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
+// The lowest `count` bits, or all from a count of 32 on. A shift in C++ would need a test for that.
+__device__ __forceinline__ uint32_t low_bits(uint32_t count) {
+  uint32_t bits;
+  asm("shf.l.clamp.b32 %0, 0xFFFFFFFF, 0, %1;" : "=r"(bits) : "r"(count));
+  return bits;
+}
+
 // The least of the warp's values.
 __device__ __forceinline__ int reduce_min(int value) {
   int least;

@@ -14,9 +14,10 @@ namespace {
 
 constexpr int kSharedBytesWithoutOptIn = 48 * 1024;
 
-void check(cudaError_t status, const char* action) {
+void check(cudaError_t status, const char* action, const char* op = nullptr) {
   if (status == cudaSuccess) return;
-  throw std::runtime_error(std::string(action) + " failed: " + cudaGetErrorString(status));
+  const std::string prefix = op ? std::string(op) + ": " : "";
+  throw std::runtime_error(prefix + action + " failed: " + cudaGetErrorString(status));
 }
 
 // This module has its own copy of the runtime. Torch's guard has chosen the device already, and restores
@@ -29,13 +30,14 @@ void select(int index) {
 
 // Lets a kernel use the most shared memory that it ever needs. The driver remembers that for each device, and
 // asking it again would slow every launch.
-void reserve_shared_memory(const Kernel& kernel, int device) {
+void reserve_shared_memory(const Kernel& kernel, const Queue& queue) {
+  const int device = queue.device.index;
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> reserved;
   const std::lock_guard lock(mutex);
   if (reserved.count({kernel.function, device})) return;
   check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.most_shared_bytes),
-        "masked_attention: reserving shared memory");
+        "reserving shared memory", queue.op);
   reserved.insert({kernel.function, device});
 }
 
@@ -54,16 +56,16 @@ Device probe(int index) {
 void launch(const Kernel& kernel, int64_t blocks, const Problem& problem, const Queue& queue) {
   if (blocks == 0) return;
   if (blocks > std::numeric_limits<int>::max()) {
-    throw std::invalid_argument("masked_attention: the call needs " + std::to_string(blocks) +
+    throw std::invalid_argument(std::string(queue.op) + ": the call needs " + std::to_string(blocks) +
                                 " blocks, but a launch takes fewer than 2**31: split the batch");
   }
   select(queue.device.index);
   const int shared_bytes = problem.has_score_tensor() ? kernel.most_shared_bytes : kernel.shared_bytes;
-  if (shared_bytes > kSharedBytesWithoutOptIn) reserve_shared_memory(kernel, queue.device.index);
+  if (shared_bytes > kSharedBytesWithoutOptIn) reserve_shared_memory(kernel, queue);
   void* arguments[] = {const_cast<Problem*>(&problem)};
   check(cudaLaunchKernel(kernel.function, dim3(unsigned(blocks)), dim3(kernel.threads), arguments, shared_bytes,
                          static_cast<cudaStream_t>(queue.stream)),
-        "masked_attention: launching a kernel");
+        "launching a kernel", queue.op);
 }
 
 int runtime_version() { return CUDART_VERSION; }

@@ -18,6 +18,7 @@ struct Device {
 struct Queue {
   Device device;
   void* stream;
+  const char* op;  // that an error names
 };
 
 // These throw std::runtime_error with the runtime's reason.

@@ -40,15 +40,6 @@ FASTMC_DEVICE bool given(const Operand& tensor) {
   return !T::kTall && tensor.data;
 }
 
-// Which rows a block owns. Neighbouring blocks share a head, and so its streamed tiles in the L2 cache.
-// Under a causal mask the last queries and the first keys have the most work, so they start first.
-template <class T, class Rows>
-FASTMC_DEVICE Place place_of(const Problem& problem, int block) {
-  const auto [matrix, tile] = divide(block, problem.row_tiles);
-  const auto [batch, head] = divide(matrix, problem.grid_heads);
-  return {batch, head, (Rows::kAreKeys ? tile : problem.row_tiles.value - 1 - tile) * T::kRows};
-}
-
 // The warp copies its window of attn_mask, or of the weights' gradient, to `scratch`. Returns whether any
 // entry differs from the neutral one that stands in beyond the edges.
 template <class T, bool kIsMask, class Rows>
@@ -58,7 +49,7 @@ FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& 
   constexpr int kQueries = Rows::kAreKeys ? T::kWarpStep : T::kWarpRows;
   constexpr int kKeys = Rows::kAreKeys ? T::kWarpRows : T::kWarpStep;
   const int first_key = rows.at(0, first).key;
-  const Extent extent{low_bits(rows.query_count(problem, first)), problem.keys - first_key, filler};
+  const Extent extent{low_bits<kQueries>(rows.query_count(problem, first)), problem.keys - first_key, filler};
   bool any = false;
   auto copy = [&](const auto* data) {
     gather<kQueries, kKeys, kWarpSize>(data + first_key * tensor.stride[3], tensor, rows.queries(first), extent,
@@ -130,13 +121,13 @@ class Scorer {
         return sample.queries.keeps(at.query) ? max(at.query + sample.reach, 0) : 0;
       }
     });
-    if constexpr (!Rows::kAreKeys) find_extreme_edges();
+    if constexpr (!Rows::kAreKeys) classify_steps();
   }
 
   // If the rows are keys, this comes before each head's queries, as a key_bias may differ between the heads.
   FASTMC_DEVICE void start_head(const Rows& rows) {
     if (problem_.key_bias.data) row_bias_ = read_key_bias<T, T::kWarpRows>(problem_, rows.place);
-    find_extreme_edges();
+    classify_steps();
   }
 
   // Whether this thread's row i is real, if the rows are keys. The whole warp must ask.
@@ -144,7 +135,7 @@ class Scorer {
 
   // Whether any score of the window is visible. If so, `compute` must come next, before `scratch` has another use.
   FASTMC_DEVICE bool sees_any(const Rows& rows, Step step, typename T::WarpScratch& scratch) const {
-    if (Rows::kAreKeys ? step.first + T::kWarpStep <= lowest_edge_ : step.first >= highest_edge_) return false;
+    if (!partly_seen_.holds(step.first)) return false;
     return !given<T>(problem_.attn_mask) || read_window<T, true>(scratch, problem_, rows, step.first);
   }
 
@@ -166,12 +157,19 @@ class Scorer {
     }
     if (given<T>(problem_.attn_mask)) add_window(scores, scratch);
     if (adds_key_bias) add_key_bias(scores, column_bias);
-    const bool within_edges = Rows::kAreKeys ? step.first >= highest_edge_ : step.first + T::kWarpStep <= lowest_edge_;
-    if (!within_edges || step.kept != low_bits(T::kWarpStep)) hide(scores, step);
+    if (!wholly_seen_.holds(step.first) || step.kept != kAllBits<T::kWarpStep>) hide(scores, step);
     return scores;
   }
 
  private:
+  // The streamed positions that go with a row's edge. Both limits stop short of where they could overflow.
+  FASTMC_DEVICE int band_begin(int edge) const {
+    return Rows::kAreKeys ? max(edge, 0) : max(edge - problem_.band_width, 0);
+  }
+  FASTMC_DEVICE int band_end(int edge) const {
+    return Rows::kAreKeys ? min(edge, kFar - problem_.band_width) + problem_.band_width : edge;
+  }
+
   // The edges, where no query sees a key that the key_bias hides.
   FASTMC_DEVICE LaneVector<int, T::kWarpRows> visible_edges() const {
     LaneVector<int, T::kWarpRows> edges;
@@ -179,9 +177,10 @@ class Scorer {
     return edges;
   }
 
-  FASTMC_DEVICE void find_extreme_edges() {
-    lowest_edge_ = warp_min(visible_edges().own());
-    highest_edge_ = warp_max(visible_edges().own());
+  FASTMC_DEVICE void classify_steps() {
+    const int edge = visible_edges().own(), begin = band_begin(edge), end = band_end(edge);
+    partly_seen_ = {warp_min(begin + 1 - T::kWarpStep), warp_max(end)};
+    wholly_seen_ = {warp_max(begin), warp_min(end + 1 - T::kWarpStep)};
   }
 
   FASTMC_DEVICE void add_window(Scores& scores, const typename T::WarpScratch& window) const {
@@ -205,8 +204,10 @@ class Scorer {
   FASTMC_DEVICE void hide(Scores& scores, Step step) const {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
-      const uint64_t before_edge = low_bits(visible_edges().template at_row<Scores>(i) - step.first);
-      const uint64_t seen = (step.kept & (Rows::kAreKeys ? ~before_edge : before_edge)) >> Scores::first_column();
+      const int edge = visible_edges().template at_row<Scores>(i);
+      const uint64_t band =
+          low_bits<T::kWarpStep>(band_end(edge) - step.first) & ~low_bits<T::kWarpStep>(band_begin(edge) - step.first);
+      const uint64_t seen = (step.kept & band) >> Scores::first_column();
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) {
         if (!(seen >> Scores::column_offset(j) & 1)) scores.at[i][j] = -INFINITY;
@@ -215,10 +216,11 @@ class Scorer {
   }
 
   const Problem& problem_;
-  // The causal mask and the row's own padding, in one number: a query sees the keys before its edge, and a
-  // key is seen by the queries from its edge on.
+  // The window, the causal mask and the row's own padding, in one number: a query sees a band of keys that ends at its
+  // edge, and a key is seen by a band of queries that begins at its edge. A padded row's band misses the sequence.
   LaneVector<int, T::kWarpRows> edges_;
-  int lowest_edge_ = 0, highest_edge_ = 0;    // in the warp
+  // Where a step may start to overlap any of the warp's bands, and to lie within all of them.
+  Range partly_seen_{}, wholly_seen_{};
   LaneVector<float, T::kWarpRows> row_bias_;  // if the rows are keys and there is a key_bias
 };
 

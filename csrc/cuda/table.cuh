@@ -1,4 +1,4 @@
-// Instantiates every kernel for one kind of arithmetic. Masks, dropout and layouts are run-time options.
+// Instantiates every kernel for one kind of arithmetic. Masks, offsets, dropout and layouts are run-time options.
 #pragma once
 
 #include <cstddef>
@@ -24,7 +24,9 @@ __global__ void __launch_bounds__(Tiling<Math, kRole, kWidth>::kThreads, 1)
   using T = Tiling<Math, kRole, kWidth>;
   if constexpr (T::kCompiled) {
     using Block = BlockFor<kRole, T>;
-    Block(problem, *static_cast<typename Block::Shared*>(ptx::shared_memory())).run();
+    const Tile tile = Block::tile(problem);
+    if (tile.place.first >= tile.end) return;
+    Block(problem, *static_cast<typename Block::Shared*>(ptx::shared_memory()), tile).run();
   } else {
     __trap();
   }

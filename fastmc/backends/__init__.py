@@ -21,7 +21,7 @@ _FLOW_OPS = ("trilinear_similarity", "bi_attention", "gated_gru")
 OPS: dict[str, tuple[str, ...]] = {
     "cpu": (*_FLOW_OPS, "dropout", "episodic_memory", "masked_attention", "recurrent", "varlen_attn"),
     "triton": (*_FLOW_OPS, "episodic_memory", "recurrent"),
-    "cuda": ("masked_attention",),
+    "cuda": ("masked_attention", "varlen_attn"),
 }
 READ_PACKED_ROWS = ("cpu",)  # the others get a padded copy of a PackedSequence
 TAKE_WHOLE_STACKS = ("cpu",)  # these also have a launcher for all the layers of a GRU or LSTM

@@ -1,12 +1,12 @@
 """Launches `masked_attention`. csrc/cuda/attention.cpp chooses the kernels."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fastmc.backends.calls import MaskedAttention
-from fastmc.backends.cuda import runtime
+from fastmc.backends.cuda import launching, runtime
 
 NEEDS_OUTPUTS = True
 
@@ -17,17 +17,5 @@ def allocate_saved(call: MaskedAttention) -> list[Tensor]:
     return [call.query.new_empty(batch, heads, rows, runtime.module().ROW_STATISTICS, dtype=torch.float32)]
 
 
-def forward(call: MaskedAttention, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
-    index = runtime.index_of(call.query.device)
-    with runtime.guard(index):
-        runtime.module().masked_attention_forward(call, outputs, saved, runtime.probe(index), runtime.stream(index))
-
-
-def backward(
-    call: MaskedAttention, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: MaskedAttention
-) -> None:
-    # A hook on saved tensors may hand the statistics back in another layout.
-    saved, index = [saved[0].contiguous(), *saved[1:]], runtime.index_of(call.query.device)
-    with runtime.guard(index):
-        queue = runtime.probe(index), runtime.stream(index)
-        runtime.module().masked_attention_backward(call, saved, output_grads, grads, *queue)
+forward = partial(launching.forward, "masked_attention_forward")
+backward = partial(launching.backward, "masked_attention_backward")

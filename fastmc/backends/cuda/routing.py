@@ -1,7 +1,8 @@
 """Which calls the CUDA kernels can serve, and which of those stock torch serves faster.
 
-We keep what stock torch cannot do or does badly: short batches, returned weights and decoding. From some length on,
-its flash and cuDNN kernels win. `python -m bench.card` prints those crossovers for the card that it runs on.
+We keep what stock torch cannot do or does badly: short batches, variable lengths, windows, returned weights and
+decoding. From some length on, its flash and cuDNN kernels win. `python -m bench.card` prints those crossovers for the
+card that it runs on.
 """
 
 from typing import Literal, NamedTuple
@@ -9,7 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 
 from fastmc import private
-from fastmc.backends.calls import MaskedAttention
+from fastmc.backends.calls import MaskedAttention, VarlenAttn
 from fastmc.backends.cuda import runtime
 
 MAX_WIDTH = 256
@@ -50,9 +51,10 @@ CROSSOVERS = {
 # fmt: on
 
 
-def limit(call: MaskedAttention) -> str | None:
-    if call.query.shape[3] > MAX_WIDTH or call.value.shape[3] > MAX_WIDTH:
-        return f"the GPU kernels of masked_attention take widths up to {MAX_WIDTH}"
+def limit(call: MaskedAttention | VarlenAttn) -> str | None:
+    if call.query.shape[-1] > MAX_WIDTH or call.value.shape[-1] > MAX_WIDTH:
+        op = "varlen_attn" if isinstance(call, VarlenAttn) else "masked_attention"
+        return f"the GPU kernels of {op} take widths up to {MAX_WIDTH}"
     return None
 
 
@@ -63,7 +65,10 @@ def _architecture(device: torch.device) -> int:
     return 75 if found < 80 else 90 if 90 <= found < 120 else 80
 
 
-def handover(call: MaskedAttention) -> str | None:
+def handover(call: MaskedAttention | VarlenAttn) -> str | None:
+    # SDPA would need a padded copy, or a mask of the scores' shape. The window (-1, 0) is only its causal flag.
+    if isinstance(call, VarlenAttn) or call.window_left >= 0 or call.window_right > 0:
+        return None
     # An exported graph must serve every length, so no length may decide what is in it.
     if call.need_weights or torch.compiler.is_exporting():
         return None

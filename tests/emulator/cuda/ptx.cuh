@@ -26,6 +26,8 @@ inline void copy_async(void* to, const void* from, bool real) { emulator::start_
 
 inline void wait_for_copies() { emulator::land_copies(); }
 
+inline uint32_t low_bits(uint32_t count) { return count < 32 ? (1u << count) - 1 : ~0u; }
+
 inline int reduce_min(int value) {
   for (int distance = 1; distance < 32; distance *= 2) value = min(value, __shfl_xor_sync(0xFFFFFFFF, value, distance));
   return value;

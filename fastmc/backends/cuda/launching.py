@@ -1,0 +1,26 @@
+"""Calls one of the extension's functions, by name, on the current stream of the call's device."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fastmc.backends.calls import MaskedAttention, VarlenAttn
+from fastmc.backends.cuda import runtime
+
+Call = MaskedAttention | VarlenAttn
+
+
+def forward(function: str, call: Call, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    index = runtime.index_of(call.query.device)
+    with runtime.guard(index):
+        getattr(runtime.module(), function)(call, outputs, saved, runtime.probe(index), runtime.stream(index))
+
+
+def backward(
+    function: str, call: Call, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Call
+) -> None:
+    # A hook on saved tensors may hand the statistics back in another layout.
+    saved, index = [saved[0].contiguous(), *saved[1:]], runtime.index_of(call.query.device)
+    with runtime.guard(index):
+        queue = runtime.probe(index), runtime.stream(index)
+        getattr(runtime.module(), function)(call, saved, output_grads, grads, *queue)
