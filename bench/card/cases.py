@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn as flash_varlen_attn
 
 import fastmc
 from bench.card.timing import AUTOMATIC, Case, Contest
@@ -16,6 +17,7 @@ from fastmc.benchmarks.workloads import WORKLOADS, Call, Setting, Workload
 
 FORCED = ("kernel", "torch")
 HEADS = 8
+WINDOW = 64  # the keys that a query sees on each side
 
 
 def _trained(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool) -> dict[str, measure.Timed]:
@@ -59,6 +61,9 @@ def attention(at: Setting, kind: str, width: int, length: int, training: bool, c
         bias = at.leaf(1, 1, rows if kind == "full bias" else 1, length).detach()
         mask = bias if kind == "full bias" else torch.where(allowed, bias, -torch.inf)
         ours = options = {"attn_mask": mask}
+    elif kind == "window":
+        mask = torch.ones(length, length, dtype=torch.bool, device=at.device).tril(WINDOW).triu(-WINDOW)
+        ours, options = {"window_size": (WINDOW, WINDOW)}, {"attn_mask": mask}
     else:
         mask = allowed.expand(-1, -1, rows, -1).tril() if causal else allowed
         ours, options = {"key_mask": keep, "is_causal": causal}, {"attn_mask": mask}
@@ -70,6 +75,26 @@ def attention(at: Setting, kind: str, width: int, length: int, training: bool, c
     calls |= workloads.sdpa_backends(sdpa) if at.device == "cuda" else {}
     if compile and mask is not None:
         calls["compile"] = partial(torch.compile(peers.attention, dynamic=False), *operands, mask, dropout)
+    return Contest(_trained(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
+
+
+def variable_lengths(at: Setting, length: int, training: bool) -> Contest:
+    """The real rows of `attention`'s padded batch. SDPA has to pad them first, and to gather its result."""
+    batch = min(32, max(2, 16384 // length))
+    lengths = torch.linspace(length, 1, batch + 2)[:batch].long()
+    keep, offsets = at.mask(lengths), F.pad(lengths.cumsum(0), (1, 0)).to(at.device, torch.int32)
+    leaves = query, key, value = tuple(at.leaf(int(lengths.sum()), HEADS, 64) for _ in range(3))
+    places = keep.nonzero(as_tuple=True)
+
+    def padded() -> Tensor:
+        operands = (x.new_zeros(batch, length, HEADS, 64).index_put_(places, x).transpose(1, 2) for x in leaves)
+        return F.scaled_dot_product_attention(*operands, attn_mask=keep[:, None, None]).transpose(1, 2)[places]
+
+    args = query, key, value, offsets, offsets, length, length
+    call = partial(fastmc.varlen_attn, *args)
+    calls: dict[str, Any] = {AUTOMATIC: call, **_forced(call, at, "cuda"), "sdpa padded": padded}
+    if at.device == "cuda" and at.dtype != torch.float32:
+        calls["varlen flash"] = partial(flash_varlen_attn, *args)
     return Contest(_trained(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
 
 
@@ -122,6 +147,7 @@ ATTENTION = [
         for kind in ("plain", "causal", "padded", "padded causal", "key bias", "full bias", "dropout", "decode")
     ),
     *((kind, width) for width in (32, 128) for kind in ("plain", "padded")),
+    ("window", 64),
 ]
 RECURRENCES = {
     "masked BiLSTM, batch 60": partial(workloads.encoder, batch=60, kind="LSTM"),
@@ -140,12 +166,16 @@ def cases(device: str, quick: bool) -> Iterator[Case]:
                 if ("training" if training else "forward") in WORKLOADS[name].passes and (half or "long" not in name):
                     build = partial(published, at, name, training, half)
                     yield Case("ops", f"{name}, {label}", 0, training, build)
+            lengths = (16, 32) if quick else (32, 128, 256, 512, 1024, 4096 if half else 2048)
             for kind, width in ATTENTION if half or quick else ATTENTION[:5] + ATTENTION[7:8]:
-                for length in (16, 32) if quick else (32, 128, 256, 512, 1024, 4096 if half else 2048):
+                for length in lengths:
                     if not (training and kind == "decode"):
                         compile = half and (kind, width) == ("padded causal", 64) and length in (32, 512)
                         build = partial(attention, at, kind, width, length, training, compile)
                         yield Case("attention", f"{kind}, width {width}, {label}", length, training, build)
+            for length in lengths:
+                build = partial(variable_lengths, at, length, training)
+                yield Case("attention", f"variable lengths, width 64, {label}", length, training, build)
             for name, workload in RECURRENCES.items():
                 for size in (8,) if quick else (128, 256, 512, 1024):
                     build = partial(recurrence, at, workload, size, training)

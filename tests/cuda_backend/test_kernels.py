@@ -196,6 +196,7 @@ def random_call(choose):
         "query_mask": padding(rows),
         "align": choose(["top_left", "bottom_right"]),
         "need_weights": choose([False, False, True]),
+        "window_size": choose([(-1, -1), (choose([-1, 1, 20, 300]), choose([-1, 0, 7]))]),
     }
 
 

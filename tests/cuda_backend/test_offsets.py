@@ -1,6 +1,5 @@
 """`varlen_attn` in each kernel: how tiles find their samples, and what wrong offsets do."""
 
-import itertools
 import random
 
 import pytest
@@ -11,30 +10,23 @@ from torch.profiler import ProfilerActivity, profile
 from fastmc import masked_attention, varlen_attn
 from tests.cuda_backend.test_kernels import each_arithmetic, each_order, roles
 from tests.emulator.device import SM_75
-from tests.ops.checking import agrees, assert_same_bits, evaluate, upstream
-
-
-def offsets(lengths, dtype=torch.int32):
-    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=dtype)
-
-
-def packed(queries, keys, heads=2, key_heads=2, width=8, dtype=torch.float32):
-    """The arguments for samples with these lengths."""
-    sizes = (sum(queries), heads, width), (sum(keys), key_heads, width), (sum(keys), key_heads, width)
-    return *(randn(size).to(dtype) for size in sizes), offsets(queries), offsets(keys), max(queries), max(keys)
+from tests.ops.checking import agrees, assert_same_bits, evaluate, is_float, upstream
+from tests.ops.test_varlen_attn import operands
 
 
 @each_order
 @each_arithmetic
 @pytest.mark.parametrize(("width", "window"), [(32, (-1, -1)), (64, (-1, 0)), (128, (20, 3)), (256, (5, -1))], ids=str)
 def test_every_tiling_over_uneven_samples(emulate, emulator, width, window, dtype, reverse):
-    args = packed([3, 0, 66, 1, 4, 17], [5, 2, 70, 1, 0, 9], key_heads=1, width=width)
-    agrees(emulate(reverse=reverse), varlen_attn, *args, window_size=window, enable_gqa=True, dropout_p=0.1, dtype=dtype)
+    args = operands([3, 0, 66, 1, 4, 17], [5, 2, 70, 1, 0, 9], kv_heads=1, width=width)
+    agrees(
+        emulate(reverse=reverse), varlen_attn, *args, window_size=window, enable_gqa=True, dropout_p=0.1, dtype=dtype
+    )
     assert roles(emulator) == {"forward", "query_grad", "key_grad"}
 
 
 def test_long_samples_take_tall_tiles(emulate, emulator):
-    args = packed([900, 130], [140, 900], 1, 1, 64)
+    args = operands([900, 130], [140, 900], 1, 1, 64)
     agrees(emulate(multiprocessors=1), varlen_attn, *args, dropout_p=0.1, dtype=torch.float16)
     assert roles(emulator) == {"tall_forward", "tall_query_grad", "tall_key_grad"}
 
@@ -45,17 +37,17 @@ def test_long_samples_take_tall_tiles(emulate, emulator):
 )
 def test_decoding(emulate, emulator, queries, keys, merges, dtype):
     options = {"window_size": (400, 0), "enable_gqa": True, "dropout_p": 0.1}
-    agrees(emulate(), varlen_attn, *packed(queries, keys, 6, 2), **options, dtype=dtype)
+    agrees(emulate(), varlen_attn, *operands(queries, keys, 6, 2), **options, dtype=dtype)
     assert roles(emulator) == {"decode", "query_grad", "key_grad", *["merge"] * merges}
 
 
 def test_sm_75(emulate):
-    agrees(emulate(**SM_75), varlen_attn, *packed([3, 70], [40, 9]), window_size=(8, 8), dtype=torch.float16)
+    agrees(emulate(**SM_75), varlen_attn, *operands([3, 70], [40, 9]), window_size=(8, 8), dtype=torch.float16)
 
 
 def test_offsets_of_either_dtype_and_any_stride(emulate):
     emulate()
-    *tensors, queries, keys, max_q, max_k = packed([3, 9, 1], [5, 2, 8])
+    *tensors, queries, keys, max_q, max_k = operands([3, 9, 1], [5, 2, 8])
     spread = queries.long().repeat_interleave(3)[1::3], keys.repeat_interleave(2)[::2]
     got, expected = (evaluate(varlen_attn, [*tensors, *x, max_q, max_k], {}) for x in (spread, (queries, keys)))
     assert_same_bits(got, expected)
@@ -72,7 +64,8 @@ def attend(tensors, grad, *rest, **options):
 @pytest.mark.parametrize("rows", [2, 20], ids=["decoding", "tiled"])
 def test_nan_in_one_sample_reaches_no_other(emulate, rows, dtype):
     emulate()
-    query, key, value, *rest = packed([rows] * 3, [rows] * 3, dtype=dtype)
+    query, key, value, *rest = operands([rows] * 3, [rows] * 3)
+    query, key, value = (x.to(dtype) for x in (query, key, value))
     others, grad = (torch.arange(3 * rows) // rows != 1)[:, None, None], upstream(query)
     got = attend([x.where(others, torch.nan) for x in (query, key, value)], grad.where(others, torch.nan), *rest)
     for poisoned, clean in zip(got, attend([query, key, value], grad, *rest), strict=True):
@@ -88,9 +81,9 @@ def test_rows_outside_the_samples_or_beyond_their_limit_are_padding(emulate, max
     starts = torch.tensor([3, 4, 90]), torch.tensor([70, 80, 2**40])
     got = attend(tensors, grad, *starts, max_q, max_k, window_size=(25, 0))
 
-    queries, keys = [3, *range(4, 4 + max_q)][: max_q and None], [*range(70, 80), *range(80, 80 + max_k)]
+    queries, keys = [*range(3, 4 + max_q)] if max_q else [], [*range(70, 80), *range(80, 80 + max_k)]
     real = [x[rows] for x, rows in zip(tensors, (queries, keys, keys), strict=True)]
-    lengths = offsets([min(max_q, 1), max_q]), offsets([10, max_k])
+    lengths = torch.tensor([0, min(max_q, 1), len(queries)]), torch.tensor([0, 10, len(keys)])
     expected = attend(real, grad[queries], *lengths, max_q, max_k, window_size=(25, 0))
     for ours, theirs, rows in zip(got, expected, (queries, queries, keys, keys), strict=True):
         assert_same_bits(ours[rows], theirs)
@@ -119,9 +112,12 @@ def test_any_offsets_give_finite_and_repeatable_results(emulate, emulator, seed)
 def test_work_and_memory_follow_the_real_rows(emulate, emulator):
     emulate()
     lengths = [256, *[1] * 20]
+    args = [x.half() if is_float(x) else x for x in operands(lengths, lengths, 1, 1, 8)]
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        evaluate(varlen_attn, packed(lengths, lengths, 1, 1, dtype=torch.float16), {})
-    assert 0 < max(event.cpu_memory_usage for event in profiler.events() if "empty" in event.name) <= sum(lengths) * 8 * 4
+        evaluate(varlen_attn, args, {})
+    assert (
+        0 < max(event.cpu_memory_usage for event in profiler.events() if "empty" in event.name) <= sum(lengths) * 8 * 4
+    )
     launches = emulator.launches()
     assert len(launches) == 3
     assert all(launch.blocks <= sum(lengths) // 64 + len(lengths) + 2 for launch in launches)

@@ -1,5 +1,6 @@
 """Where each kind of attention goes on each architecture, when fastmc is left to choose."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -24,11 +25,15 @@ class Chosen(Exception):
     pass
 
 
-def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False, **options):
+def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False, packed=False, width=64, **options):
     """The choice for a call, which is not run."""
-    query, key = (torch.empty(1, 1, 1, 64, dtype=dtype).expand(2, 8, length, -1) for length in (rows, columns or rows))
+    query, key = (torch.empty(width, dtype=dtype).expand(2, 8, length, -1) for length in (rows, columns or rows))
     options["key_mask"] = torch.tensor([1, 1]) if padded else None
     options["attn_mask"] = torch.zeros(key.shape[2]) if biased else None
+    attend = partial(fastmc.masked_attention, query, key, key, **options)
+    if packed:
+        x, offsets = query[0].transpose(0, 1), torch.tensor([0, rows])
+        attend = partial(fastmc.varlen_attn, x, x, x, offsets, offsets, rows, rows)
 
     def choose(*args, real=backends.choose, **_):
         raise Chosen(real(*args))
@@ -41,7 +46,7 @@ def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False
         mock.patch.object(backends, "choose", choose),
         pytest.raises(Chosen) as chosen,
     ):
-        fastmc.masked_attention(query, key, key, **options)
+        attend()
     return chosen.value.args[0]
 
 
@@ -54,6 +59,9 @@ def test_we_keep_what_stock_torch_does_badly(architecture, dtype):
         "returned weights": route(architecture, dtype, 8192, need_weights=True),
         "decoding over a ragged cache": route(architecture, dtype, 1, 8192, padded=True),
         "dropout": route(architecture, dtype, 8192, dropout_p=0.1),
+        "a window": route(architecture, dtype, 8192, window_size=(128, 0)),
+        "a window to the right": route(architecture, dtype, 8192, window_size=(-1, 1)),
+        "variable lengths": route(architecture, dtype, 8192, packed=True),
     }
     assert {name: choice.backend for name, choice in kept.items()} == dict.fromkeys(kept, "cuda")
 
@@ -64,6 +72,17 @@ def test_long_plain_attention_goes_to_torch_and_says_on_what_grounds(architectur
     choice = route(architecture, torch.float16, 4096, is_causal=is_causal)
     assert choice.backend == "torch"
     assert "estimate" in choice.reason or "measured" in choice.reason
+
+
+def test_a_window_that_is_only_causal_goes_where_the_flag_does():
+    assert route(90, torch.float16, 4096, window_size=(-1, 0)).backend == "torch"
+
+
+@pytest.mark.parametrize("op", ["masked_attention", "varlen_attn"])
+def test_wide_heads_go_to_torch(op):
+    assert route(90, torch.float16, 8, packed=op == "varlen_attn", width=256).backend == "cuda"
+    with pytest.warns(RuntimeWarning, match=f"kernels of {op} take widths up to 256"):
+        assert route(90, torch.float16, 8, packed=op == "varlen_attn", width=257).backend == "torch"
 
 
 def test_half_precision_on_sm_75_goes_to_torch_unless_it_has_dropout():

@@ -18,6 +18,7 @@ SUBSETS = {
     "tests/cuda_backend/test_kernels.py": "not descending and not bfloat16 and (every_tiling or splits or a_group"
     " or tall_tiles or clamped or no_heads)",
     "tests/cuda_backend/test_key_bias.py": "not descending and not tall_tiles and not (bfloat16 and full_mask)",
+    "tests/cuda_backend/test_offsets.py": "any_offsets or are_padding or any_stride",
 }
 
 

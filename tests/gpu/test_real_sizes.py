@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from fastmc import masked_attention
+from fastmc import masked_attention, varlen_attn
+from tests.ops import test_varlen_attn
 from tests.ops.checking import agrees, holes
 from tests.ops.examples import example
 from tests.ops.test_masked_attention import operands
@@ -45,3 +46,22 @@ def test_long_causal_attention_that_fills_the_card(card, op, width, dtype):
 def test_attention_at_each_head_size(card, op, rows, width, dtype):
     options = {"key_mask": holes(3, 530), "is_causal": True, "align": "bottom_right"}
     agrees(card, masked_attention, *operands(3, 2, rows, 530, width), **options, dtype=dtype)
+
+
+@attention
+@each_arithmetic
+@pytest.mark.parametrize("window", [(30, 30), (600, 0)], ids=["narrow", "wide"])
+def test_a_window_over_a_long_sequence(card, op, window, dtype):
+    agrees(card, masked_attention, *operands(4, 8, 1100, 1100, 64), window_size=window, dtype=dtype)
+
+
+@pytest.mark.parametrize("op", ["varlen_attn"])
+@each_arithmetic
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [(range(200), range(200)), (range(500, 900, 50),) * 2, ((1,) * 8, range(0, 4000, 500))],
+    ids=["many", "long", "decoding"],
+)
+def test_variable_lengths(card, op, queries, keys, dtype):
+    args = test_varlen_attn.operands(queries, keys, heads=8, width=64)
+    agrees(card, varlen_attn, *args, window_size=(-1, 0), enable_gqa=True, dropout_p=0.1, dtype=dtype)

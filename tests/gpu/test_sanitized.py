@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from fastmc import masked_attention
+from fastmc import masked_attention, varlen_attn
 from tests.ops.checking import evaluate, holes, on
 from tests.ops.examples import OPS, example, memory_weights, remember
 from tests.ops.test_masked_attention import operands
@@ -46,6 +46,7 @@ ATTENTION = {
     "bias for each key": lambda: ([*operands(2, 2, 70, 70, 64), torch.randn(2, 1, 1, 70)], {"is_causal": True}),
     "weights": lambda: (operands(2, 2, 70, 70, 40), {"need_weights": True, "key_mask": holes(2, 70)}),
     "decode": lambda: (operands(3, 2, 1, 600, 128), {"key_mask": torch.tensor([600, 0, 300])}),
+    "window": lambda: (operands(2, 2, 150, 150, 64), {"window_size": (20, 5), "need_weights": True}),
     "tall tiles": lambda: (operands(8, 9, 520, 520, 64), {"is_causal": True, "key_mask": holes(8, 520)}),
 }
 
@@ -57,3 +58,11 @@ def test_attention(card, op, case, dtype):
     if (case, dtype) == ("tall tiles", torch.float32):
         pytest.skip("only tensor cores have tall tiles")
     run(card, masked_attention, *ATTENTION[case](), dtype)
+
+
+@each_arithmetic
+@pytest.mark.parametrize("op", ["varlen_attn"])
+@pytest.mark.parametrize("max_q", [2, 70], ids=["decode", "tiled"])
+def test_wrong_offsets(card, op, max_q, dtype):
+    offsets = torch.tensor([5, 90, -1, 2**40, 100]), torch.tensor([-7, 400, 20, 590, 601], dtype=torch.int32)
+    run(card, varlen_attn, [torch.randn(150, 2, 64), *torch.randn(2, 600, 2, 64), *offsets, max_q, 300], {}, dtype)
