@@ -5,8 +5,11 @@ Each subcommand is a module with `add_arguments(parser)` and `run(args)`, which 
 
 import argparse
 import importlib
+import re
 import sys
 from collections.abc import Sequence
+
+import torch
 
 from fastmc import __version__
 
@@ -16,7 +19,12 @@ COMMANDS = {
     "bench": "time each op beside PyTorch",
     "train": "train a model",
     "evaluate": "score a trained model on a data file",
-    "predict": "run a trained model on typed text",
+    "predict": "run a trained model on typed text or a file",
+}
+_TO_SAVE_MEMORY = {
+    "train": "lower --batch-size or --hidden-size, or give less --data",
+    "evaluate": "divide --data, shorten its longest example, or lower --beams",
+    "predict": "divide --data, shorten the longest text, or lower --beams",
 }
 
 
@@ -34,7 +42,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return int(command.run(args))
     except (ValueError, OSError, ImportError) as error:
-        print(f"fastmc {args.command}: error: {error}", file=sys.stderr)
-        return 1
+        message = str(error)
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        message = f"out of memory: {_TO_SAVE_MEMORY.get(args.command, 'free some and try again')}"
     except KeyboardInterrupt:
         return 130
+    print(f"fastmc {args.command}: error: {message}", file=sys.stderr)
+    return 1
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    """Torch has a class for a full GPU, but raises a plain RuntimeError on a CPU."""
+    said = re.search("can't allocate memory|out of memory|bad_alloc", str(error))
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or bool(said)

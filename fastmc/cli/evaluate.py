@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from fastmc.recipes.checkpoint import Checkpoint
-from fastmc.recipes.console import say
-from fastmc.recipes.processes import choose_device
+from fastmc.recipes.predictor import Predictor
 from fastmc.recipes.recipe import Recipe
 
 _MAX_BEAMS = 100
@@ -32,13 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="FILE", required=True, help="the examples to score")
 
 
-def load(args: argparse.Namespace) -> Recipe[Any, Any]:
-    saved = Checkpoint(args.folder)
-    if not saved.progress.history:
-        say(f"{args.folder} has not finished an epoch, so these are its untrained weights.")
-    return saved.recipe(choose_device(args.device))
-
-
 def decoding(args: argparse.Namespace, recipe: Recipe[Any, Any]) -> dict[str, Any]:
     options = {name: value for name in ("beams", "temperature") if (value := getattr(args, name)) is not None}
     if options and recipe.name != "recosa":
@@ -50,7 +41,7 @@ def decoding(args: argparse.Namespace, recipe: Recipe[Any, Any]) -> dict[str, An
 
 
 def run(args: argparse.Namespace) -> int:
-    recipe = load(args)
+    recipe = Predictor(args.folder, args.device).recipe
     options, examples = decoding(args, recipe), recipe.read(args.data, recipe.settings)
     scores = {**recipe.evaluate(examples, **options), "examples": len(examples)}
     if args.json:

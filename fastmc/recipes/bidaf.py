@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from torch import Tensor
 
 from fastmc.models.bidaf import INITS, BiDAF, BiDAFOutput
 from fastmc.recipes import generated, metrics
-from fastmc.recipes.batches import Encoded, Ids, collate, ids, table
+from fastmc.recipes.batches import Encoded, Ids, collate, ids, padded
 from fastmc.recipes.console import say
 from fastmc.recipes.readers.cloze import ENTITY, read_cloze
 from fastmc.recipes.readers.glove import MAX_WIDTH, read_glove
 from fastmc.recipes.readers.squad import Question, read_squad
-from fastmc.recipes.recipe import Recipe, Scores
+from fastmc.recipes.recipe import Prediction, Recipe, Scores
 from fastmc.recipes.settings import Settings, setting
 from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, spans, words
 
@@ -85,27 +85,15 @@ SMALL = dataclasses.replace(
     max_answer=15,
 )
 _MAX_QUESTION_TOKENS = 200
-
-
-class Text(NamedTuple):
-    spans: Ids  # [tokens, 2]
-    words: Ids
-    chars: Ids
-
-
-class Answer(NamedTuple):
-    text: str
-    first: int  # token positions
-    last: int
-    passage: list[str]
-    question: list[str]
-    weights: list[list[float]]  # [question token][passage token]
+# The columns of a text's table, which has a row for each token: its place in characters, and its ids.
+_START, _END, _WORD, _CHARS = 0, 1, 2, slice(3, None)
 
 
 class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
     name = "bidaf"
     summary = "find answers in a passage"
     presets: ClassVar[Mapping[str, Any]] = {"published": PUBLISHED, "small": SMALL}
+    batch_tokens = 8192
     model: BiDAF
 
     def __init__(
@@ -119,12 +107,11 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
         self.model = BiDAF(rows, len(self.chars), word_size=sizes["word_size"], **options)
         if self.model.word_embedding is not None:
             self.model.word_embedding.requires_grad_(not sizes["frozen_words"])
-        self._text = functools.lru_cache(maxsize=4096)(self._tokenise)  # a passage has many questions
-        self._token = functools.cache(self._token_ids)
+        self._token = functools.lru_cache(maxsize=2**16)(self._token_ids)
 
     @classmethod
-    def read(cls, path: Path, settings: BiDAFSettings) -> list[Question]:
-        return read_cloze(path) if settings.head == "cloze" else read_squad(path)
+    def read(cls, path: Path, settings: BiDAFSettings, labelled: bool = True) -> list[Question]:
+        return (read_cloze if settings.head == "cloze" else read_squad)(path, labelled)
 
     @classmethod
     def generate(cls, settings: BiDAFSettings) -> list[Question]:
@@ -146,16 +133,35 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
             weight[2 : 2 + len(given)] = given
         return recipe
 
+    def has_vectors(self, glove: Path) -> bool:
+        if self.model.word_embedding is None or not self.sizes["frozen_words"]:
+            return False
+        vectors, known = read_glove(glove, self.settings.vocab_size), self.words.tokens[2:]
+        stored = self.model.word_embedding.weight[2 : 2 + len(known)].cpu().numpy()
+        return vectors.keys() == set(known) and np.array_equal([vectors[word] for word in known], stored)
+
+    def parse(self, texts: Sequence[str]) -> Question:
+        passage, question = " ".join(texts[:-1]), texts[-1].strip()  # Offsets count in the passage as it was given.
+        if not passage.strip() or not question:
+            raise ValueError("give a passage and then a question, as two texts")
+        if self.settings.head == "cloze" and not ENTITY.search(passage):
+            raise ValueError("a cloze model chooses among @entity0, @entity1 and so on, but the passage has none")
+        return Question(passage, question)
+
+    def tokenise(self, text: str) -> Ids:
+        places = spans(text)
+        return np.hstack([ids(places), padded([self._token(text[start:end]) for start, end in places])])
+
     def encode(self, example: Question, limit: int | None = None) -> Encoded:
-        passage, question = self._text(example.passage), self._text(example.question)
-        first = int(np.searchsorted(passage.spans[:, 1], example.start, "right"))
-        last = int(np.searchsorted(passage.spans[:, 0], example.start + len("".join(example.answers[:1])))) - 1
-        context, context_chars = passage.words[:limit], passage.chars[:limit]
-        query, query_chars = question.words[:_MAX_QUESTION_TOKENS], question.chars[:_MAX_QUESTION_TOKENS]
+        passage, question = self.ids_of(example.passage), self.ids_of(example.question)[:_MAX_QUESTION_TOKENS]
+        first = int(np.searchsorted(passage[:, _END], example.start, "right"))
+        last = int(np.searchsorted(passage[:, _START], example.start + len("".join(example.answers[:1])))) - 1
+        context, context_chars = passage[:limit, _WORD], passage[:limit, _CHARS]
+        query, query_chars = question[:, _WORD], question[:, _CHARS]
         target: tuple[Ids, ...] = (ids([first, max(first, last)]),)
         if self.settings.head == "cloze":
             candidates: dict[str, int] = {}
-            tokens = (example.passage[start:end] for start, end in passage.spans[:limit].tolist())
+            tokens = (example.passage[start:end] for start, end in passage[:limit, [_START, _END]].tolist())
             target += (ids([candidates.setdefault(t, len(candidates) + 1) if ENTITY.match(t) else 0 for t in tokens]),)
         return Encoded((context, query, context_chars, query_chars, *target), len(context))
 
@@ -176,8 +182,8 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
         return -(output.start.gather(1, first) + output.end.gather(1, last)).sum()
 
     def measure(self, batch: Sequence[Tensor], examples: Sequence[Question]) -> Scores:
-        found = zip(examples, self._spans(self.model(*batch[:4]), batch), strict=True)
-        answers = [(self._cut(example.passage, *span), example) for example, span in found]
+        found = zip(self.answer(batch, examples), examples, strict=True)
+        answers = [(prediction["answer"], example) for prediction, example in found]
         if self.settings.head == "cloze":
             return {"accuracy": 100.0 * sum(text == example.answers[0] for text, example in answers)}
         scores = [metrics.answer_scores(text, example.answers, example.passage) for text, example in answers]
@@ -186,37 +192,33 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
     def merit(self, scores: Scores) -> tuple[float, ...]:
         return (scores["accuracy" if self.settings.head == "cloze" else "f1"],)
 
+    def answer(self, batch: Sequence[Tensor], examples: Sequence[Question]) -> Iterator[Prediction]:
+        output: BiDAFOutput = self.model(*batch[:4])
+        if output.end is None:  # the best candidate's likeliest mention
+            log_scores, best = self._candidate_scores(output, batch[5]).max(1)
+            firsts = lasts = output.start.masked_fill(batch[5] != best[:, None] + 1, -torch.inf).argmax(1)
+        else:
+            firsts, lasts = self.model.best_span(output.start, output.end, max_length=self.settings.max_answer)
+            log_scores = (output.start.gather(1, firsts[:, None]) + output.end.gather(1, lasts[:, None])).squeeze(1)
+        columns = firsts.tolist(), lasts.tolist(), log_scores.exp().tolist()
+        for example, first, last, score in zip(examples, *columns, strict=True):
+            tokens = self.ids_of(example.passage)
+            start, end = int(tokens[first, _START]), int(tokens[last, _END])
+            yield {"answer": example.passage[start:end], "start": start, "end": end, "score": score}
+
     @torch.no_grad()
-    def predict(self, example: Question) -> Answer:
+    def attention(self, example: Question) -> Tensor:
+        """Each passage token's weights [T,J] on the question's tokens."""
         batch = collate([self.encode(example)], self.device)
-        output = self.model.eval()(*batch[:4], need_weights=True)
-        first, last = self._spans(output, batch)[0]
-        passage, question = ([text[start:end] for start, end in spans(text)] for text in example[:2])
-        text, weights = self._cut(example.passage, first, last), output.weights[0].T.tolist()
-        return Answer(text, first, last, passage, question[: len(weights)], weights)
+        weights: Tensor = self.model.eval()(*batch[:4], need_weights=True).weights[0]
+        return weights
 
     def _candidate_scores(self, output: BiDAFOutput, mentions: Tensor) -> Tensor:
         return self.model.candidate_scores(output.start, mentions, int(mentions.max()))
 
-    def _spans(self, output: BiDAFOutput, batch: Sequence[Tensor]) -> list[tuple[int, int]]:
-        if output.end is None:  # the best candidate's likeliest mention
-            named = batch[5] == self._candidate_scores(output, batch[5]).argmax(1, keepdim=True) + 1
-            first = last = output.start.masked_fill(~named, -torch.inf).argmax(1)
-        else:
-            first, last = self.model.best_span(output.start, output.end, max_length=self.settings.max_answer)
-        return list(zip(first.tolist(), last.tolist(), strict=True))
-
-    def _cut(self, passage: str, first: int, last: int) -> str:
-        places = self._text(passage).spans
-        return passage[places[first, 0] : places[last, 1]]
-
-    def _tokenise(self, text: str) -> Text:
-        places = spans(text)
-        word_ids, char_ids = zip(*(self._token(text[start:end]) for start, end in places), strict=True)
-        return Text(ids(places), ids(word_ids), table(char_ids))
-
-    def _token_ids(self, token: str) -> tuple[int, list[int]]:
+    def _token_ids(self, token: str) -> Ids:
+        """A token's word id, and then those of its characters."""
         # A hash lets an unknown word of the question meet itself in the passage.
         word = fold(token)
         unknown = len(self.words) + zlib.crc32(word.encode(errors="replace")) % self.settings.unknown_vectors
-        return self.words.index.get(word, unknown), self.chars.ids(token[: self.settings.max_chars])
+        return ids([self.words.index.get(word, unknown), *self.chars.ids(token[: self.settings.max_chars])])

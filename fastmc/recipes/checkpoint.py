@@ -6,7 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastmc import __version__
 from fastmc.recipes.catalog import RECIPES
+from fastmc.recipes.output import replacing
 from fastmc.recipes.readers.json_file import Node, read_json
 from fastmc.recipes.recipe import Recipe
 
@@ -24,7 +25,6 @@ FORMAT = 1
 INDEX = "checkpoint.json"
 LOSSES = "losses.csv"
 _TENSOR_FILE = re.compile(r"(weights|state)-\d+\.safetensors")
-_PARTIAL = "checkpoint.partial"
 
 
 @dataclasses.dataclass
@@ -50,7 +50,8 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         except OSError:
             pass  # some network file systems have no locks
         if (folder / INDEX).exists():
-            if not resume:
+            # A run that failed before its first saved step, as from too large a batch, holds no work.
+            if not resume and Checkpoint(folder).progress.step:
                 raise ValueError(f"{folder} already holds a run: add --resume to continue it, or choose another --out")
         elif taken := [path.name for path in _tensor_files(folder) if not path.stem.endswith("-0")]:
             raise ValueError(f"{folder} has {taken[0]} but no {INDEX}: choose another --out")
@@ -65,43 +66,52 @@ def save(
     folder: Path, recipe: Recipe[Any, Any], progress: Progress, files: dict[str, str], **tensors: Mapping[str, Tensor]
 ) -> None:
     """Write new "weights" or "state" tensors, and record them in `files` beside the ones that stay."""
-    for kind, values in tensors.items():
-        files[kind] = f"{kind}-{progress.step}.safetensors"
-        dense = {name: value.detach().cpu().contiguous() for name, value in values.items()}
-        write_atomically(folder / files[kind], safetensors.torch.save(dense))
+    names = files | {kind: f"{kind}-{progress.step}.safetensors" for kind in tensors}
     index = {
         "format": FORMAT,
         "fastmc": __version__,
         "model": recipe.name,
-        "files": dict(sorted(files.items())),
+        "files": dict(sorted(names.items())),
         "settings": dataclasses.asdict(recipe.settings),
         "sizes": recipe.sizes,
         "progress": vars(progress),
         "vocabularies": recipe.vocabularies,
     }
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())
-    write_atomically(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+    try:
+        for kind, values in tensors.items():
+            dense = {name: value.detach().cpu().contiguous() for name, value in values.items()}
+            _write(folder / names[kind], safetensors.torch.save(dense))
+        _write(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
+    except (OSError, MemoryError):
+        prune(folder, files)  # The last checkpoint stands, and a full disk gets its room back.
+        raise
+    files |= names
     prune(folder, files)
 
 
 def prune(folder: Path, files: Mapping[str, str]) -> None:
     """Delete the tensor files of earlier, or unfinished, checkpoints."""
-    for path in _tensor_files(folder):
+    for path in [*_tensor_files(folder), *folder.glob(".*.safetensors.partial")]:
         if path.name not in files.values():
             path.unlink()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(_PARTIAL)
-    with partial.open("wb") as stream:
+def read_losses(folder: Path, last_step: int) -> dict[int, float]:
+    """Each step's loss up to `last_step`, from the lines that are whole."""
+    text = (folder / LOSSES).read_text(errors="replace") if (folder / LOSSES).exists() else ""
+    rows = re.findall(r"^(\d{1,18}),(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)\n", text, re.MULTILINE)
+    return {int(step): float(loss) for step, loss in rows if int(step) <= last_step}
+
+
+def write_losses(folder: Path, losses: Mapping[int, float]) -> None:
+    rows = "".join(f"{step},{loss!r}\n" for step, loss in losses.items())
+    _write(folder / LOSSES, f"step,loss\n{rows}".encode())
+
+
+def _write(path: Path, content: bytes) -> None:
+    with replacing(path) as stream:
         stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
-    partial.replace(path)
-    handle = os.open(path.parent, os.O_RDONLY)
-    with suppress(OSError):  # not every file system can sync a folder
-        os.fsync(handle)
-    os.close(handle)
 
 
 def _tensor_files(folder: Path) -> list[Path]:
@@ -149,9 +159,9 @@ class Checkpoint:
         return recipe
 
     def tensors(self, kind: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        path = self.folder / self.files[kind]
+        path, content = self._read(kind)
         try:
-            tensors = safetensors.torch.load_file(path)
+            tensors = safetensors.torch.load(content)
         except SafetensorError as error:
             raise ValueError(f"{path} is damaged or cut short ({error})") from None
         for name in sorted({*tensors, *like}):
@@ -159,6 +169,18 @@ class Checkpoint:
             if found != needed:
                 raise ValueError(f"{path} does not fit {INDEX}: for {name} it has {found}, but needs {needed}")
         return {name: tensor.to(like[name].dtype, copy=True) for name, tensor in tensors.items()}
+
+    def _read(self, kind: str) -> tuple[Path, bytes]:
+        """A tensor file. If a run in training has since deleted it, the file that took its place."""
+        while True:
+            path = self.folder / self.files[kind]
+            try:
+                return path, path.read_bytes()
+            except FileNotFoundError:
+                newer = Checkpoint(self.folder)
+                if newer.files[kind] == path.name:
+                    raise
+                self.files, self.progress = newer.files, newer.progress
 
     def _file_name(self, kind: str) -> str:
         name = self._index["files"][kind]

@@ -22,7 +22,8 @@ def say(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
-def progress_bar() -> Progress:
+def progress_bar(wanted: bool = True) -> Progress:
     console = Console(stderr=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    return Progress(*columns, console=console, transient=True, disable=not (console.is_terminal and _first_process()))
+    shown = wanted and console.is_terminal and _first_process()
+    return Progress(*columns, console=console, transient=True, disable=not shown)

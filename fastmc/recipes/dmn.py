@@ -1,9 +1,9 @@
 """The DMN on bAbI stories."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from fastmc.models.dmn import DMN, INITS, DMNOutput
 from fastmc.recipes import generated
-from fastmc.recipes.batches import Encoded, collate, ids, table
-from fastmc.recipes.readers.babi import Story, read_babi
-from fastmc.recipes.recipe import Recipe, Scores
+from fastmc.recipes.batches import Encoded, Ids, ids
+from fastmc.recipes.readers.babi import MAX_SENTENCE_CHARACTERS, Story, read_babi
+from fastmc.recipes.recipe import Prediction, Recipe, Scores
 from fastmc.recipes.settings import Settings, setting
-from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, words
+from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, sentences, words
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,12 +64,6 @@ SMALL = dataclasses.replace(
 )
 
 
-class Reading(NamedTuple):
-    answer: list[str]
-    facts: list[str]
-    gates: list[list[float]]  # [pass][fact]
-
-
 class DMNRecipe(Recipe[DMNSettings, Story]):
     name = "dmn"
     summary = "answer questions on short stories"
@@ -92,8 +86,8 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
         )
 
     @classmethod
-    def read(cls, path: Path, settings: DMNSettings) -> list[Story]:
-        return read_babi(path)
+    def read(cls, path: Path, settings: DMNSettings, labelled: bool = True) -> list[Story]:
+        return read_babi(path, labelled)
 
     @classmethod
     def generate(cls, settings: DMNSettings) -> list[Story]:
@@ -101,11 +95,9 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
 
     @classmethod
     def create(cls, settings: DMNSettings, examples: Sequence[Story], glove: Path | None) -> "DMNRecipe":
-        if settings.supervised and not any(story.supports for story in examples):
-            raise ValueError("--supervised needs supporting facts, but no question lists any after its answer")
-        sentences = dict.fromkeys(sentence for story in examples for sentence in (*story.facts, story.question))
+        texts = dict.fromkeys(text for story in examples for text in (*story.facts, story.question))
         vocabularies = {
-            "words": [PADDING, UNKNOWN, *most_common(word for sentence in sentences for word in words(sentence))],
+            "words": [PADDING, UNKNOWN, *most_common(word for text in texts for word in words(text))],
             "answers": [PADDING, UNKNOWN, *most_common(fold(word) for story in examples for word in story.answer)],
         }
         recipe = cls(settings, vocabularies, {"answer_length": max(len(story.answer) for story in examples)})
@@ -113,12 +105,32 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
             torch.nn.init.constant_(recipe.model.memory.gate_out.weight, settings.gate_gain / settings.hidden_size**0.5)
         return recipe
 
+    def parse(self, texts: Sequence[str]) -> Story:
+        *story, question = texts if len(texts) > 1 else sentences(texts[0])
+        facts, question = [fact for text in story for fact in sentences(text)], question.strip()
+        if not facts or not question:
+            raise ValueError('give a story and then a question, such as "Mary went to the garden." "Where is Mary?"')
+        if max(map(len, [*facts, question])) > MAX_SENTENCE_CHARACTERS:
+            raise ValueError(f"a sentence is longer than the limit of {MAX_SENTENCE_CHARACTERS:,} characters")
+        return Story(facts, question)
+
+    def unread(self, example: Story) -> Iterator[str]:
+        return self.words.unread([*example.facts, example.question], self.settings.max_facts + 1, "sentences")
+
+    def tokenise(self, text: str) -> Ids:
+        return ids(self.words.ids(words(text)))
+
     def encode(self, example: Story) -> Encoded:
         dropped = max(0, len(example.facts) - self.settings.max_facts)
-        story = table([self.words.ids(words(fact)) for fact in example.facts[dropped:]])
+        story = tuple(map(self.ids_of, example.facts[dropped:]))
         supports = [index + 1 - dropped for index in example.supports if index >= dropped]
-        question, answer = self.words.ids(words(example.question)), self.answers.ids(map(fold, example.answer))
-        return Encoded((story, ids(question), ids(answer), ids(supports)), len(story))
+        answer = self.answers.ids(map(fold, example.answer))
+        return Encoded((story, self.ids_of(example.question), ids(answer), ids(supports)), len(story))
+
+    def for_training(self, examples: Sequence[Story]) -> list[Encoded]:
+        if self.settings.supervised and not any(story.supports for story in examples):
+            raise ValueError("--supervised needs supporting facts, but no question lists any after its answer")
+        return super().for_training(examples)
 
     def loss(self, model: torch.nn.Module, batch: Sequence[Tensor]) -> Tensor:
         story, question, answer, supports = batch
@@ -140,18 +152,19 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
     def solved(self, scores: Scores) -> bool:
         return scores["accuracy"] >= self.settings.stop_at
 
-    @torch.no_grad()
-    def predict(self, story: Story) -> Reading:
-        output = self.model.eval()(*collate([self.encode(story)], self.device)[:2])
-        facts, original = list(story.facts[-self.settings.max_facts :]), self.settings.variant == "dmn"
-        if original and len(facts) == 1:
-            facts = list(words(facts[0]))
-        columns = list(range(len(facts)))
-        if self.settings.supervised:
-            facts, columns = [*facts, "(end of passes)"], [*columns, -1]
-        logits = output.gate_logits[0, : int(output.passes) + 1, columns]  # the pass that chose to stop is shown too
-        gates = logits.sigmoid() if original and not self.settings.supervised else logits.softmax(1)
-        return Reading(self._decode(output)[0], facts, gates.tolist())
+    def answer(self, batch: Sequence[Tensor], examples: Sequence[Story]) -> Iterator[Prediction]:
+        output, original = self.model(*batch[:2]), self.settings.variant == "dmn"
+        rows = zip(examples, self._decode(output), output.gate_logits.cpu(), output.passes.tolist(), strict=True)
+        for story, answer, logits, passes in rows:
+            facts = list(story.facts[-self.settings.max_facts :])
+            if original and len(facts) == 1:
+                facts = list(words(facts[0]))
+            columns = list(range(len(facts)))
+            if self.settings.supervised:
+                facts, columns = [*facts, "(end of passes)"], [*columns, -1]
+            logits = logits[: passes + 1, columns]  # the pass that chose to stop is shown too
+            gates = logits.sigmoid() if original and not self.settings.supervised else logits.softmax(1)
+            yield {"answer": ",".join(answer), "facts": facts, "gates": gates.tolist()}
 
     def _answer_loss(self, output: DMNOutput, answer: Tensor) -> Tensor:
         target = F.pad(answer, (0, self.model.answer_length - answer.shape[1]))  # padding is the end of the answer

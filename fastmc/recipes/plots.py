@@ -7,10 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fastmc.recipes.bidaf import Answer
+from torch import Tensor
+
+from fastmc.recipes.bidaf import BiDAFRecipe
 from fastmc.recipes.console import printable, say
-from fastmc.recipes.dmn import Reading
-from fastmc.recipes.recosa import Reply
+from fastmc.recipes.output import replacing
+from fastmc.recipes.readers.squad import Question
+from fastmc.recipes.recipe import Prediction, Recipe
+from fastmc.recipes.text import spans
 
 try:
     import matplotlib
@@ -31,22 +35,34 @@ def check_path(path: Path) -> None:
         raise ValueError(f"--plot is {path}, but must end in one of {', '.join(FORMATS)}")
 
 
-def attention(path: Path, question: str, answer: Answer) -> None:
-    start = max(0, min((answer.first + answer.last - _MAX_TOKENS) // 2, len(answer.passage) - _MAX_TOKENS))
-    tokens, rows = answer.passage[start : start + _MAX_TOKENS], answer.question[:_MAX_ROWS]
-    title, size = f"{_short(question)}  \u2192  {_short(answer.text)}", (0.2 * len(tokens), _ROW * len(rows))
-    with _axes(path, title, size, [*tokens, *rows]) as axes:
-        _heat(axes, [row[start : start + _MAX_TOKENS] for row in answer.weights[:_MAX_ROWS]], rows, "attention")
+def draw(path: Path, recipe: Recipe[Any, Any], example: Any, prediction: Prediction) -> None:
+    if isinstance(recipe, BiDAFRecipe):
+        _attention(path, example, prediction, recipe.attention(example))
+    elif "gates" in prediction:
+        _gates(path, example.question, prediction)
+    else:
+        _relevance(path, prediction)
+
+
+def _attention(path: Path, example: Question, prediction: Prediction, weights: Tensor) -> None:
+    places = spans(example.passage)
+    boxed = [index for index, (start, _) in enumerate(places) if prediction["start"] <= start < prediction["end"]]
+    start = max(0, min((boxed[0] + boxed[-1] - _MAX_TOKENS) // 2, len(places) - _MAX_TOKENS))
+    tokens = [example.passage[slice(*place)] for place in places[start : start + _MAX_TOKENS]]
+    rows = [example.question[slice(*place)] for place in spans(example.question)[:_MAX_ROWS]]
+    title = f"{_short(example.question)}  \u2192  {_short(prediction['answer'])}"
+    with _axes(path, title, (0.2 * len(tokens), _ROW * len(rows)), [*tokens, *rows]) as axes:
+        _heat(axes, weights[start : start + _MAX_TOKENS, :_MAX_ROWS].T.tolist(), rows, "attention")
         axes.set_xticks(range(len(tokens)), map(_short, tokens), rotation=90)
-        corner, width = (answer.first - start - 0.5, -0.5), answer.last - answer.first + 1
-        axes.add_patch(Rectangle(corner, width, len(rows), fill=False, edgecolor="#d95f02", linewidth=2))
-        part = f", tokens {start + 1} to {start + len(tokens)} of {len(answer.passage)}"
-        axes.set(xlabel=f"passage{part * (len(tokens) < len(answer.passage))}; the answer is boxed", ylabel="question")
+        corner = boxed[0] - start - 0.5, -0.5
+        axes.add_patch(Rectangle(corner, len(boxed), len(rows), fill=False, edgecolor="#d95f02", linewidth=2))
+        part = f", tokens {start + 1} to {start + len(tokens)} of {len(places)}"
+        axes.set(xlabel=f"passage{part * (len(tokens) < len(places))}; the answer is boxed", ylabel="question")
 
 
-def gates(path: Path, question: str, reading: Reading) -> None:
-    facts, columns = reading.facts[-_MAX_ROWS:], [column[-_MAX_ROWS:] for column in reading.gates]
-    title = f"{_short(question)}  \u2192  {_short(', '.join(reading.answer))}"
+def _gates(path: Path, question: str, prediction: Prediction) -> None:
+    facts, columns = prediction["facts"][-_MAX_ROWS:], [column[-_MAX_ROWS:] for column in prediction["gates"]]
+    title = f"{_short(question)}  \u2192  {_short(prediction['answer'].replace(',', ', '))}"
     with _axes(path, title, (0.8 * len(columns), _ROW * len(facts)), facts) as axes:
         _heat(axes, list(zip(*columns, strict=True)), facts, "gate")
         axes.set_xticks(range(len(columns)), [f"pass {number + 1}" for number in range(len(columns))])
@@ -56,9 +72,9 @@ def gates(path: Path, question: str, reading: Reading) -> None:
                     axes.text(x, y, f"{gate:.2f}", ha="center", va="center", color="white" if gate > 0.6 else "black")
 
 
-def relevance(path: Path, reply: Reply) -> None:
-    turns, shares = reply.turns[-_MAX_ROWS:], reply.relevance[-_MAX_ROWS:]
-    with _axes(path, f"\u2192  {_short(reply.text)}", (3, 1.3 * _ROW * len(turns)), turns) as axes:
+def _relevance(path: Path, prediction: Prediction) -> None:
+    turns, shares = prediction["turns"][-_MAX_ROWS:], prediction["relevance"][-_MAX_ROWS:]
+    with _axes(path, f"\u2192  {_short(prediction['response'])}", (3, 1.3 * _ROW * len(turns)), turns) as axes:
         axes.bar_label(axes.barh(range(len(turns)), shares, color="#2171b5"), fmt="%.2f", padding=3)
         axes.set_yticks(range(len(turns)), map(_short, turns))
         axes.set(xlim=(0, 1), ylim=(len(turns) - 0.5, -0.5), xlabel="share of the response's attention")
@@ -88,7 +104,8 @@ def _axes(path: Path, title: str, inches: tuple[float, float], labels: Iterable[
         axes = figure.add_axes((0, 0, 1, 1))
         axes.set_title(textwrap.fill(title, 100), fontweight="bold")
         yield axes
-        figure.savefig(path, dpi=130, bbox_inches="tight")
+        with replacing(path) as stream:
+            figure.savefig(stream, format=path.suffix[1:].lower(), dpi=130, bbox_inches="tight")
 
 
 def _fonts(text: str) -> list[str]:

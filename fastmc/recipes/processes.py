@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 
 
-def choose_device(name: str | None) -> torch.device:
+def choose_device(name: torch.device | str | None) -> torch.device:
     """The named device; by default this process's GPU, or else the CPU."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-        if device.type == "cuda":
-            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if device.index is None else device
-            torch.cuda.set_device(device)
+        if device.type == "cuda" and device.index is None:
+            device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, AttributeError, ImportError) as error:
         raise ValueError(f"--device {name} cannot be used: {str(error).splitlines()[0]}") from None
@@ -38,6 +37,8 @@ class Processes(NamedTuple):
 
 @contextmanager
 def joined(device: torch.device) -> Iterator[Processes]:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:
         yield Processes(device)
         return

@@ -1,13 +1,12 @@
 """ReCoSa on dialogues."""
 
 import dataclasses
-import functools
 import importlib.util
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,10 +15,10 @@ from torch import Tensor
 
 from fastmc.models.recosa import ReCoSa
 from fastmc.recipes import generated, metrics
-from fastmc.recipes.batches import Encoded, collate, ids, table
+from fastmc.recipes.batches import Encoded, Ids, ids
 from fastmc.recipes.console import say
 from fastmc.recipes.readers.dialogues import Exchange, read_dialogues
-from fastmc.recipes.recipe import Recipe, Scores
+from fastmc.recipes.recipe import Prediction, Recipe, Scores
 from fastmc.recipes.settings import Settings, setting
 from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, joined, most_common, words
 
@@ -77,12 +76,6 @@ SMALL = dataclasses.replace(
 )
 
 
-class Reply(NamedTuple):
-    text: str
-    turns: list[str]
-    relevance: list[float]
-
-
 class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
     name = "recosa"
     summary = "write a dialogue's next turn"
@@ -97,11 +90,10 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         options = {name: getattr(settings, name) for name in ("hidden_size", "heads", "blocks", "feedforward_size")}
         options |= {"head_size": settings.head_size or None, "dropout": settings.dropout}
         self.model = ReCoSa(len(self.words), end_id=self.words.index[END], skip_padding=True, **options)
-        self._turn = functools.lru_cache(maxsize=1024)(lambda turn: self.words.ids(words(turn)[: settings.max_words]))
 
     @classmethod
-    def read(cls, path: Path, settings: ReCoSaSettings) -> list[Exchange]:
-        return read_dialogues(path)
+    def read(cls, path: Path, settings: ReCoSaSettings, labelled: bool = True) -> list[Exchange]:
+        return read_dialogues(path, labelled)
 
     @classmethod
     def generate(cls, settings: ReCoSaSettings) -> list[Exchange]:
@@ -113,9 +105,18 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         known = most_common((word for turn in turns for word in words(turn)), settings.vocab_size)
         return cls(settings, {"words": [PADDING, UNKNOWN, END, *known]}, {})
 
+    def parse(self, texts: Sequence[str]) -> Exchange:
+        return Exchange([text.strip() for text in texts if text.strip()])
+
+    def unread(self, example: Exchange) -> Iterator[str]:
+        return self.words.unread(example.context, self.settings.max_turns, "turns")
+
+    def tokenise(self, text: str) -> Ids:
+        return ids(self.words.ids(words(text)[: self.settings.max_words]))
+
     def encode(self, example: Exchange) -> Encoded:
-        context = table([self._turn(turn) for turn in example.context[-self.settings.max_turns :]])
-        response = [*self._turn(example.response), self.model.end_id][: self.settings.max_words]
+        context = tuple(map(self.ids_of, example.context[-self.settings.max_turns :]))
+        response = [*self.ids_of(example.response).tolist(), self.model.end_id][: self.settings.max_words]
         return Encoded((context, ids(response)), len(response), len(response))
 
     def for_training(self, examples: Sequence[Exchange]) -> list[Encoded]:
@@ -152,16 +153,16 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
                 responses[index] = self._tokens(row)
         return responses
 
-    @torch.no_grad()
-    def predict(self, turns: Sequence[str], **decoding: Any) -> Reply:
-        context, _ = collate([self.encode(Exchange(tuple(turns)))], self.device)
-        response = self._generate(context, decoding)
-        relevance = self.model.relevance(context, response)[0].tolist()
-        return Reply(joined(self._tokens(response[0].tolist())), list(turns[-self.settings.max_turns :]), relevance)
+    def answer(self, batch: Sequence[Tensor], examples: Sequence[Exchange], **decoding: Any) -> Iterator[Prediction]:
+        responses = self._generate(batch[0], decoding)
+        relevance = self.model.relevance(batch[0], responses).tolist()
+        for example, row, shares in zip(examples, responses.tolist(), relevance, strict=True):
+            turns = list(example.context[-self.settings.max_turns :])
+            yield {"response": joined(self._tokens(row)), "turns": turns, "relevance": shares[: len(turns)]}
 
     def _generate(self, context: Tensor, decoding: Mapping[str, Any]) -> Tensor:
         unknown = self.words.index[UNKNOWN]
-        return self.model.eval().generate(context, max_length=self.settings.max_words, exclude=[unknown], **decoding)
+        return self.model.generate(context, max_length=self.settings.max_words, exclude=[unknown], **decoding)
 
     def _tokens(self, row: list[int]) -> list[str]:
         return [self.words.tokens[index] for index in row if index not in (0, self.model.end_id)]

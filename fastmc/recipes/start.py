@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -50,10 +51,14 @@ def train(
         digest = _digest(examples, held_out)
         if saved and saved.progress.data != digest:
             raise ValueError(f"{folder} was trained on other examples: resume with the same --data and --valid")
-        if resume:
-            say(f"Resuming after step {step}." if saved else f"{folder} has no checkpoint yet: starting afresh.")
+        if device.type == "cpu":
+            _check_memory(kind, settings, examples[0])
         torch.manual_seed(settings.seed)
         recipe = saved.recipe(device) if saved else kind.create(settings, examples, glove)
+        if saved and glove and not recipe.has_vectors(glove):
+            raise ValueError(f"{folder} was not started with the vectors in {glove}: resume without --glove")
+        if resume:
+            say(f"Resuming after step {step}." if saved else f"{folder} has no checkpoint yet: starting afresh.")
         encoded = recipe.for_training(examples)
         learner = Learner(recipe, processes)
         size = sum(value.numel() for value in learner.parameters.values())
@@ -71,6 +76,15 @@ def _resumed_settings(saved: Checkpoint, kind: type, preset: str | None, changes
     return settings
 
 
+def _check_memory(kind: type[Recipe[Any, Any]], settings: Any, example: Any) -> None:
+    """Refuse a model that cannot fit. Linux would grant the memory, and then kill the process without a word."""
+    with torch.device("meta"):
+        model = kind.create(settings, [example], None).model
+    needed = 4 * sum(value.nbytes for value in model.parameters())  # weights, gradients and Adam's two moments
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise ValueError(f"out of memory: this model needs {needed / 2**30:,.0f} GiB to train, so lower --hidden-size")
+
+
 def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
     """Hold out the last tenth, without dividing a story, passage or dialogue."""
     cuts = [index for index in range(1, len(examples)) if examples[index].group != examples[index - 1].group]
@@ -81,9 +95,10 @@ def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _digest(*splits: Sequence[Any]) -> str:
+    """Stored runs resume only while this stays the same, so it leaves out the fields after `group`."""
     digest = hashlib.sha256()
     for examples in splits:
         digest.update(b"%d" % len(examples))
         for example in examples:
-            digest.update(ascii(tuple(example)).encode())
+            digest.update(ascii(example[: example._fields.index("group") + 1]).encode())
     return digest.hexdigest()

@@ -4,7 +4,7 @@ import functools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 # Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, so each character is a token.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
@@ -29,7 +29,6 @@ def fold(token: str) -> str:
     return unicodedata.normalize("NFKC", token).lower().translate(_QUOTES).strip() or token
 
 
-@functools.lru_cache(maxsize=2**14)
 def words(text: str) -> tuple[str, ...]:
     return tuple(map(fold, _token().findall(text)))
 
@@ -40,7 +39,8 @@ def joined(tokens: Iterable[str]) -> str:
 
 
 def sentences(text: str) -> list[str]:
-    parts = re.split(r"(?<=[.!?])\s+|(?<=[\u3002\uff01\uff1f])|\n", text)
+    """Split at line ends and at a sentence's last mark, but not after a title such as "Dr."."""
+    parts = re.split(r"(?<=[.!?])(?<!\b[DM]r\.)(?<!\bMs\.)(?<!\bMrs\.)\s+|(?<=[\u3002\uff01\uff1f])|\n", text)
     return [part.strip() for part in parts if part.strip()]
 
 
@@ -65,3 +65,10 @@ class Vocabulary:
 
     def ids(self, tokens: Iterable[str]) -> list[int]:
         return [self.index.get(token, 1) for token in tokens]
+
+    def unread(self, texts: Sequence[str], limit: int, unit: str) -> Iterator[str]:
+        """Notes on what a model that reads the last `limit` texts with this vocabulary will miss."""
+        if len(texts) > limit:
+            yield f"This model reads the last {limit} {unit} of the {len(texts)}."
+        if unknown := [*dict.fromkeys(word for text in texts for word in words(text) if word not in self.index)]:
+            yield f"Words that this model does not know: {' '.join(unknown[:20])}"

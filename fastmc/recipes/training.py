@@ -105,7 +105,10 @@ class Run:
         self.learner, self.recipe, self.settings, self.folder = learner, learner.recipe, learner.settings, folder
         self.progress, self.files = (saved.progress, saved.files) if saved else (Progress(data), {})
         self.first = learner.processes.rank == 0
-        self._unwritten: list[float] = []
+        # Losses after the checkpoint go, since their steps will be taken again.
+        self._losses = checkpoint.read_losses(folder, self.progress.step) if self.first else {}
+        if lost := self.progress.step - len(self._losses):
+            say(f"{folder / checkpoint.LOSSES} lacks {lost:,} steps, which stay missing. Training is not affected.")
         if saved:
             state = learner.state()
             for name, value in saved.tensors("state", state).items():
@@ -115,7 +118,6 @@ class Run:
         else:
             self._save(weights=self.recipe.model.state_dict())
         self._saved_at = time.monotonic()
-        self._losses = self._reopen_losses() if self.first else []
 
     def train(self, examples: Sequence[Encoded], valid: Sequence[Any]) -> None:
         _, rank, size = self.learner.processes
@@ -147,10 +149,9 @@ class Run:
                     self._save()
                 loss = self.learner.step([examples[i] for i in batch], progress.step, settings.epochs * len(batches))
                 progress.step += 1
-                self._losses.append(loss)
-                self._unwritten.append(loss)
+                self._losses[progress.step] = loss
                 bar.update(task, advance=1, description=f"epoch {epoch + 1}, loss {loss:.3f}")
-        recent = self._losses[-len(batches) :]
+        recent = [loss for step, loss in self._losses.items() if step > epoch * len(batches)]
         return sum(recent) / max(1, len(recent))
 
     def _best(self) -> Scores:
@@ -166,20 +167,10 @@ class Run:
 
     def _save(self, **tensors: dict[str, Tensor]) -> None:
         if self.first:
-            if self._unwritten:
-                steps = enumerate(self._unwritten, self.progress.step - len(self._unwritten) + 1)
-                with (self.folder / checkpoint.LOSSES).open("a") as stream:
-                    stream.writelines(f"{step},{loss!r}\n" for step, loss in steps)
+            if self._losses:
+                checkpoint.write_losses(self.folder, self._losses)
             checkpoint.save(self.folder, self.recipe, self.progress, self.files, state=self.learner.state(), **tensors)
-        self._unwritten, self._saved_at = [], time.monotonic()
-
-    def _reopen_losses(self) -> list[float]:
-        """The losses up to the checkpoint. Later lines go, since their steps will be taken again."""
-        path = self.folder / checkpoint.LOSSES
-        rows = path.read_text().splitlines()[1 : self.progress.step + 1] if path.exists() else []
-        losses = [float(row.partition(",")[2]) for row in rows]
-        checkpoint.write_atomically(path, "".join(f"{row}\n" for row in ["step,loss", *rows]).encode())
-        return losses
+        self._saved_at = time.monotonic()
 
 
 def _listed(scores: Scores) -> str:

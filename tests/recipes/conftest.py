@@ -33,3 +33,22 @@ def files(tmp_path_factory):
     for name, text in texts.items():
         (folder / name).write_text(text)
     return {name: folder / name for name in texts}
+
+
+@pytest.fixture(scope="session")
+def runs(files, tmp_path_factory):
+    """A folder with a run of one epoch for each model."""
+    folder = tmp_path_factory.mktemp("runs")
+    for name, data in files.items():
+        command = "train", name, "--data", data, "--out", folder / name, *samples.TINY, "--epochs", 1
+        assert main([*map(str, command)]) == 0
+    return folder
+
+
+@pytest.fixture
+def write(tmp_path):
+    def written(text, name="data"):
+        (tmp_path / name).write_text(text, encoding="utf-8")
+        return tmp_path / name
+
+    return written

@@ -2,6 +2,7 @@
 
 import json
 
+MODELS = ("bidaf", "dmn", "recosa")
 TINY = ("--preset", "small", "--hidden-size", 12, "--batch-size", 16, "--dropout", 0.1, "--device", "cpu")
 
 
@@ -23,6 +24,23 @@ def squad(questions):
         }
 
     return json.dumps({"data": [{"paragraphs": [*map(paragraph, questions)]}]}, indent=1, ensure_ascii=False)
+
+
+def squad_rows(questions):
+    """As Hugging Face's data sets have them."""
+    return [
+        {
+            "id": question.id,
+            "context": question.passage,
+            "question": question.question,
+            "answers": {"text": list(question.answers), "answer_start": [question.start] * len(question.answers)},
+        }
+        for question in questions
+    ]
+
+
+def json_lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def cloze(question):

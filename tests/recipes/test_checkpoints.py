@@ -1,14 +1,19 @@
+import errno
+import hashlib
 import itertools
 import json
 import os
 import shutil
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from fastmc.cli import main
-from fastmc.recipes import checkpoint, training
+from fastmc.recipes import checkpoint, start, training
+from fastmc.recipes.readers.babi import read_babi
+from fastmc.recipes.readers.dialogues import read_dialogues
 from tests.recipes.samples import TINY
 
 
@@ -117,6 +122,75 @@ def test_a_truncated_file_is_explained(fastmc, command, run, pattern):
     said = fastmc(*command, "--out", run, "--resume", fails=True)
     assert path.name in said
     assert "cut short" in said
+
+
+def test_weights_that_training_replaces_meanwhile_are_followed(fastmc, files, command, tmp_path):
+    fastmc(*command, "--out", tmp_path, "--epochs", 1)
+    opened = checkpoint.Checkpoint(tmp_path)
+    old = tmp_path / opened.files["weights"]
+    fastmc(*command, "--out", tmp_path, "--epochs", 3, "--resume")
+    assert not old.exists()
+    latest = checkpoint.Checkpoint(tmp_path)
+    torch.testing.assert_close(*(saved.recipe(torch.device("cpu")).model.state_dict() for saved in (opened, latest)))
+    (tmp_path / latest.files["weights"]).unlink()
+    assert latest.files["weights"] in fastmc("evaluate", tmp_path, "--data", files["dmn"], fails=True)
+
+
+@pytest.mark.parametrize(
+    ("content", "steps"), [(b"", []), (b"step,loss\n1,2.5\n2,", [1]), (b"1,2.5\r\n\0\xff\n3,1e-05\n4,1.", [1, 3])]
+)
+def test_a_cut_loss_file_keeps_its_whole_lines(fastmc, command, run, content, steps):
+    (run / checkpoint.LOSSES).write_bytes(content)
+    fastmc(*command, "--out", run, "--epochs", 3, "--resume")
+    assert f"losses.csv lacks {4 - len(steps)} steps" in fastmc.said
+    rows = (run / checkpoint.LOSSES).read_text().splitlines()
+    assert [row.split(",")[0] for row in rows] == ["step", *map(str, steps), "5", "6"]
+
+
+@pytest.mark.parametrize("name", ["losses.csv", "state-6.safetensors", "checkpoint.json"])
+def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_alone(fastmc, command, finished, run, monkeypatch, name):
+    def sync(handle):
+        if name in os.readlink(f"/proc/self/fd/{handle}"):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    said = fastmc(*command, "--out", run, "--epochs", 3, "--resume", fails=True)
+    assert said.endswith(f"No space left on device: '{run / name}'\n")
+    assert contents(run) | {"losses.csv": b""} == contents(finished) | {"losses.csv": b""}
+
+
+@pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytes])
+def test_too_little_memory_names_a_setting_and_the_run_can_start_again(fastmc, command, tmp_path, allocate):
+    with mock.patch.object(training.Learner, "step", side_effect=lambda *_: allocate(2**59)):
+        said = fastmc(*command, "--out", tmp_path, fails=True)
+    assert "out of memory: lower --batch-size" in said.splitlines()[-1]
+    fastmc(*command, "--out", tmp_path, "--hidden-size", 8, "--epochs", 1)
+    assert checkpoint.Checkpoint(tmp_path).recipe(torch.device("cpu")).settings.hidden_size == 8
+
+
+def test_a_model_larger_than_the_memory_is_refused_before_it_is_built(fastmc, files, tmp_path):
+    sizes = "--hidden-size", 8192, "--feedforward-size", 65536, "--blocks", 2
+    with mock.patch.object(os, "sysconf", {"SC_PHYS_PAGES": 2**22, "SC_PAGE_SIZE": 4096}.get):
+        said = fastmc("train", "recosa", "--data", files["recosa"], "--out", tmp_path, *TINY, *sizes, fails=True)
+    assert "GiB to train, so lower --hidden-size" in said
+    assert not contents(tmp_path)
+
+
+def test_examples_have_the_digest_that_stored_runs_expect(write):
+    data = write("1 A ran.\n2 Who?\tA\t1\n")
+    for read, stored in [
+        (read_babi, "1(('A ran.',), 'Who?', ('A',), (0,), 1)"),
+        (read_dialogues, "1(('A ran.', 'Who?'), 'A', (0,), 1)"),
+    ]:
+        assert start._digest(read(data)) == hashlib.sha256(stored.encode()).hexdigest()
+
+
+def test_a_checkpoint_from_before_a_setting_existed_gets_its_default(runs, tmp_path):
+    run = shutil.copytree(runs / "bidaf", tmp_path / "run")
+    index = json.loads((run / checkpoint.INDEX).read_text())
+    del index["settings"]["init"]
+    (run / checkpoint.INDEX).write_text(json.dumps(index))
+    assert checkpoint.Checkpoint(run).settings.init == "torch"
 
 
 def test_pickled_weights_are_refused(fastmc, files, run):

@@ -7,35 +7,14 @@ import matplotlib
 import pytest
 import torch
 
-from fastmc.cli import main
 from fastmc.recipes import generated
 from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.readers.babi import Story
 from fastmc.recipes.readers.squad import Question
 from tests.recipes import samples
-from tests.recipes.samples import TINY
+from tests.recipes.samples import MODELS, TINY
 
-MODELS = ("bidaf", "dmn", "recosa")
 STORY = "Mary went to the garden.", "John ran to the office.", "Mary moved to the cellar."
-
-
-@pytest.fixture(scope="module")
-def runs(files, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("runs")
-    for name in MODELS:
-        assert (
-            main([*map(str, ("train", name, "--data", files[name], "--out", folder / name, *TINY, "--epochs", 1))]) == 0
-        )
-    return folder
-
-
-@pytest.fixture
-def write(tmp_path):
-    def written(text, name="data"):
-        (tmp_path / name).write_text(text, encoding="utf-8")
-        return tmp_path / name
-
-    return written
 
 
 def test_with_no_data_the_dmn_learns_generated_stories_and_says_so(fastmc, write, tmp_path, monkeypatch):
@@ -107,6 +86,10 @@ def test_glove_vectors_are_loaded_and_stay_frozen(fastmc, files, write, tmp_path
         "train", "bidaf", "--data", files["bidaf"], "--glove", glove, "--out", tmp_path / "run", *TINY, "--epochs", 1
     )
     fastmc("train", "bidaf", "--data", files["bidaf"], "--out", tmp_path / "run", "--epochs", 2, "--resume")
+    resume = "train", "bidaf", "--data", files["bidaf"], "--out", tmp_path / "run", "--resume", "--glove"
+    fastmc(*resume, write("mary 4.0 5.0 6.0\ngarden 1 2 3\n"))
+    for other in ("garden 1 2 3\nMary 4 5 7\n", "garden 1 2 3\nJohn 4 5 6\n", "garden 1 2\nMary 4 5\n"):
+        assert "was not started with the vectors in" in fastmc(*resume, write(other), fails=True)
     recipe = Checkpoint(tmp_path / "run").recipe(torch.device("cpu"))
     assert recipe.model.word_embedding.weight[recipe.words.ids(["mary", "garden"])].tolist() == [[4, 5, 6], [1, 2, 3]]
 
@@ -142,6 +125,11 @@ def test_texts_can_come_from_standard_input(fastmc, runs, monkeypatch):
         ("predict dmn A. Who? --beams 2", "--beams is for recosa"),
         ("predict recosa Hi --beams 0", "--beams is 0"),
         ("predict recosa Hi --plot plot.txt", "must end in one of .png"),
+        ("predict recosa", "give either texts or --data"),
+        ("predict recosa Hi --data data", "give either texts or --data"),
+        ("predict recosa --data data --plot plot.png", "--plot draws one example"),
+        ("predict recosa --data dmn/losses.csv --out dmn/losses.csv", "--out would replace --data"),
+        ("predict recosa Hello --out nowhere/out", "nowhere/out'"),
         ("predict nothing Hi", "has no checkpoint.json"),
         ("predict recosa Hi --device abacus", "--device abacus cannot be used"),
         ("evaluate dmn --data missing.txt", "missing.txt"),

@@ -25,12 +25,19 @@ STORIES = [
     Story(("A ran.",), "Who?", ("A",), (), 2),
 ]
 SPAN = Question("小明去了花园。", "谁去了花园", ("小明",), 0, "7", 0)
+SPANS = [SPAN, SPAN._replace(id="8"), Question("Zoë\u2028left.", "Who?", ("Zoë", "Zoe"), 0, "9", 1)]
+ROWS = samples.squad_rows(SPANS)
 CLOZE = Question("@entity10 met @entity1 .", "@placeholder was met", ("@entity1",), 14, "page-x", 0)
 UBUNTU = 'Context,Utterance,Label\n"a, ""b"" __eou__ c __eou__ __eot__ d __eou__ __eot__ ",e __eou__,1.0\nf,g,0\n'
 FORMATS = {
     "babi": (read_babi, BABI, STORIES),
     "squad": (read_squad, samples.squad([SPAN]), [SPAN]),
     "squad-export": (read_squad, samples.squad([SPAN._replace(start=0.0)]), [SPAN]),
+    "squad-lines": (read_squad, samples.json_lines(ROWS), SPANS),
+    "squad-shuffled-lines": (read_squad, samples.json_lines([ROWS[0], ROWS[2], ROWS[1]]), SPANS),
+    "squad-rows": (read_squad, json.dumps(ROWS, indent=1), SPANS),
+    "squad-rows-as-data": (read_squad, json.dumps({"version": "1.1", "data": ROWS}), SPANS),
+    "ubuntu-title": (read_dialogues, "Chats,\n,\nContext,Utterance\na,b\n", [Exchange(("a",), "b")]),
     "ubuntu-export": (read_dialogues, "sep=;\nLabel;Context;Utterance\n1,0E+00;a;b\n", [Exchange(("a",), "b")]),
     "cloze": (read_cloze, samples.cloze(CLOZE._replace(id="x")) * 2, [CLOZE, CLOZE]),
     "glove": (
@@ -38,6 +45,12 @@ FORMATS = {
         "The 1 -2.5\n花 0 1e2\n. . . 3 4\nthe 9 9\n",
         {"the": [1, -2.5], "花": [0, 100], ". . .": [3, 4]},
     ),
+    "glove-spaces": (
+        read_vectors,
+        "  0.1e1 2.0\nroute 66 3.0 4.0\n\xa0 5.0 6.0\n 1.5 7.0 8.0\nthe 9.0 0.5\n",
+        {" ": [1, 2], "route 66": [3, 4], "\xa0": [5, 6], "1.5": [7, 8], "the": [9, 0.5]},
+    ),
+    "glove-counts": (read_vectors, "2 2\nnew york 1 2\n7 3 4\n", {"new york": [1, 2], "7": [3, 4]}),
     "dailydialog": (
         read_dialogues,
         "Hi . __eou__ 你好 __eou__ Bye __eou__\nAlone __eou__\n",
@@ -86,17 +99,24 @@ def test_every_spelling_reads_the_same(write, name, spelling):
         (read_babi, "1 A.\n2 Who?\n", "line 2: the question has no answer"),
         (read_babi, "1 A.\n2 Who?\t\t1\n", "line 2: the answer is ''"),
         (read_babi, "1 A.\n2 Who?\tA\t2\n", "line 2: the supporting fact '2' is not"),
+        (read_babi, "1 A.\n2 Who? Ada.\n", "line 2: 'Ada.' may be an answer or a statement"),
+        (read_babi, "1 A.\n2 Where?\troom 1\n", "line 2: 'room 1' may end in supporting facts"),
+        (read_babi, "1 A.\n2 Where is A attic 1\n", "line 2: this seems to be a question"),
+        (read_babi, "1 A.\n2 Where is A? In bed.\n", "line 2: 'In bed.' may be an answer or a statement"),
+        (read_babi, "1 A.\n2 A went\thome.\n", "line 2: this seems to be a statement with a tab"),
         (read_babi, "1 Who?\tA\n", "line 1: the question comes before any statement"),
         (read_babi, b"1 A.\n2 Zo\xeb left.\n", "line 2: not UTF-8 text"),
         (read_babi, "1 " + "a " * 2000, "line 1: longer than the limit of 2,000"),
         (read_babi, gzip.compress(BABI.encode())[:-9], "gzip file is damaged or cut short"),
         (read_babi, "", "no questions"),
         (read_squad, '{"data":\n[', "line 2: not valid JSON"),
-        (read_squad, "[]", "line 1: the top level is a list, but must be an object"),
+        (read_squad, "[]", "no questions"),
+        (read_squad, "[1]", r"line 1: \[0\] is an integer, but must be an object"),
+        (read_squad, samples.json_lines([*ROWS, {"question": "Who?"}]), 'line 4: the top level has no "context"'),
+        (read_squad, samples.json_lines(ROWS)[:-9], "line 3: not valid JSON, or cut short"),
         (read_squad, '{"v": [1],\n"data": [{"paragraphs": []},\n{}]}', r'line 3: data\[1\] has no "paragraphs"'),
-        (read_squad, samples.squad([SPAN._replace(answers=("x",))]), r"line 13: .*text is 'x', which is not in"),
+        (read_squad, samples.squad([SPAN._replace(answers=("x",))]), r"line 11: .*text is 'x', which is not in"),
         (read_squad, samples.squad([SPAN._replace(question=" ")]), r"line 10: .*qas\[0\].question is empty"),
-        (read_squad, samples.squad([SPAN._replace(start=None)]), "answer_start is null, but must be an integer"),
         (read_squad, "[" * 33 + "]" * 33, "nested deeper than the limit of 32"),
         (read_squad, "[" * 100_000, "nested deeper than the limit of 32"),
         (read_cloze, "url\n\n@entity1\n\nwho\n", "line 5: .* question with @placeholder"),
@@ -108,6 +128,10 @@ def test_every_spelling_reads_the_same(write, name, spelling):
         (read_vectors, "a 1 nan\n", "line 1: has a number that is not finite"),
         (read_dialogues, "Hello\n", "line 1: must be turns ended by __eou__"),
         (read_dialogues, "a __eou__ b __eou__\nc\n", "line 2: a dialogue is one line"),
+        (read_dialogues, UBUNTU.partition("\n")[2], "line 1: .* needs a header"),
+        (read_dialogues, '"a __eou__","b __eou__",1\n', "line 1: .* needs a header"),
+        (read_dialogues, "a __eou__ \tb __eou__ \t0\n", "line 1: .* needs a header"),
+        (read_dialogues, "a __eou__ b __eou__\nc __eou__;d __eou__\n", "line 2: .* needs a header"),
         (read_dialogues, "a __eou__ " * 1001, "line 1: more than the limit of 1,000 turns"),
         (read_dialogues, UBUNTU + "a,b\n", "line 4: has 2 fields, but the header has 3"),
         (read_dialogues, UBUNTU + "a,b,yes\n", "line 4: the label is 'yes'"),
@@ -148,6 +172,74 @@ def test_skipped_and_moved_answers_are_counted(write, capsys):
     said = capsys.readouterr().err
     assert "skipped 2 unanswerable" in said
     assert "1 answers were not at their answer_start" in said
+
+
+@pytest.mark.parametrize(
+    ("answers", "expected", "start"),
+    [
+        ({"text": ["max"], "answer_start": [0]}, ("Max",), 0),  # not the start of "maximum"
+        ({"text": ["THE  MAXIMUM"], "answer_start": [0]}, ("the maximum",), 9),
+        ({"text": ["cafe\u0301"], "answer_start": [None]}, ("café",), 21),
+        ({"text": 1990, "answer_start": -1}, ("1990",), 29),
+        ([{"text": ""}, {"text": "nobody"}, {"text": "paid"}], ("paid", "nobody"), 4),
+        ("paid", ("paid",), 4),
+    ],
+)
+def test_an_answer_is_mended_or_skipped_and_counted(write, capsys, answers, expected, start):
+    row = {"context": "Max paid the maximum café in 1990.", "question": "?"}
+    rows = [row | {"answers": {"text": ["Bo"], "answer_start": [0]}}, row | {"answers": answers}]
+    (question,) = read_squad(write(samples.json_lines(rows)))
+    assert (question.answers, question.start) == (expected, start)
+    skipped, mended = capsys.readouterr().err.splitlines()
+    assert "Skipped 1 questions" in skipped
+    assert "line 1" in skipped
+    assert "1 answers were not at their answer_start" in mended
+
+
+def test_a_cloze_answer_is_mended_or_skipped_and_counted(write, capsys):
+    text = "".join(samples.cloze(CLOZE._replace(id="x", answers=(answer,))) for answer in ("@entity5", "@Entity1"))
+    assert read_cloze(write(text)) == [CLOZE]
+    assert "Skipped 1 questions" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("line", "answer", "supports"),
+    [
+        ("What? milk, apple 1", ("milk", "apple"), (0,)),
+        ("What?living room", ("living room",), ()),
+        ("What? 2 1", ("2",), (0,)),
+        ("What? garden\t1", ("garden",), (0,)),
+        ("What?\tMay 1990", ("May 1990",), ()),
+        ("What?\troom 1\t", ("room 1",), ()),
+    ],
+)
+def test_a_babi_question_is_found_whatever_divides_its_parts(write, line, answer, supports):
+    facts = 'Ada said "why?" and left', "Why? Nobody knows."
+    stories = read_babi(write(f"1 {facts[0]}\t\t\n2 {facts[1]}\n3 {line}\n"))
+    assert stories == [Story(facts, "What?", answer, supports, 1)]
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "expected"),
+    [
+        (read_babi, "1 A.\n2 Who?\n3 Why?\tso\t1\n", [Story(("A.",), text, group=1) for text in ("Who?", "Why?")]),
+        (
+            read_squad,
+            samples.json_lines([{"id": 0, "context": "A", "question": "?", "answers": []}, ROWS[0]]),
+            [Question("A", "?", id=0), Question(*SPAN[:2], id="7")],
+        ),
+        (
+            read_cloze,
+            f"page-x\n{CLOZE.passage}\n{CLOZE.question}\n" + samples.cloze(CLOZE._replace(id="x")),
+            [Question(*CLOZE[:2], id="page-x")] * 2,
+        ),
+        (read_dialogues, "a __eou__ b __eou__\nc __eou__\n", [Exchange(("a", "b")), Exchange(("c",))]),
+        (read_dialogues, "ID,Context\nx,a __eot__ b\n", [Exchange(("a", "b"), id="x")]),
+        (read_dialogues, UBUNTU, [Exchange(('a, "b" c', "d")), Exchange(("f",))]),
+    ],
+)
+def test_a_file_to_predict_needs_no_answers_and_loses_no_example(write, read, text, expected):
+    assert read(write(text), labelled=False) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,82 +1,117 @@
 """bAbI: numbered lines, each a statement or `question TAB answer TAB supporting line numbers`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fastmc.recipes.readers.files import MIB, excerpt, malformed, read_lines
+from fastmc.recipes.readers.prefix import Prefix
 
 MAX_BYTES = 256 * MIB
 MAX_STORY_LINES = 2_000
 MAX_SENTENCE_CHARACTERS = 2_000
 MAX_ANSWER_WORDS = 32
 _LINE = re.compile(r"\s*(\d{1,9})\s+(\S.*)", re.DOTALL)
-_TABLESS_QUESTION = re.compile(r"(.*[?\uff1f])\s+([^\s?]+)((?:\s+\d+)*)")  # an editor has turned the tabs into spaces
+_QUESTION_MARKS = ("?", "\uff1f")
+# A question mark outside quotes with words after it: an editor may have turned the tabs into spaces.
+_TABLESS_QUESTION = re.compile(r"""(.*[?\uff1f])(?!["')\u201d\u2019\u300d])\s*([^?\uff1f]*\w[^?\uff1f]*)""")
+_ASKS = re.compile(r"(?i)(?:who|what|where|which|why|how|is|are|does|did)\s.*\w")
+_STATEMENT_ENDS = (".", "!", '"', "\u201d", "\u3002", "\uff01")
 
 
 class Story(NamedTuple):
     """One question, with the statements before it."""
 
-    facts: tuple[str, ...]
+    facts: Sequence[str]
     question: str
     answer: tuple[str, ...] = ()
     supports: tuple[int, ...] = ()  # indices into facts
     group: int = 0  # shared by the questions on one story
 
 
-def read_babi(path: Path) -> list[Story]:
-    return parse_babi(path, read_lines(path, MAX_BYTES))
+def read_babi(path: Path, labelled: bool = True) -> list[Story]:
+    """If not `labelled`, a question needs no answer."""
+    return parse_babi(path, read_lines(path, MAX_BYTES), labelled)
 
 
-def parse_babi(path: Path, lines: Iterable[tuple[int, str]]) -> list[Story]:
+def parse_babi(path: Path, lines: Iterable[tuple[int, str]], labelled: bool) -> list[Story]:
     stories: list[Story] = []
-    facts: dict[int, str] = {}
-    previous = group = 0
+    facts: list[str] = []
+    indices: dict[str, int] = {}  # of the facts, by their lines' numbers
+    number = group = 0
     for line, text in lines:
         try:
-            number, fields = _split(text, previous)
+            number, rest = _numbered(text, number)
             if number == 1:
-                facts, group = {}, group + 1
-            if len(fields) == 1:
-                facts[number] = fields[0]
+                facts, indices, group = [], {}, group + 1
+            sentence, *label = _fields(rest, indices)
+            if not label:
+                indices[str(number)] = len(facts)
+                facts.append(sentence)
+            elif not facts:
+                raise ValueError("the question comes before any statement of its story")
             else:
-                stories.append(_question(fields, facts, group))
+                answer, supports = _label(label[0], label[1], indices) if labelled else ((), ())
+                stories.append(Story(Prefix(facts, len(facts)), sentence, answer, supports, group))
         except ValueError as error:
             raise malformed(path, line, str(error)) from None
-        previous = number
     if not stories:
         raise ValueError(f"{path}: no questions; a bAbI question is `NUMBER question TAB answer TAB supports`")
     return stories
 
 
-def _split(text: str, previous: int) -> tuple[int, list[str]]:
-    if not (found := _LINE.fullmatch(text.rstrip())):
+def _numbered(text: str, previous: int) -> tuple[int, str]:
+    if not (found := _LINE.fullmatch(text)):
         raise ValueError(f"a bAbI line is a number and a sentence, but this is {excerpt(text)}")
     number, rest = int(found[1]), found[2]
     if number not in (1, previous + 1):
         raise ValueError(f"numbered {number}, but must be 1 to start a story" + f", or {previous + 1}" * (previous > 0))
     if number > MAX_STORY_LINES:
         raise ValueError(f"the story is longer than the limit of {MAX_STORY_LINES:,} lines")
-    if len(rest) > MAX_SENTENCE_CHARACTERS:
+    if len(rest.rstrip()) > MAX_SENTENCE_CHARACTERS:
         raise ValueError(f"longer than the limit of {MAX_SENTENCE_CHARACTERS:,} characters for a bAbI line")
-    if "\t" in rest:
-        return number, [field.strip() for field in rest.split("\t", 2)]
-    if rest.endswith(("?", "\uff1f")):
+    return number, rest
+
+
+def _fields(text: str, fact_numbers: Container[str]) -> tuple[str, ...]:
+    """A statement alone, or a question, its answer and its supporting facts."""
+    sentence, _, label = text.partition("\t")
+    sentence = sentence.strip()
+    if all(map(str.isdecimal, label.split())) and (tabless := _TABLESS_QUESTION.fullmatch(sentence)):
+        answer, supports = _last_numbers(f"{tabless[2]} {label}")
+        if supports or not answer.endswith(_STATEMENT_ENDS):
+            return tabless[1], answer, " ".join(supports)
+        if _ASKS.fullmatch(tabless[1][:-1].rstrip()) or (answer.endswith(".") and " " not in answer):
+            raise ValueError(f"{excerpt(answer)} may be an answer or a statement: put a tab before an answer")
+    if not label.strip():
+        if _ASKS.fullmatch(sentence):
+            raise ValueError("this seems to be a question, but it has no question mark and no tab before an answer")
+        return (sentence, "", "") if sentence.endswith(_QUESTION_MARKS) else (sentence,)
+    answer, second_tab, numbers = label.partition("\t")
+    if not second_tab and any(number in fact_numbers for number in _last_numbers(answer)[1]):
+        raise ValueError(f"{excerpt(answer)} may end in supporting facts: put a tab where the answer ends")
+    if not numbers.strip() and answer.rstrip().endswith(".") and not sentence.endswith(_QUESTION_MARKS):
+        raise ValueError("this seems to be a statement with a tab in it, but a tab comes only after a question")
+    return sentence, answer.strip(), numbers
+
+
+def _last_numbers(text: str) -> tuple[str, list[str]]:
+    """An answer of one word or more, and the numbers that follow it."""
+    words = text.split()
+    end = len(words)
+    while end > 1 and words[end - 1].isdecimal() and not words[end - 2].endswith(","):
+        end -= 1
+    return " ".join(words[:end]), words[end:]
+
+
+def _label(answer: str, supports: str, indices: Mapping[str, int]) -> tuple[tuple[str, ...], tuple[int, ...]]:
+    if not answer and not supports:
         raise ValueError("the question has no answer: add a tab and the answer")
-    tabless = _TABLESS_QUESTION.fullmatch(rest)
-    return number, list(tabless.groups()) if tabless and (tabless[3] or tabless[2][-1].isalnum()) else [rest]
-
-
-def _question(fields: list[str], facts: dict[int, str], group: int) -> Story:
-    answer = tuple(word.strip() for word in re.split("[,\uff0c]", fields[1]))
-    if not all(answer) or len(answer) > MAX_ANSWER_WORDS:
-        raise ValueError(f"the answer is {excerpt(fields[1])}, but must be 1 to {MAX_ANSWER_WORDS} words, with commas")
-    if not facts:
-        raise ValueError("the question comes before any statement of its story")
-    supports, numbers = [], list(facts)
-    for word in "".join(fields[2:]).split():
-        if not word.isdecimal() or int(word) not in facts:
-            raise ValueError(f"the supporting fact {excerpt(word)} is not the number of an earlier statement")
-        supports.append(numbers.index(int(word)))
-    return Story(tuple(facts.values()), fields[0], answer, tuple(supports), group)
+    words = tuple(word.strip() for word in re.split("[,\uff0c]", answer))
+    if not all(words) or len(words) > MAX_ANSWER_WORDS:
+        raise ValueError(f"the answer is {excerpt(answer)}, but must be 1 to {MAX_ANSWER_WORDS} words, with commas")
+    numbers = [str(int(word)) if word.isdecimal() else word for word in supports.split()]
+    if wrong := [number for number in numbers if number not in indices]:
+        raise ValueError(f"the supporting fact {excerpt(wrong[0])} is not the number of an earlier statement")
+    return words, tuple(indices[number] for number in numbers)

@@ -1,47 +1,63 @@
 """CNN/DailyMail questions: a URL, a passage, a question, an answer and the entities' names, a line each."""
 
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from fastmc.recipes.console import say
 from fastmc.recipes.readers.files import MIB, excerpt, malformed, read_lines
 from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS, Question
 
 MAX_BYTES = 8192 * MIB
 ENTITY = re.compile(r"@entity\d+\b")
 PLACEHOLDER = "@placeholder"
-_NAME = re.compile(r"\s*@entity\d+:")
+_NAME = re.compile(r"(?i)\s*@entity\d+\s*(?::|$)")  # an entity's name, or an answer that is not wanted
 
 
-def read_cloze(path: Path) -> list[Question]:
-    """From a folder of .question files, or from one file of any number of questions."""
+def read_cloze(path: Path, labelled: bool = True) -> list[Question]:
+    """From a folder of .question files, or one file of many questions. If not `labelled`, they need no answers."""
     files = sorted([*path.glob("*.question"), *path.glob("*.question.gz")]) if path.is_dir() else [path]
-    questions = [question for file in files for question in _questions(file)]
+    unusable: list[ValueError] = []
+    questions = [question for file in files for question in _questions(file, labelled, unusable)]
+    if unusable and not questions:
+        raise unusable[0]
     if not questions:
         raise ValueError(f"{path}: no questions; give a .question file or a folder of them")
+    if unusable:
+        say(f"Skipped {len(unusable):,} questions with no usable answer, such as {unusable[0]}")
     groups: dict[str, int] = {}
     return [question._replace(group=groups.setdefault(question.id, len(groups))) for question in questions]
 
 
-def _questions(path: Path) -> Iterator[Question]:
+def _questions(path: Path, labelled: bool, unusable: list[ValueError]) -> Iterator[Question]:
+    """Each question of one file. For one whose answer is not in its passage, the cause goes in `unusable`."""
     fields: list[str] = []
     number = 0
     for number, line in read_lines(path, MAX_BYTES):
         if not fields and _NAME.match(line):
             continue
-        fields.append(line.strip())
+        fields.append(sys.intern(line.strip()))  # A passage has several questions, and is held once.
         if len(line) > MAX_PASSAGE_CHARACTERS:
             raise malformed(path, number, f"longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters")
         if len(fields) == 3 and PLACEHOLDER not in line:
             raise malformed(
                 path, number, f"after a URL and a passage comes a question with {PLACEHOLDER}; this has none"
             )
-        if len(fields) == 4:
-            url, passage, question, answer = fields
+        if len(fields) == 3 and not labelled:
+            if not ENTITY.search(fields[1]):
+                raise malformed(path, number, "the question's passage has no @entity to choose")
+            yield Question(fields[1], fields[2], id=fields[0])
+            fields = []
+        elif len(fields) == 4:
+            url, passage, question, answer = *fields[:3], fields[3].lower()
+            if not ENTITY.fullmatch(answer):
+                raise malformed(path, number, f"the answer is {excerpt(fields[3])}, but must be an @entity")
             start = next((found.start() for found in ENTITY.finditer(passage) if found[0] == answer), None)
             if start is None:
-                raise malformed(path, number, f"the answer is {excerpt(answer)}, but must be an @entity of the passage")
-            yield Question(passage, question, (answer,), start, url)
+                unusable.append(malformed(path, number, f"the answer is {excerpt(answer)}, which the passage lacks"))
+            else:
+                yield Question(passage, question, (answer,), start, url)
             fields = []
     if fields:
-        raise malformed(path, number, "the file ends before the question's answer")
+        raise malformed(path, number, "the file ends before the question" + "'s answer" * labelled)

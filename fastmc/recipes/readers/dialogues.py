@@ -1,49 +1,67 @@
-"""Dialogues: DailyDialog lines, Ubuntu CSV, or bAbI stories. The first line tells which."""
+"""Dialogues: DailyDialog lines, Ubuntu CSV, or bAbI stories. The first lines tell which."""
 
 import csv
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from fastmc.recipes.console import say
 from fastmc.recipes.readers.babi import parse_babi
 from fastmc.recipes.readers.files import MIB, excerpt, malformed, read_lines
+from fastmc.recipes.readers.prefix import Prefix
+from fastmc.recipes.text import fold
 
 MAX_BYTES = 2048 * MIB
 MAX_TURNS = 1_000
+_HEADER_LINES = 10  # A spreadsheet may put a title, or a hint such as "sep=;", above its header.
 END_OF_UTTERANCE, END_OF_TURN = "__eou__", "__eot__"
 Lines = Iterable[tuple[int, str]]
+# What a row of a table has and a DailyDialog line lacks.
+_TABLE_ROW = re.compile(
+    rf"""{END_OF_TURN} | {END_OF_UTTERANCE} (?:
+        [,;]                          # a separator straight after the mark,
+        | \s*" \s* (?:[,;\t]|$)       # a cell's closing quote,
+        | \s*[,;\t] [\s,;.01]* $      # or a last cell that is a label or empty
+    )""",
+    re.VERBOSE,
+)
 
 
 class Exchange(NamedTuple):
     """One response, with the turns before it."""
 
-    context: tuple[str, ...]
+    context: Sequence[str]
     response: str = ""
     relevant: tuple[int, ...] = ()  # indices into context, where the file gives them
     group: int = 0  # shared by the responses of one dialogue
+    id: str = ""
 
 
-def read_dialogues(path: Path) -> list[Exchange]:
+def read_dialogues(path: Path, labelled: bool = True) -> list[Exchange]:
+    """If not `labelled`, each dialogue, row or question is one context that awaits its response."""
     rest = read_lines(path, MAX_BYTES)
-    number, first = next(rest, (1, ""))
-    if re.fullmatch(r"sep=.\s*", first):  # a spreadsheet's hint
-        number, first = next(rest, (1, ""))
-    lines = itertools.chain([(number, first)], rest)
+    head = list(itertools.islice(rest, _HEADER_LINES))
+    number, first = head[0] if head else (1, "")
+    lines = itertools.chain(head, rest)
     if END_OF_UTTERANCE in first:
-        exchanges = list(_daily_dialog(path, lines))
-    elif delimiters := [mark for mark in ",;\t" if "context" in _names(first.replace('"', "").split(mark))]:
-        exchanges = list(_ubuntu(path, lines, delimiters[0]))
+        exchanges = list(_daily_dialog(path, lines, labelled))
     elif re.match(r"\s*1\s", first):
-        stories = parse_babi(path, lines)
-        exchanges = [Exchange((*s.facts, s.question), " ".join(s.answer), s.supports, s.group) for s in stories]
+        exchanges = [
+            Exchange(Prefix(facts, len(facts), question), " ".join(answer), supports, group)
+            for facts, question, answer, supports, group in parse_babi(path, lines, labelled)
+        ]
+    elif header := _find_header(head):
+        skipped, delimiter = header
+        if skipped:
+            say(f"{path}: skipped what comes before the header on line {head[skipped][0]}")
+        exchanges = list(_ubuntu(path, itertools.islice(lines, skipped, None), delimiter, labelled))
     elif first:
         formats = f"turns ended by {END_OF_UTTERANCE}, a CSV header with a Context column, or a bAbI story's line 1"
         raise malformed(path, number, f"must be {formats}, but is {excerpt(first)}")
     if not first or not exchanges:
-        raise ValueError(f"{path}: no dialogue with two turns or more")
+        raise ValueError(f"{path}: no dialogue" + " with two turns or more" * labelled)
     return exchanges
 
 
@@ -55,16 +73,36 @@ def _turns(path: Path, number: int, text: str, separator: str) -> tuple[str, ...
     return turns
 
 
-def _daily_dialog(path: Path, lines: Lines) -> Iterator[Exchange]:
+def _daily_dialog(path: Path, lines: Lines, labelled: bool) -> Iterator[Exchange]:
     for group, (number, line) in enumerate(lines):
         if END_OF_UTTERANCE not in line:
             raise malformed(path, number, f"a dialogue is one line of turns ended by {END_OF_UTTERANCE}; this has none")
+        if _TABLE_ROW.search(line.rstrip()):
+            cause = "seems to be a row of an Ubuntu CSV file, which needs a header such as Context,Utterance,Label"
+            raise malformed(path, number, cause)
         turns = _turns(path, number, line, END_OF_UTTERANCE)
-        yield from (Exchange(turns[:index], turns[index], (), group) for index in range(1, len(turns)))
+        if labelled:
+            yield from (Exchange(Prefix(turns, index), turns[index], (), group) for index in range(1, len(turns)))
+        else:
+            yield _unanswered(path, number, turns)
+
+
+def _unanswered(path: Path, number: int, turns: tuple[str, ...], name: str = "") -> Exchange:
+    if not turns:  # To skip it would shift all later responses by a line.
+        raise malformed(path, number, "has no turn to respond to")
+    return Exchange(turns, id=name)
 
 
 def _names(header: Iterable[str]) -> list[str]:
     return [name.strip().lower() for name in header]
+
+
+def _find_header(lines: Lines) -> tuple[int, str] | None:
+    """How many lines come before a header with a Context column, and its delimiter."""
+    for (index, (_, line)), delimiter in itertools.product(enumerate(lines), ",;\t"):
+        if "context" in _names(line.replace('"', "").split(delimiter)):
+            return index, delimiter
+    return None
 
 
 def _rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -85,12 +123,12 @@ def _rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, list[
         raise malformed(path, numbers[0], f"not valid CSV, perhaps from a stray quote: {error}") from None
 
 
-def _ubuntu(path: Path, lines: Lines, delimiter: str) -> Iterator[Exchange]:
+def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool) -> Iterator[Exchange]:
     rows = _rows(path, lines, delimiter)
     number, header = next(rows)
     names, wrong, empty = _names(header), 0, 0
-    response_column = next((name for name in ("utterance", "ground truth utterance") if name in names), None)
-    if response_column is None or "context" not in names:
+    response_column = next((name for name in ("utterance", "ground truth utterance") if name in names), "")
+    if "context" not in names or (labelled and not response_column):
         raise malformed(path, number, 'the header needs "Context", and "Utterance" or "Ground Truth Utterance"')
     for group, (number, row) in enumerate(rows):
         if _names(row) == names:
@@ -98,7 +136,10 @@ def _ubuntu(path: Path, lines: Lines, delimiter: str) -> Iterator[Exchange]:
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise malformed(path, number, f"has {len(row)} fields, but the header has {len(names)}")
         cells = dict(zip(names, row, strict=False))
-        if not (label := re.fullmatch(r"([01])(?:[.,]0*)?(?:[eE][+-]?0+)?", cells.get("label", "1").strip())):
+        if not labelled:
+            yield _unanswered(path, number, _turns(path, number, cells["context"], END_OF_TURN), cells.get("id", ""))
+            continue
+        if not (label := re.fullmatch(r"([01])(?:[.,]0*)?(?:[eE][+-]?0+)?", fold(cells.get("label", "1")))):
             raise malformed(path, number, f"the label is {excerpt(cells['label'])}, but must be 0 or 1")
         context, response = (_turns(path, number, cells[name], END_OF_TURN) for name in ("context", response_column))
         if label[1] == "0":

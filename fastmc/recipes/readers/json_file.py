@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +13,8 @@ MAX_BYTES = 256 * MIB
 MAX_DEPTH = 32
 T = TypeVar("T")
 _KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer", float: "a number", bool: "a boolean"}
-_SEPARATORS = re.compile(r"[\s,:]*")
+_SEPARATORS = re.compile(r"[\s,:\ufeff]*")  # Files joined by `cat` have byte-order marks in the middle.
+_DECODER = json.JSONDecoder()
 
 
 @dataclass(frozen=True)
@@ -22,15 +24,17 @@ class Node:
     value: Any
     path: Path
     text: str
+    start: int  # where in the text its top-level value starts
     keys: tuple[str | int, ...] = ()
 
     def __getitem__(self, key: str) -> "Node":
         if key not in self.expect(dict):
             raise self.error(f'has no "{key}"')
-        return Node(self.value[key], self.path, self.text, (*self.keys, key))
+        return Node(self.value[key], self.path, self.text, self.start, (*self.keys, key))
 
     def items(self) -> list["Node"]:
-        return [Node(item, self.path, self.text, (*self.keys, index)) for index, item in enumerate(self.expect(list))]
+        items = enumerate(self.expect(list))
+        return [Node(item, self.path, self.text, self.start, (*self.keys, index)) for index, item in items]
 
     def expect(self, kind: type[T]) -> T:
         if type(self.value) is not kind:
@@ -42,44 +46,62 @@ class Node:
         return malformed(self.path, self.text.count("\n", 0, self._offset()) + 1, f"{name or 'the top level'} {cause}")
 
     def _offset(self) -> int:
-        def skip(offset: int) -> int:
-            found = _SEPARATORS.match(self.text, offset)
-            return found.end() if found else offset
-
-        def take(offset: int) -> tuple[Any, int]:
-            value, end = json.JSONDecoder().raw_decode(self.text, offset)
-            return value, skip(end)
-
-        offset = skip(0)
+        offset = self.start
         for key in self.keys:
-            offset = skip(offset + 1)
+            offset = _skip(self.text, offset + 1)
             if isinstance(key, int):
                 for _ in range(key):
-                    _, offset = take(offset)
+                    _, offset = _take(self.text, offset)
             else:
-                name, offset = take(offset)
+                name, offset = _take(self.text, offset)
                 while name != key:
-                    name, offset = take(take(offset)[1])
+                    name, offset = _take(self.text, _take(self.text, offset)[1])
         return offset
 
 
 def read_json(path: Path) -> Node:
+    """A file of one value."""
+    values = list(read_json_values(path))
+    if len(values) != 1:
+        raise ValueError(f"{path}: has {len(values):,} JSON values, but must have one")
+    return values[0]
+
+
+def read_json_values(path: Path) -> Iterator[Node]:
+    """Each top-level value: the one of a JSON file, or those of JSON Lines."""
     text = read_text(path, MAX_BYTES)
     too_deep = ValueError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
-    try:
-        value = json.loads(text)
-    except json.JSONDecodeError as error:
-        raise malformed(
-            path, error.lineno, f"not valid JSON, or cut short: {error.msg}, column {error.colno}"
-        ) from None
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
-    except RecursionError:
-        raise too_deep from None
-    level = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        children = (child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent))
-        level = [child for child in children if isinstance(child, (dict, list))]  # type: ignore[misc]
-    if level:
-        raise too_deep
-    return Node(value, path, text)
+    start = _skip(text, 0)
+    while start < len(text):
+        try:
+            value, end = _take(text, start)
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON, or cut short: {error.msg}, column {error.colno}"
+            raise malformed(path, error.lineno, cause) from None
+        except ValueError as error:
+            raise ValueError(f"{path}: {error}") from None
+        except RecursionError:
+            raise too_deep from None
+        if _depth(value) > MAX_DEPTH:
+            raise too_deep
+        yield Node(value, path, text, start)
+        start = end
+
+
+def _skip(text: str, offset: int) -> int:
+    found = _SEPARATORS.match(text, offset)
+    return found.end() if found else offset
+
+
+def _take(text: str, offset: int) -> tuple[Any, int]:
+    """The value at `offset`, and where the next one starts."""
+    value, end = _DECODER.raw_decode(text, offset)
+    return value, _skip(text, end)
+
+
+def _depth(value: Any) -> int:
+    depth, level = 0, [value]
+    while level := [item for item in level if isinstance(item, (dict, list))]:
+        depth += 1
+        level = [child for parent in level for child in (parent.values() if isinstance(parent, dict) else parent)]
+    return depth
