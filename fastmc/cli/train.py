@@ -24,7 +24,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         if name == "bidaf":
             add("--glove", type=Path, metavar="FILE", help="word vectors as text, kept frozen")
-        group = model.add_argument_group("settings", "Each overrides the preset. In brackets: published, small.")
+        presets = ", ".join(kind.presets)
+        group = model.add_argument_group("settings", f"Each overrides the preset. In brackets: {presets}.")
         for field in dataclasses.fields(kind.presets["published"]):
             values = ", ".join(str(getattr(preset, field.name)) for preset in kind.presets.values())
             group.add_argument(flag(field.name), help=f"{field.metadata['help']} [{values}]", **_parsing(field))

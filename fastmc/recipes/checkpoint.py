@@ -80,10 +80,9 @@ def save(
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())
     try:
         for kind, values in tensors.items():
-            dense = {name: value.detach().cpu().contiguous() for name, value in values.items()}
-            _write(folder / names[kind], safetensors.torch.save(dense))
+            _write_tensors(folder / names[kind], values)
         _write(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
-    except (OSError, MemoryError):
+    except (OSError, MemoryError, RuntimeError):
         prune(folder, files)  # The last checkpoint stands, and a full disk gets its room back.
         raise
     files |= names
@@ -112,6 +111,24 @@ def write_losses(folder: Path, losses: Mapping[int, float]) -> None:
 def _write(path: Path, content: bytes) -> None:
     with replacing(path) as stream:
         stream.write(content)
+
+
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """The safetensors format in float32, one tensor at a time.
+
+    The library's `save` copies them all twice, and aborts the process if that fails. Its `save_file` makes
+    a file that only the owner can read.
+    """
+    header, end = {}, 0
+    for name, value in tensors.items():
+        start, end = end, end + 4 * value.numel()
+        header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": [start, end]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)  # This aligns the numbers.
+    with replacing(path) as stream:
+        stream.write(len(text).to_bytes(8, "little") + text)
+        for value in tensors.values():
+            stream.write(value.detach().to("cpu", torch.float32).contiguous().numpy().data)
 
 
 def _tensor_files(folder: Path) -> list[Path]:
@@ -159,24 +176,22 @@ class Checkpoint:
         return recipe
 
     def tensors(self, kind: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        path, content = self._read(kind)
-        try:
-            tensors = safetensors.torch.load(content)
-        except SafetensorError as error:
-            raise ValueError(f"{path} is damaged or cut short ({error})") from None
+        path, tensors = self._read(kind)
         for name in sorted({*tensors, *like}):
             found, needed = (tuple(group[name].shape) if name in group else "nothing" for group in (tensors, like))
             if found != needed:
                 raise ValueError(f"{path} does not fit {INDEX}: for {name} it has {found}, but needs {needed}")
         return {name: tensor.to(like[name].dtype, copy=True) for name, tensor in tensors.items()}
 
-    def _read(self, kind: str) -> tuple[Path, bytes]:
+    def _read(self, kind: str) -> tuple[Path, dict[str, Tensor]]:
         """A tensor file. If a run in training has since deleted it, the file that took its place."""
         while True:
             path = self.folder / self.files[kind]
             try:
-                return path, path.read_bytes()
-            except FileNotFoundError:
+                return path, safetensors.torch.load_file(path)
+            except SafetensorError as error:
+                raise ValueError(f"{path} is damaged or cut short ({error})") from None
+            except (FileNotFoundError, RuntimeError):  # Torch opens it a second time, and raises the latter.
                 newer = Checkpoint(self.folder)
                 if newer.files[kind] == path.name:
                     raise
