@@ -41,6 +41,11 @@ def additive(mask: _Mask, dtype: torch.dtype) -> _Mask:
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
+def _takes_bool_masks(attention: Module) -> bool:
+    """Code that wraps our attention expects the float masks that torch would hand it."""
+    return type(attention).forward is nn.MultiheadAttention.forward and "forward" not in vars(attention)
+
+
 class EncoderLayer(torch.nn.TransformerEncoderLayer):
     def forward(
         self,
@@ -53,7 +58,7 @@ class EncoderLayer(torch.nn.TransformerEncoderLayer):
             return super().forward(src)
         if src.is_nested:
             raise ValueError("TransformerEncoderLayer: a nested input takes no mask and no is_causal: pad it first")
-        if not private.has_torchs_attention_block(self) or not isinstance(self.self_attn, nn.MultiheadAttention):
+        if not private.has_torchs_attention_block(self) or not _takes_bool_masks(self.self_attn):
             src_mask, src_key_padding_mask = (additive(x, src.dtype) for x in (src_mask, src_key_padding_mask))
         attend, feed_forward = private.encoder_blocks(self)
         if self.norm_first:

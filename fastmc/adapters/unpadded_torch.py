@@ -191,8 +191,12 @@ class _Encoder(transformer.Encoder):
     ) -> Tensor:
         padding = src_key_padding_mask
         kept = _kept(self, src, padding)
-        if kept is None or (can_gather(kept) and kept.all()):
+        if kept is None or padding is None:
             return super().forward(src, mask, padding, is_causal)
+        if can_gather(kept) and kept.all():
+            # For a padding mask alone, even an idle one, torch's inference would take its slower nested path.
+            is_idle = mask is None and not padding.requires_grad and not padding.any()
+            return super().forward(src, mask, None if is_idle else padding, is_causal)
         if can_gather(kept) and src.dim() == 3 and _ENCODER_LAYERS.stack_obstacle(self) is None:
             rows = _rows(self, src, kept)
             if own := _attention(self, rows, rows, mask, padding, is_causal):

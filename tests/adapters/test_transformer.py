@@ -92,3 +92,13 @@ def test_a_patched_encoder_pickles_and_compiles():
     with torch.no_grad():
         for twin in (copy.deepcopy(encoder), pickle.loads(pickle.dumps(encoder)), compiled):
             assert_close(twin(x, None, LEADING, True)[~LEADING], expected[~LEADING])
+
+
+def test_attention_that_is_wrapped_after_the_swap_gets_float_masks():
+    stock, x = layer(), torch.randn(2, 6, 8)
+    ours = patched_copy(stock)
+    for attention in (ours.self_attn, stock.self_attn):
+        attention.forward = lambda *args, attn_mask, own=attention.forward, **options: own(
+            *args, attn_mask=attn_mask + BIAS, **options
+        )
+    assert_close(ours(x, LATER), stock(x, LATER))
