@@ -74,7 +74,7 @@ def main() -> None:
         "sorted by tokens": sorted(questions, key=tokens.__getitem__),
     }
     rows = [[order, *timed_row(stock, patched, batched(tokenizer, texts))] for order, texts in orders.items()]
-    print(f"{measure.hardware('cpu')}, {torch.get_num_threads()} threads")
+    print(measure.hardware("cpu"))
     print(table(["batches", "padding", "stock, ms", "patched, ms", "speed-up"], rows))
 
 

@@ -6,7 +6,6 @@ Each has a slower public route, which is taken when the private name is missing.
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from operator import itemgetter
 from typing import Any, TypeVar
 
@@ -16,7 +15,6 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.nn import Module, RNNBase, TransformerDecoderLayer, TransformerEncoderLayer
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
-from torch.utils.checkpoint import checkpoint
 
 # Torch's documentation extends it through these names, though their modules are marked private.
 __all__ = ["DispatchMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
@@ -269,7 +267,12 @@ def checkpointing_function(layer: Any) -> Callable[..., Tensor] | None:
     """What a layer from transformers would pass its work to in this call, if it is to be recomputed in backward."""
     if not (getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled()):
         return None
-    return getattr(layer, "_gradient_checkpointing_func", partial(checkpoint, use_reentrant=False))
+    return getattr(layer, "_gradient_checkpointing_func", None)  # without it, the activations are kept
+
+
+def is_replica(module: Module) -> bool:
+    """Whether `DataParallel` has made this copy of a module for one call."""
+    return bool(getattr(module, "_is_replica", False))
 
 
 _HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]

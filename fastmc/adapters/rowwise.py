@@ -65,6 +65,8 @@ class LayerKind(ABC):
                 unfamiliar[path] = part
         if not unfamiliar:
             return None
+        if private.is_replica(layer):
+            return f"{name} is copied for each call, and would be probed each time"
         parts = [(id(part), type(part)) for part in unfamiliar.values()]
         if layer not in _VERDICTS or _VERDICTS[layer][0] != parts:
             _VERDICTS[layer] = parts, self.difference(layer, width)

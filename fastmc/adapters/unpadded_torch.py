@@ -67,13 +67,13 @@ class _Layers(LayerKind):
             for path in self.attentions:
                 if reason := attention_obstacle(attention := getattr(layer, path)):
                     return f"{name}.{path} {reason}"
-                if (attention.batch_first, attention.num_heads) != _layout(stack):
+                if bool(attention.batch_first) != _is_batch_first(stack) or attention.num_heads != _heads(stack):
                     return f"{name}.{path} differs from the first layer in batch_first or num_heads"
             if reason := self.layer_obstacle(name, layer, layer.self_attn.embed_dim):
                 return reason
         if stack.norm is None:
             return None
-        return _FinalNorm(_layout(stack)[0]).layer_obstacle("norm", stack.norm, stack.layers[0].self_attn.embed_dim)
+        return _FinalNorm(_is_batch_first(stack)).layer_obstacle("norm", stack.norm, stack.layers[0].self_attn.embed_dim)
 
     def knows(self, part: Module) -> bool:
         return super().knows(part) or isinstance(part, (self.stock, torch.nn.MultiheadAttention))
@@ -115,10 +115,12 @@ _DECODER_LAYERS = _Layers(torch.nn.TransformerDecoderLayer, ("self_attn", "multi
 # The masks of a call. One that does not fit its input is left for the padded code to refuse.
 
 
-def _layout(stack: Any) -> tuple[bool, int]:
-    """`batch_first`, and the number of heads."""
-    attention = stack.layers[0].self_attn
-    return attention.batch_first, attention.num_heads
+def _is_batch_first(stack: Any) -> bool:
+    return bool(stack.layers[0].self_attn.batch_first)
+
+
+def _heads(stack: Any) -> int:
+    return int(stack.layers[0].self_attn.num_heads)
 
 
 def _in_layout(x: Tensor, batch_first: bool) -> Tensor:
@@ -134,13 +136,13 @@ def _kept(stack: Any, x: Tensor, padding: Tensor | None) -> Tensor | None:
     """The positions that `padding` keeps, with the leading dimensions of `x`, if it is a mask for `x`."""
     if padding is None or not _is_mask(padding) or x.is_nested or padding.dim() != x.dim() - 1:
         return None
-    kept = _in_layout(~hidden_by(padding), _layout(stack)[0])
+    kept = _in_layout(~hidden_by(padding), _is_batch_first(stack))
     # Comparing sizes would tie a graph to those of its example.
     return kept if not can_gather(padding) or (kept.shape == x.shape[:-1] and kept.device == x.device) else None
 
 
 def _rows(stack: Any, x: Tensor, kept: Tensor | None) -> Rows:
-    batch_first = _layout(stack)[0]
+    batch_first = _is_batch_first(stack)
     kept = x.new_ones(x.shape[:2], dtype=torch.bool) if kept is None else kept
     return Rows(_in_layout(kept, batch_first), batch_first)
 
@@ -149,7 +151,7 @@ def _attention(
     stack: Any, queries: Rows, keys: Rows, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None
 ) -> RowAttention | None:
     """What torch's three arguments mean for the rows, or None if they do not fit."""
-    (batch, length), heads = queries.kept.shape, _layout(stack)[1]
+    (batch, length), heads = queries.kept.shape, _heads(stack)
     scores = length, keys.kept.shape[1]
     if len(keys.kept) != batch:
         return None
@@ -264,7 +266,7 @@ class _Transformer(torch.nn.Transformer):
             kept = _kept(self.encoder, src, padding)
             if kept is not None:
                 # As part of the attention mask, the padding hides its keys and is still computed.
-                src_mask = _joined(src_mask, padding, bool(src_is_causal), _layout(self.encoder)[1], src.dtype)
+                src_mask = _joined(src_mask, padding, bool(src_is_causal), _heads(self.encoder), src.dtype)
                 src, padding, src_is_causal = with_finite_padding(src, kept), None, False
         masks = src_mask, tgt_mask, memory_mask, padding, tgt_key_padding_mask, memory_padding
         return super().forward(src, tgt, *masks, src_is_causal, tgt_is_causal, memory_is_causal)
@@ -317,7 +319,7 @@ class _Unpadded(StackAdapter):
         padding = options.get(name, dict(zip(names[1:], args, strict=False)).get(name))
         if padding is None or not _is_mask(padding):
             return None
-        return _in_layout(~hidden_by(padding), module.batch_first if self.layers is None else _layout(module)[0])
+        return _in_layout(~hidden_by(padding), module.batch_first if self.layers is None else _is_batch_first(module))
 
 
 ADAPTERS = (

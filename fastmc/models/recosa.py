@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn, private
+from fastmc import nn, private, tracing
 from fastmc.models import decoding
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.unpadded import RowAttention, Rows, attention_obstacle, can_gather, dropped, multihead, with_zero_padding
@@ -63,7 +63,7 @@ class ReCoSa(torch.nn.Module):
         `context` is [B,turns,words], the oldest turn first.
         """
         tokens = self._shifted(context, response)
-        kept = (response != 0).flip(1).cumsum(1).flip(1) > 0 if self.skip_padding else None  # up to the last token
+        kept = _up_to_the_last_token(response) if self.skip_padding else None
         if kept is not None and self._can_skip_padding(context, response):
             return self._logits_on_rows(context, tokens, Rows(kept))
         logits: Tensor = self.output(self._respond(tokens, *self._read(context))[0])
@@ -92,6 +92,11 @@ class ReCoSa(torch.nn.Module):
 
         The ids in `exclude` are never chosen. Without the `cache`, each step reads the whole response again.
         """
+        if tracing.exporter():
+            raise NotImplementedError(
+                "ReCoSa: generate cannot be exported, since its number of steps depends on the tokens: "
+                "export forward, and loop outside the file"
+            )
         check_ids("ReCoSa", context=(context, "[B,turns,words]"))
         check_sizes("ReCoSa", max_length=max_length, beams=beams)
         if not 0 <= temperature < math.inf or (temperature and beams > 1):
@@ -125,7 +130,7 @@ class ReCoSa(torch.nn.Module):
     def _read(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """A vector for each turn, and which turns are padding."""
         real = (context != 0).any(2)
-        turns = self._summaries(context.flatten(0, 1)).unflatten(0, context.shape[:2])
+        turns = self._summaries(context.flatten(0, 1)).view(*context.shape[:2], self.turn_rnn.hidden_size)
         turns, padding = self.turn_norm(turns) + _sinusoids(_ages(real), turns), ~real
         for block in self.context_blocks:
             turns = block(turns, {"key_padding_mask": padding})[0]
@@ -251,7 +256,12 @@ class Block(torch.nn.Module):
 
 def _ages(real: Tensor) -> Tensor:
     """Each turn's position, where the latest is at 0 however many there are."""
-    return real.sum(1, keepdim=True) - real.cumsum(1)
+    return real.sum(1, keepdim=True) - real.long().cumsum(1)
+
+
+def _up_to_the_last_token(ids: Tensor) -> Tensor:
+    """The positions before a row's trailing zeros. A zero between tokens stays, since later tokens attend to it."""
+    return (ids != 0).long().flip(1).cumsum(1).flip(1) > 0
 
 
 def _sinusoids(positions: Tensor, like: Tensor) -> Tensor:

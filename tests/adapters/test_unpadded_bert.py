@@ -11,12 +11,11 @@ import fastmc
 from tests.adapters.unpadded import PADDINGS, LowRank, rows_seen, skipping, with_gradients
 from tests.nn.comparing import assert_close, assert_trained_fused, randomised
 
-transformers = pytest.importorskip("transformers")
-
 IDS, KEPT = torch.arange(3, 21).view(3, 6), ~PADDINGS["holes"]
 
 
 def build(family="Bert", head="Model", dropout=0.0, **options):
+    transformers = pytest.importorskip("transformers")  # which takes seconds, so not while tests are collected
     if family == "DistilBert":
         sizes = {"dim": 8, "n_layers": 2, "n_heads": 2, "hidden_dim": 12, "seq_classif_dropout": 0.0}
         sizes |= {"dropout": dropout, "attention_dropout": dropout}
@@ -180,6 +179,6 @@ def test_a_model_saves_pickles_and_compiles(tmp_path):
     ours = skipping(stock)
     ours.save_pretrained(tmp_path)
     assert not any(b"fastmc" in file.read_bytes() for file in tmp_path.iterdir())
-    assert_close(transformers.AutoModel.from_pretrained(tmp_path)(IDS, KEPT)[0], stock(IDS, KEPT)[0])
+    assert_close(type(stock).from_pretrained(tmp_path)(IDS, KEPT)[0], stock(IDS, KEPT)[0])
     check(stock, ours=pickle.loads(pickle.dumps(ours)))
     assert_close(torch.compile(ours, fullgraph=True, backend="eager")(IDS, KEPT)[0], ours(IDS, KEPT)[0])
