@@ -73,7 +73,9 @@ class _Layers(LayerKind):
                 return reason
         if stack.norm is None:
             return None
-        return _FinalNorm(_is_batch_first(stack)).layer_obstacle("norm", stack.norm, stack.layers[0].self_attn.embed_dim)
+        return _FinalNorm(_is_batch_first(stack)).layer_obstacle(
+            "norm", stack.norm, stack.layers[0].self_attn.embed_dim
+        )
 
     def knows(self, part: Module) -> bool:
         return super().knows(part) or isinstance(part, (self.stock, torch.nn.MultiheadAttention))
