@@ -130,7 +130,7 @@ class ReCoSa(torch.nn.Module):
     def _read(self, context: Tensor) -> tuple[Tensor, Tensor]:
         """A vector for each turn, and which turns are padding."""
         real = (context != 0).any(2)
-        turns = self._summaries(context.flatten(0, 1)).view(*context.shape[:2], self.turn_rnn.hidden_size)
+        turns = self._summaries(context.flatten(0, 1)).view(*context.shape[:2], self.embedding.embedding_dim)
         turns, padding = self.turn_norm(turns) + _sinusoids(_ages(real), turns), ~real
         for block in self.context_blocks:
             turns = block(turns, {"key_padding_mask": padding})[0]

@@ -99,6 +99,7 @@ def test_hidden_states_and_attention_weights(family):
     check(stock, ours=ours, return_dict=False)  # the hooks that those calls have left change nothing
 
 
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable`")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing_replays_our_dropout(reentrant, launches):
     plain = skipping(build(dropout=0.2)).train()

@@ -1,3 +1,4 @@
+import copy
 import itertools
 import pickle
 from unittest import mock
@@ -6,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from bench.models import on_stock_layers
 from fastmc.models import ReCoSa
 from fastmc.nn import KVCache
 from tests.adapters.unpadded import with_gradients
@@ -143,3 +145,10 @@ def test_a_model_pickled_without_the_option_keeps_its_padded_logits():
     network = model()
     del network.skip_padding
     assert pickle.loads(pickle.dumps(network))(CONTEXT, RESPONSE).all()
+
+
+def test_the_benchmark_s_stock_twin_gives_the_same_logits_without_our_kernels(launches):
+    network = model(skip_padding=True)
+    got = on_stock_layers(copy.deepcopy(network), packing=True).eval()(CONTEXT, RESPONSE)
+    assert not launches
+    assert_close(got[RESPONSE != 0], network(CONTEXT, RESPONSE)[RESPONSE != 0])
