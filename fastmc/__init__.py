@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastmc import models, nn, ops
-from fastmc.adapters import patch
+from fastmc.adapters import patch, unpatch
 from fastmc.backends import use_backend
 from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity, varlen_attn
 
@@ -26,6 +26,7 @@ __all__ = [
     "ops",
     "patch",
     "trilinear_similarity",
+    "unpatch",
     "use_backend",
     "varlen_attn",
 ]

@@ -227,6 +227,10 @@ def flatten_rnn_weights(module: RNNBase, weights: Sequence[Tensor]) -> None:
         module.flatten_parameters()
 
 
+# Where torch's `forward` of a recurrent module keeps its weights. The first is what it computes with.
+RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
+
+
 def relist_rnn_weights(module: RNNBase) -> None:
     """Make torch's own `forward` use the tensors that the module's attributes now hold."""
     getattr(module, "_init_flat_weights", module.flatten_parameters)()

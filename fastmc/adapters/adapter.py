@@ -44,6 +44,14 @@ class Adapter(ABC):
     def prepare_probe(self, copy: Any) -> None:  # noqa: B027
         """Adjust the throwaway copy that the probe runs on."""
 
+    def is_wrapper(self, module: Any) -> bool:
+        """Whether the `forward` of `module` stays, and reaches the replacement through `super()`."""
+        return False
+
+    def wrapped_forwards(self, module: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        """What a wrapper calls before and after the swap, if it is enough for the probe to compare those."""
+        return None
+
     def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
         """Where the swap promises the original's values in `module(*args, **options)`, or None for everywhere.
 
@@ -110,7 +118,8 @@ def adapter_of(module: Module) -> Adapter | None:
 
 def original_class(module: Module) -> type[Module]:
     """The class that `module` had before it was swapped, or its own if it was not."""
-    original: type[Module] = vars(type(module)).get("_fastmc_original", type(module))
+    cls = parametrize.type_before_parametrizations(module)
+    original: type[Module] = vars(cls).get("_fastmc_original", cls)
     return original
 
 

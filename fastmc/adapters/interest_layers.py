@@ -44,7 +44,7 @@ def _take(x: Tensor, rows: Tensor) -> Tensor:
 
 
 def _is_fused_gru(layer: Any) -> bool:
-    return isinstance(layer, nn.GRU) and layer.batch_first
+    return type(layer).forward is nn.GRU.forward and layer.batch_first  # a subclass's own may take no mask
 
 
 class _InterestExtractor(OutsideAdapter):

@@ -1,10 +1,14 @@
-"""`patch`."""
+"""`patch` and `unpatch`."""
 
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.nn import Module
-from torch.nn.utils.parametrize import is_parametrized
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fastmc import nn
 from fastmc.adapters import (
@@ -19,8 +23,14 @@ from fastmc.adapters import (
     unpadded,
 )
 from fastmc.adapters.adapter import Adapter, adapter_of, original_class
+from fastmc.adapters.candidates import Candidate, Swap, applied
+from fastmc.adapters.classes import forward_holders, set_class, with_parametrizations
 from fastmc.adapters.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
+from fastmc.adapters.selection import Patterns, matched
+from fastmc.adapters.state import devices_of, kept_random_state
+from fastmc.adapters.trial import Verdict, try_swaps
+from fastmc.adapters.unsupported import missing_kernel
 
 _FAMILIES = (
     torch_modules,
@@ -37,75 +47,169 @@ _ADAPTERS = {adapter.name: adapter for adapter in (*unpadded.ADAPTERS, *_ORDINAR
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
 
 
-def patch(model: Module, *, skip_padding: bool = False) -> PatchReport:
+def patch(
+    model: Module,
+    *,
+    include: Patterns | None = None,
+    exclude: Patterns = (),
+    example: Callable[[Any], object] | None = None,
+    skip_padding: bool = False,
+) -> PatchReport:
     """Swap the modules of `model` that fastmc knows for fused ones, in place, and say what was done.
 
     A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
     `state_dict`, hooks and mode stay as they are. Each is first compared with its replacement on a small
     probe, outputs and gradients, and left alone if they differ. The random state is not disturbed.
+
+    Args:
+        include: glob patterns for the names in `model.named_modules()`. Only the modules that match, and those
+            inside them, are swapped.
+        exclude: patterns for modules to leave alone, with all that is inside them.
+        example: a function that runs the model once, as `example(model)`. Each swap is then compared and timed on
+            the inputs that its module really gets, and kept only if it is right, no slower, and leaves the example's
+            result as it was. The function is called several times. That leaves no gradient and moves none of the
+            model's state, and if it raises nothing is swapped.
+        skip_padding: run Transformer stacks on the kept positions alone, and write zeros in the padding.
     """
+    _check_model("patch", model)
+    if example is not None:
+        _check_example(model, example)
+    excluded = matched(model, "exclude", exclude)
+    included = matched(model, "include", [""] if include is None else include)
+    candidates = {name: Candidate(module) for name, module in model.named_modules()}
+    with kept_random_state(devices_of(model)), ExitStack() as undo:
+        for candidate in _children_first(candidates):
+            _plan(candidate, included, excluded, skip_padding)
+            undo.enter_context(applied([candidate] if candidate.swaps else []))
+    swappable = [x for x in candidates.values() if x.swaps]
+    verdict = try_swaps(model, example, swappable) if example is not None and swappable else None
+    for candidate in swappable:
+        candidate.apply()
+    return _report(candidates, included - excluded, verdict)
+
+
+def unpatch(model: Module) -> None:
+    """Give each module that `patch` swapped its old class again, in place. Layers built from `fastmc.nn` stay."""
+    _check_model("unpatch", model)
+    for module in model.modules():
+        _take_off_swap(module)
+
+
+def _check_model(function: str, model: Module) -> None:
     if not isinstance(model, Module):
-        raise TypeError(f"patch: model is a {type(model).__name__}, but must be a torch.nn.Module")
-    # Children go first, since an adapter may build on their swap.
-    modules = dict(model.named_modules())
-    outcomes, notes = {}, {}
-    for name, module in reversed(modules.items()):
-        family, notes[name] = _skip_padding(module, skip_padding)
-        outcomes[name] = (True, family) if family else _swap(module, _ORDINARY)
-    report = PatchReport()
-    for name in modules:
-        swapped, text = outcomes[name]
-        if text:
-            (report.swapped if swapped else report.left)[name] = text
-        if note := notes[name]:
-            report.notes[name] = note
-    return report
+        raise TypeError(f"{function}: model is a {type(model).__name__}, but must be a torch.nn.Module")
 
 
-def _skip_padding(module: Module, is_wanted: bool) -> tuple[str | None, str | None]:
-    """The family, if `module` was swapped for one that skips its padding, or else a note for the report."""
-    if adapter_of(module) in unpadded.ADAPTERS or not any(x.recognises(module) for x in unpadded.ADAPTERS):
-        return None, None
-    if not is_wanted:
-        return None, "skip_padding=True would run it on the kept positions alone"
-    current, module.__class__ = type(module), original_class(module)
-    swapped, text = _swap(module, unpadded.ADAPTERS)
-    if swapped:
-        return text, None
-    module.__class__ = current
-    return None, f"it cannot skip its padding: {text}"
+def _check_example(model: Module, example: object) -> None:
+    if not callable(example) or isinstance(example, Module):
+        raise TypeError(
+            f"patch: example is a {type(example).__name__}, but must be a function that runs the model, "
+            "such as lambda model: model(x)"
+        )
+    for name, x in chain(model.named_parameters(), model.named_buffers()):
+        if is_lazy(x):
+            raise ValueError(f"patch: an example would initialise {name}, which is lazy: run the model once first")
+        if x.is_meta:
+            raise ValueError(
+                f"patch: an example needs values, but {name} is on the meta device: load the weights first"
+            )
 
 
-def _swap(module: Module, adapters: tuple[Adapter, ...]) -> tuple[bool, str | None]:
-    """True and the family, or False and the reason. An unrelated module needs no reason."""
-    reasons = []
+def _children_first(candidates: dict[str, Candidate]) -> list[Candidate]:
+    """An adapter may build on the swaps inside its module, which has more modules in it than any of those has."""
+    return sorted(candidates.values(), key=lambda x: len(list(x.module.modules())))
+
+
+def _take_off_swap(module: Module) -> None:
+    if (original := original_class(module)) is not type_before_parametrizations(module):
+        set_class(module, with_parametrizations(module, original))
+
+
+def _plan(candidate: Candidate, included: set[int], excluded: set[int], skip_padding: bool) -> None:
+    """Give `candidate` the swaps that pass the probe, or the reason why none does."""
+    module = candidate.module
+    ordinary = [adapter for adapter in _ORDINARY if adapter.recognises(module)]
+    skipping = [adapter for adapter in unpadded.ADAPTERS if adapter.recognises(module)]
+    # A stack's zeros may need its owner's swap, as an encoder's do where the decoder would read them.
+    is_needed = skip_padding and skipping and any(adapter_of(x) in unpadded.ADAPTERS for x in module.children())
+    if id(module) in excluded or not (id(module) in included or is_needed):
+        if ordinary and not _is_fused(module):
+            candidate.reason = "it is excluded" if id(module) in excluded else "it is not included"
+        return
+    if (ordinary or skipping) and _is_fused(module):
+        candidate.reason = "it is already fused"
+    if skipping and adapter_of(module) not in unpadded.ADAPTERS:
+        if not skip_padding:
+            candidate.note = "skip_padding=True would run it on the kept positions alone"
+        elif _goes_around(module, excluded):
+            candidate.refuse("a module inside it is excluded", skips_padding=True)
+        else:
+            with ExitStack() as undo:
+                undo.callback(set_class, module, type(module))
+                _take_off_swap(module)
+                _add_swap(candidate, skipping, skips_padding=True)
+    if ordinary and not _is_fused(module):
+        _add_swap(candidate, ordinary, skips_padding=False)
+    candidate.reason = candidate.reason or _near_miss(module)
+
+
+def _goes_around(module: Module, excluded: set[int]) -> bool:
+    """Whether skipping the padding in `module` would change an excluded module. An inner stack answers for its own."""
+    parts = [x for x in module.children() if not any(adapter.recognises(x) for adapter in unpadded.ADAPTERS)]
+    return any(id(inner) in excluded for part in parts for inner in part.modules())
+
+
+def _add_swap(candidate: Candidate, adapters: Sequence[Adapter], *, skips_padding: bool) -> None:
+    """The first of `adapters` to which there is no objection."""
+    module, reasons = candidate.module, []
     for adapter in adapters:
-        if adapter.recognises(module):
-            if not (reason := _objection(module, adapter)):
-                module.__class__ = _replacement(adapter.name, type(module))
-                return True, adapter.name
-            reasons.append(reason)
-    return False, "; ".join(dict.fromkeys(reasons)) or _near_miss(module)
+        try:
+            if not (reason := _obstacle(module, adapter)):
+                replacement = with_parametrizations(module, _replacement(adapter.name, original_class(module)))
+                if not adapter.is_probed or not (difference := mismatch(module, adapter, replacement)):
+                    candidate.swaps.append(Swap(adapter, replacement, skips_padding))
+                    return
+                reason = f"compared with {adapter.name}, {difference}"
+        except Exception as error:  # an edited class can break any assumption, and is then no match
+            reason = f"compared with {adapter.name}, the probe failed ({describe(error)})"
+        reasons.append(reason)
+    candidate.refuse("; ".join(dict.fromkeys(reasons)), skips_padding=skips_padding)
 
 
-def _objection(module: Module, adapter: Adapter) -> str | None:
-    if isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or adapter_of(module):
-        return "it is already fused"
+def _is_fused(module: Module) -> bool:
+    return isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or adapter_of(module) is not None
+
+
+def _obstacle(module: Module, adapter: Adapter) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled by TorchScript"
-    if "forward" in vars(module):
+    if "forward" in vars(module) and not forward_holders(module):
         return "its forward has been replaced on the instance"
-    if is_parametrized(module):
-        return "its parametrizations depend on its class: patch first, then register them"
-    try:
-        if obstacle := adapter.obstacle(module):
-            return obstacle
-        if not adapter.is_probed:
-            return None
-        difference = mismatch(module, adapter, _replacement(adapter.name, type(module)))
-    except Exception as error:  # an edited class can break any assumption, and is then no match
-        difference = f"the probe failed ({describe(error)})"
-    return difference and f"compared with {adapter.name}, {difference}"
+    return adapter.obstacle(module)
+
+
+def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdict | None) -> PatchReport:
+    report = PatchReport(step_seconds=None if verdict is None else verdict.step_seconds)
+    # Some of our own layers keep their weights in a torch cell, which they never call.
+    owners = [x.module for x in candidates.values() if type(x.module).__module__.startswith("fastmc.nn.")]
+    selected = selected - {id(inner) for owner in owners for inner in owner.modules()}
+    for name, candidate in candidates.items():
+        if candidate.swaps:
+            report.swapped[name] = candidate.swaps[0].adapter.name
+        elif candidate.reason:
+            report.left[name] = candidate.reason
+        elif id(candidate.module) in selected and (reason := missing_kernel(candidate.module)):
+            report.unsupported[name] = reason
+        if candidate.note:
+            report.notes[name] = candidate.note
+        if candidate.speedup is not None:
+            report.speedups[name] = candidate.speedup
+        if candidate.seconds is not None and verdict is not None:
+            report.shares[name] = min(candidate.seconds / verdict.step_seconds[1], 1.0)
+    if verdict is not None and not verdict.is_repeatable:
+        note = "the example's result changes from run to run, so it was checked for errors but not compared"
+        report.notes[""] = f"{report.notes['']}; {note}" if "" in report.notes else note
+    return report
 
 
 def _near_miss(module: Module) -> str | None:
@@ -122,9 +226,6 @@ def _replacement(family: str, original: type[Module]) -> type[Module]:
 
 
 def _subclass(family: str, original: type[Module]) -> type[Module]:
-    if original is torch.nn.MultiheadAttention:
-        return nn.MultiheadAttention
-
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find a generated class by name, so it stores how to generate it again.
         return restore, (family, original), *object.__reduce_ex__(module, max(protocol, 2))[2:]

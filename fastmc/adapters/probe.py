@@ -2,24 +2,27 @@
 
 It runs on a copy with random parameters, because a fresh model's are often zeros or tiny and would
 hide an edit. The replacement runs on the reference, so only the arithmetic is judged.
+The copy of a large module is narrower.
 """
 
-import random
 import warnings
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.utils import parametrize
 
 from fastmc.adapters.adapter import Adapter, Arguments
+from fastmc.adapters.miniature import small_sizes
+from fastmc.adapters.noise import SteadyNoise
 from fastmc.adapters.samples import Samples
 from fastmc.adapters.stand_in import Snapshot, stand_in
+from fastmc.adapters.state import kept_random_state
 from fastmc.backends import use_backend
 from fastmc.private import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
@@ -36,38 +39,67 @@ class _Outcome(NamedTuple):
     changed: set[str]  # the attributes that the call wrote
 
 
+class _Version(NamedTuple):
+    cls: type[Module]
+    forward: Callable[..., Any]
+
+
+class _NotTaken(Exception):
+    """The module's own code does not run on the probe's inputs."""
+
+
 def mismatch(module: Module, adapter: Adapter, replacement: type[Module]) -> str | None:
     """How `replacement` differs from the class of `module`, or None if no difference shows."""
-    # Outside code often hard-codes float32 or a GPU. Each call runs in the first setting that it takes.
     home = next((x.device for x in module.parameters() if not x.is_meta), _CPU)
+    classes, wrapped = (type(module), replacement), adapter.wrapped_forwards(module)
+    forwards = [(type(module).forward, replacement.forward), *([wrapped] if wrapped else [])]
+    small, failure = small_sizes(module), ""
+    with isolated(home):
+        # The first that runs decides. A class may hard-code its sizes, and a wrapper may have a call of its own.
+        for sizes, pair in product([small, {}] if small else [{}], forwards):
+            # A wrapper may apply dropout to the output, which has other strides after the swap.
+            with SteadyNoise() if adapter.is_wrapper(module) else nullcontext():
+                try:
+                    return _compare(module, adapter, list(map(_Version, classes, pair)), sizes, home)
+                except _NotTaken as error:
+                    failure = str(error)
+    return f"it does not take the probe's inputs ({failure})"
+
+
+def _compare(
+    module: Module, adapter: Adapter, versions: list[_Version], sizes: dict[int, int], home: torch.device
+) -> str | None:
+    # Outside code often hard-codes float32 or a GPU. Each call runs in the first setting that it takes.
     settings = list(dict.fromkeys([(_CPU, torch.float64), (_CPU, torch.float32), (home, torch.float32)]))
 
-    @cache
-    def copy_for(device: torch.device, dtype: torch.dtype) -> Module:
-        copy = stand_in(module, device, dtype)
-        adapter.prepare_probe(copy)
+    def new_copy(device: torch.device, dtype: torch.dtype) -> Module:
+        with kept_random_state([device]):
+            torch.default_generator.manual_seed(1)
+            copy = stand_in(module, device, dtype, sizes)
+            adapter.prepare_probe(copy)
         return copy
 
-    with _isolated(home):
-        for training, size in product((False, True), _SIZES):
-            calls = [list(adapter.probe_calls(module, Samples(*setting, *size))) for setting in settings]
-            compared, failure = False, ""
-            for versions in zip(*calls, strict=True):
-                for (device, dtype), args in zip(settings, versions, strict=True):
-                    copy = copy_for(device, dtype)
-                    for layer in copy.modules():
-                        layer.training = training
-                    try:
-                        old = _outcome(copy, type(module), args, device)
-                    except Exception as error:
-                        failure = describe(error)
-                        continue
-                    if difference := _difference(old, _outcome(copy, replacement, args, device), _TOLERANCES[dtype]):
-                        return f"{difference} in {'training' if training else 'eval'} mode"
-                    compared = True
-                    break
-            if not compared and size == _SIZES[0]:
-                return f"it does not take the probe's inputs ({failure})"
+    # A wrapper or a parametrization may move its state in both versions, so each call then gets an equal new copy.
+    has_state = adapter.is_wrapper(module) or any(map(parametrize.is_parametrized, module.modules()))
+    copy_for = new_copy if has_state else cache(new_copy)
+    model = copy_for(*settings[0])
+    for training, size in product((False, True), _SIZES):
+        calls = [list(adapter.probe_calls(model, Samples(*setting, *size))) for setting in settings]
+        compared, failure = False, ""
+        for forms in zip(*calls, strict=True):
+            for (device, dtype), args in zip(settings, forms, strict=True):
+                try:
+                    old = _outcome(copy_for(device, dtype), versions[0], training, args, device)
+                except Exception as error:
+                    failure = describe(error)
+                    continue
+                new = _outcome(copy_for(device, dtype), versions[1], training, args, device)
+                if difference := _difference(old, new, _TOLERANCES[dtype]):
+                    return f"{difference} in {'training' if training else 'eval'} mode"
+                compared = True
+                break
+        if not compared and size == _SIZES[0]:
+            raise _NotTaken(failure)
     return None
 
 
@@ -77,11 +109,10 @@ def describe(error: Exception) -> str:
 
 
 @contextmanager
-def _isolated(device: torch.device) -> Iterator[None]:
+def isolated(device: torch.device) -> Iterator[None]:
     """Shield the probe from the caller's modes, and the caller's random state from the probe."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
     with (
-        _forked_rng(device),
+        kept_random_state([device]),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
@@ -92,33 +123,26 @@ def _isolated(device: torch.device) -> Iterator[None]:
     ):
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-
-
-def _forked_rng(device: torch.device) -> AbstractContextManager[None]:
-    forked: AbstractContextManager[None]
-    forked = torch.random.fork_rng([]) if device == _CPU else torch.random.fork_rng([device], device_type=device.type)
-    return forked
+        yield
 
 
 def _is_float(x: Any) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.is_floating_point()
 
 
-def _outcome(copy: Module, cls: type[Module], args: Arguments, device: torch.device) -> _Outcome:
-    copy.__class__ = cls
+def _outcome(copy: Module, version: _Version, training: bool, args: Arguments, device: torch.device) -> _Outcome:
+    copy.__class__ = version.cls
+    for layer in copy.modules():
+        layer.training = training
     leaves = {id(x): x.detach().requires_grad_() for x in tree_leaves(args) if _is_float(x) and x.requires_grad}
     args = tree_map_only(Tensor, lambda x: leaves.get(id(x), x), args)
-    before = Snapshot(copy)
+    before, parameters = Snapshot(copy), [x for x in copy.parameters() if x.requires_grad]
     # Both versions start from one random state, so they draw the same dropout and output gradients.
-    with _forked_rng(device):
-        outputs, structure = tree_flatten(copy.forward(*args))
+    # Torch reads a parametrized weight several times in a call, and it may be random.
+    with kept_random_state([device]), parametrize.cached():
+        outputs, structure = tree_flatten(version.forward(copy, *args))
         loss = torch.stack([(y * torch.randn(y.shape).to(y)).sum() for y in outputs if _is_float(y)]).sum()
-    gradients = torch.autograd.grad(loss, [*leaves.values(), *copy.parameters()], allow_unused=True)
+    gradients = torch.autograd.grad(loss, [*leaves.values(), *parameters], allow_unused=True)
     return _Outcome(structure, outputs, list(gradients), before.changed())
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import private
-from fastmc.adapters.probe import _isolated, describe
+from fastmc.adapters.probe import describe, isolated
 from fastmc.adapters.stand_in import Snapshot, stand_in
 from fastmc.unpadded import Rows
 
@@ -75,7 +75,7 @@ class LayerKind(ABC):
 
     def difference(self, layer: Module, width: int) -> str | None:
         """How the two ways differ on a copy of `layer`, with dropout off, in eval and in training mode."""
-        with _isolated(_CPU), torch.no_grad():
+        with isolated(_CPU), torch.no_grad():
             x = torch.randn(len(_PROBED_POSITIONS), _PROBED_LENGTH, width, dtype=torch.float32)
             kept = torch.tensor([[step in steps for step in range(_PROBED_LENGTH)] for steps in _PROBED_POSITIONS])
             rows = Rows(kept)

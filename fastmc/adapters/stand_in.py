@@ -13,18 +13,24 @@ from fastmc import private
 _CONTAINERS = (list, dict, set, deque)
 
 
-def stand_in(module: Module, device: torch.device, dtype: torch.dtype) -> Module:
+def stand_in(module: Module, device: torch.device, dtype: torch.dtype, sizes: dict[int, int] | None = None) -> Module:
     """A copy with random floating tensors, tied as the module's are, and no hooks.
+
+    `sizes` maps old sizes to new ones, in the shapes of those tensors and in integer attributes.
 
     `deepcopy` would follow hooks and back references into the whole model, and refuses pruned weights.
     """
     copies: dict[int, Any] = {}
+    sizes = sizes or {}
 
     def copied(x: Any) -> Any:
         if isinstance(x, _CONTAINERS):
             return copy.copy(x)
+        if type(x) is int:
+            return sizes.get(x, x)
         if isinstance(x, Tensor) and id(x) not in copies:
-            copies[id(x)] = _random_like(x, device, dtype) if x.is_floating_point() else x.to(device, copy=True)
+            shape = [sizes.get(size, size) for size in x.shape]
+            copies[id(x)] = _random_like(x, shape, device, dtype) if x.is_floating_point() else x.to(device, copy=True)
         return copies.get(id(x), x)
 
     for layer in module.modules():
@@ -38,10 +44,10 @@ def stand_in(module: Module, device: torch.device, dtype: torch.dtype) -> Module
     return result
 
 
-def _random_like(x: Tensor, device: torch.device, dtype: torch.dtype) -> Tensor:
+def _random_like(x: Tensor, shape: list[int], device: torch.device, dtype: torch.dtype) -> Tensor:
     if not isinstance(x, Parameter) and x.dim() < 2:
-        return (torch.rand(x.shape) + 0.5).to(device, dtype)  # may be a variance or a divisor
-    values = (torch.randn(x.shape) * max((1, *x.shape)) ** -0.5).to(device, dtype)
+        return (torch.rand(shape) + 0.5).to(device, dtype)  # may be a variance or a divisor
+    values = (torch.randn(shape) * max((1, *shape)) ** -0.5).to(device, dtype)
     return Parameter(values) if isinstance(x, Parameter) else values
 
 
@@ -64,6 +70,7 @@ class Snapshot:
             f"{path}.{name}".lstrip("."): (x, private.edit_count(x) if isinstance(x, Tensor) else _size(x))
             for path, layer in self._module.named_modules()
             for name, x in {**vars(layer), **dict(layer.named_buffers(recurse=False))}.items()
+            if name not in private.RNN_WEIGHT_LISTS  # torch's own record of the weights, which it renews when needed
         }
 
 

@@ -1,15 +1,19 @@
 """Torch's `GRU`, `LSTM` and `MultiheadAttention`."""
 
-from collections.abc import Iterator
+import inspect
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from fastmc import nn
+from fastmc import nn, private
 from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.samples import BATCH, Samples
+
+_WEIGHT_LIST = private.RNN_WEIGHT_LISTS[0]
 
 
 @dataclass
@@ -22,21 +26,66 @@ class _TorchModule(Adapter):
         return isinstance(module, (self.stock, self.fused))
 
     def obstacle(self, module: Any) -> str | None:
-        if type(module).forward is not self.stock.forward:
-            return f"{type(module).__name__} overrides the forward of {self.name}"
+        cls = type(module)
+        if not all(_calls_super_forward(x) for x in self._subclasses(cls) if "forward" in vars(x)):
+            return f"{cls.__name__} overrides the forward of {self.name}, and does not call super().forward"
+        added = {name for name in set(dir(self.fused)) - set(dir(self.stock)) if not name.startswith("__")}
+        if taken := added.intersection(dir(module)):
+            return f"it has its own {', '.join(sorted(taken))}, a name that the fused version needs"
+        if _WEIGHT_LIST in _names_in([vars(module).get("forward")]):
+            return f"its forward sets {_WEIGHT_LIST}, and the fused version reads the weights by name"
         if getattr(module, "proj_size", 0):
             return "there is no fused kernel for proj_size"
         return None
 
+    def is_wrapper(self, module: Any) -> bool:
+        return type(module).forward is not self.stock.forward
+
+    def wrapped_forwards(self, module: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+        # Only the wrapper's own code can show whether it drops weights in torch's list of them, which ours never reads.
+        names = _names_in(x for cls in self._subclasses(type(module)) for x in vars(cls).values())
+        return (
+            (self.stock.forward, self.fused.forward) if self.is_wrapper(module) and _WEIGHT_LIST not in names else None
+        )
+
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
         # Torch's class stays a base, because models branch on `isinstance(self.rnn, nn.LSTM)`.
-        return (self.fused, original), {"__init__": original.__init__}
+        if original.forward is self.stock.forward:
+            return (self.fused, original), {"__init__": original.__init__}
+        # This puts ours just before torch's class, which is where `super().forward` looks next.
+        inner = type(self.stock.__name__, (self.fused, self.stock), {"__init__": self.stock.__init__})
+        return (original, inner), {}
 
     def prepare_probe(self, copy: Any) -> None:
         copy.dropout = 0.0  # the two draw different masks
 
+    def _subclasses(self, cls: type) -> tuple[type, ...]:
+        return cls.__mro__[: cls.__mro__.index(self.stock)]
+
+
+def _calls_super_forward(cls: type) -> bool:
+    return any({"super", "forward"} <= _names_in([method]) for method in vars(cls).values())
+
+
+def _names_in(functions: Iterable[Any]) -> set[str]:
+    """The globals and attributes that the code of `functions` mentions. Other objects mention none."""
+    codes = [inspect.unwrap(x).__code__ for x in functions if inspect.isfunction(inspect.unwrap(x))]
+    for code in codes:
+        codes.extend(x for x in code.co_consts if inspect.iscode(x))
+    return {name for code in codes for name in code.co_names}
+
 
 class _Recurrent(_TorchModule):
+    def prepare_probe(self, copy: Any) -> None:
+        super().prepare_probe(copy)
+        # Weight dropout takes a weight away from its module, and sets one only just before each call.
+        sizes = copy.input_size, copy.hidden_size, copy.num_layers, copy.bias
+        whole = self.stock(*sizes, bidirectional=copy.bidirectional, device="meta")
+        for name, weight in whole.named_parameters():
+            if getattr(copy, name, None) is None:
+                vars(copy)[name] = (torch.randn(weight.shape) / copy.hidden_size).to(next(copy.parameters()))
+        private.relist_rnn_weights(copy)
+
     def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
         if samples.scale == 1:
             input = samples.sequences(module.input_size)
@@ -47,6 +96,12 @@ class _Recurrent(_TorchModule):
 
 
 class _Attention(_TorchModule):
+    def prepare_probe(self, copy: Any) -> None:
+        super().prepare_probe(copy)
+        if copy.num_heads * copy.head_dim != copy.embed_dim:  # the copy has been made narrower
+            copy.num_heads = math.gcd(copy.embed_dim, 2)
+            copy.head_dim = copy.embed_dim // copy.num_heads
+
     def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
         if samples.scale == 1:
             inputs = [samples.sequences(width) for width in (module.embed_dim, module.kdim, module.vdim)]

@@ -4,9 +4,7 @@ import re
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
-from torch.nn.utils.parametrizations import weight_norm
 
 import fastmc
 from tests.adapters import look_alikes as outside
@@ -102,14 +100,6 @@ class OtherBlockOrder(outside.DynamicGRU):
         return self.gru_cell.x2h(x).chunk(3, 1), self.gru_cell.h2h(h).chunk(3, 1)
 
 
-class WeightDropLSTM(nn.LSTM):
-    def __init__(self):
-        super().__init__(3, 4)
-
-    def forward(self, input, hx=None):
-        return super().forward(F.dropout(input, 0.1, self.training), hx)
-
-
 class CQAttention(nn.Module):
     def __init__(self):
         super().__init__()
@@ -132,7 +122,6 @@ EDITS = {
     FixedLength: r"does not take the probe's inputs \(RuntimeError",
     UnsortedInitialState: "outputs differ",
     OtherBlockOrder: "outputs differ",
-    WeightDropLSTM: "WeightDropLSTM overrides the forward of torch.nn.LSTM",
     CQAttention: "not those of any CQAttention",
 }
 
@@ -170,11 +159,10 @@ def test_wrapped_linear_is_left_alone():
     assert reason_for_leaving(module) == "gru_cell.x2h is not a plain Linear"
 
 
-def test_replaced_forward_and_parametrizations_are_left_alone():
+def test_replaced_forward_is_left_alone():
     module = nn.GRU(3, 4)
-    module.forward = module.forward
+    module.forward = lambda x: x
     assert "on the instance" in reason_for_leaving(module)
-    assert "parametrizations" in reason_for_leaving(weight_norm(nn.GRU(3, 4), "weight_hh_l0"))
 
 
 def test_an_edit_does_not_stop_its_neighbours():
