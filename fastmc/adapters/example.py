@@ -1,5 +1,6 @@
 """Running the user's example many times, from the same state each time."""
 
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -59,6 +60,8 @@ class Example:
             return forward(*args, **options)
 
         with self._restoring(), ExitStack() as listeners:
+            if "torch._dynamo" in sys.modules:  # only then can the model be compiled, and importing it is slow
+                listeners.enter_context(torch.compiler.set_stance("force_eager"))
             listeners.enter_context(register_module_forward_pre_hook(save_outsider))
             listeners.enter_context(register_optimizer_step_pre_hook(save_outsider))
             for candidate, recorder in recorders.items():

@@ -15,6 +15,8 @@ from fastmc.adapters.example import Example
 from fastmc.adapters.replay import Timing, measure
 from fastmc.adapters.timing import race
 
+_CLEARLY_SLOWER = 1.15  # beyond the noise in the time of a whole step
+
 
 class Verdict(NamedTuple):
     step_seconds: tuple[float, float]  # before and after
@@ -30,11 +32,9 @@ def try_swaps(model: Module, function: Callable[[Any], object], candidates: Sequ
     """Take from `candidates` the swaps that are wrong or slower in `function(model)`. No swap is left applied."""
     example = Example(function, model, candidates)
     try:
-        kept = _Trial(example, candidates).run()
-        (before,), (after,) = race(partial(example.seconds, []), partial(example.seconds, kept))
+        return Verdict(_Trial(example, candidates).run(), example.is_repeatable)
     finally:
         example.restore()
-    return Verdict((before, after), example.is_repeatable)
 
 
 class _Trial:
@@ -42,15 +42,31 @@ class _Trial:
         self._example, self._calls = example, example.record()
         self._by_id = {id(x.module): x for x in candidates}
         self._kept: dict[Candidate, None] = {}  # a set that keeps its order
+        self._step_seconds: tuple[float, float] | None = None  # without the kept swaps and with them, if known
 
-    def run(self) -> list[Candidate]:
+    def run(self) -> tuple[float, float]:
+        """Decide on every candidate, and return the time of a step before and after."""
         while undecided := [x for x in self._by_id.values() if x.swaps and x not in self._kept]:
             inner = {member for x in undecided for member in self._members(x)[1:]}
             outermost = [x for x in undecided if x not in inner] or undecided[:1]  # modules may hold each other
             groups = list(self._gains(outermost))
             self._example.restore()
             self._admit(groups)
-        return list(self._kept)
+        before, after = self._step_seconds or self._race([], list(self._kept))
+        return before, after if self._kept else before
+
+    def _race(self, old: list[Candidate], new: list[Candidate]) -> tuple[float, float]:
+        (before,), (after,) = race(partial(self._example.seconds, old), partial(self._example.seconds, new))
+        return before, after
+
+    def _slowdown(self, together: list[Candidate]) -> str | None:
+        """A swap can slow what lies outside its module's own calls, such as a second derivative."""
+        for _ in range(2):  # a busy machine seldom misleads twice
+            before, after = self._race(list(self._kept), together)
+            if after <= before * _CLEARLY_SLOWER:
+                self._step_seconds = None if self._kept else (before, after)
+                return None
+        return f"after the swap the whole example takes {after / before:.2f} times as long"
 
     def _members(self, candidate: Candidate) -> list[Candidate]:
         inside = (self._by_id.get(id(module)) for module in candidate.module.modules())
@@ -75,7 +91,7 @@ class _Trial:
         if not groups:
             return
         together = self._kept | dict.fromkeys(x for group in groups for x in group.members)
-        if not (breakage := self._example.breakage(list(together))):
+        if not (breakage := self._example.breakage(list(together)) or self._slowdown(list(together))):
             for members, timing in groups:
                 members[0].seconds = timing.after
                 for member in members:

@@ -218,6 +218,18 @@ def test_a_swap_that_breaks_its_caller_is_undone(use, reason):
     assert reason in report.left["1"]
 
 
+def test_a_swap_that_slows_the_whole_example_is_undone(monkeypatch):
+    monkeypatch.setattr(example_module.Example, "seconds", lambda self, swapped: (9.0 + 9 * slows(swapped),))
+
+    def slows(swapped):
+        return any(x.module is model.rnn for x in swapped)
+
+    model, x = Tagger(), torch.randn(3, 5, 4)
+    report = patch_with(model, lambda model: model(x))
+    assert report.left == {"rnn": "after the swap the whole example takes 2.00 times as long"}
+    assert (list(report.swapped), report.step_seconds) == (["attention"], (9.0, 9.0))
+
+
 def test_an_edit_that_the_probe_cannot_see_shows_on_real_inputs():
     class Truncated(AttentionGRU):
         def step(self, index, x, h, gate):
