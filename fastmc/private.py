@@ -145,6 +145,28 @@ def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
             module.register_flop_formula(op, get_raw=True)(formulas[op])
 
 
+# Exporting.
+
+_HAS_SCAN = _has(torch.ops.higher_order, "scan")
+
+
+def scan(
+    body: Callable[..., list[Tensor]], state: Tensor, sequences: Sequence[Tensor], constants: Sequence[Tensor]
+) -> list[Tensor]:
+    """A loop over the sequences' first dimension that `torch.export` keeps as a loop, and ONNX gets as a `Scan`.
+
+    `body(state, *steps, *constants)` gives the next state and any other outputs. The result is the last state and
+    those outputs, stacked. Torch's own wrapper of this operator would spend seconds in Dynamo.
+    """
+    if _HAS_SCAN:
+        return list(torch.ops.higher_order.scan(body, [state], list(sequences), tuple(constants)))
+    history = []  # this is unrolled, so the exporter refuses a dynamic length
+    for steps in zip(*sequences, strict=True):
+        state, *outputs = body(state, *steps, *constants)
+        history.append(outputs)
+    return [state, *(torch.stack(parts) for parts in zip(*history, strict=True))]
+
+
 # Cheaper forms of public calls.
 
 

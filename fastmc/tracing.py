@@ -8,18 +8,24 @@ import warnings
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from fastmc import private
 
 Exporter = Literal["jit", "onnx"]
 
-# `torch.jit.trace` warns of each comparison of sizes, and so of every check of an argument, though no result depends
-# on those. Torch silences its own modules in the same way.
-warnings.filterwarnings(
-    "ignore",
-    category=torch.jit.TracerWarning,  # type: ignore[attr-defined]
-    module=r"fastmc\.(adapters\.shapes|backends|exporting|models\.(bidaf|dmn|ids)|nn|ops|reference)",
-)
+
+def ignore_warnings_from_checks() -> None:
+    """`torch.jit.trace` warns of each comparison of sizes, and so of every check of an argument.
+
+    No result depends on those in the modules named here. Torch silences its own modules in the same way.
+    """
+    modules = r"backends|exporting|nn|ops|reference|tracing"
+    modules += r"|adapters\.(adapter|dynamic_gru|shapes)|models\.(bidaf|dmn|ids)"
+    warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=rf"fastmc\.({modules})")  # type: ignore[attr-defined]
+
+
+ignore_warnings_from_checks()
 
 
 def exporter() -> Exporter | None:
@@ -38,6 +44,27 @@ def exporter() -> Exporter | None:
 def is_recording() -> bool:
     """Whether an `exporter` or `torch.export` is at work. Unlike `torch.compile`, they cannot record again."""
     return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined]
+
+
+def larger(first: int, second: int) -> int:
+    """`max` of two lengths, which a graph works out afresh on every run."""
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        return torch.maximum(first, second)  # type: ignore[arg-type, return-value]  # a traced size is a tensor
+    return torch.sym_max(first, second)  # type: ignore[no-any-return]
+
+
+def is_always(condition: bool) -> bool:
+    """Whether a comparison of sizes holds at every size. Unlike `bool`, asking does not tie a graph to the answer."""
+    if not torch.compiler.is_exporting():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # this imports SymPy, which is slow
+
+    return statically_known_true(condition)
+
+
+def dense(x: Tensor) -> Tensor:
+    """`x.contiguous()`. That looks at the sizes, so the default ONNX exporter would fix those that are 1."""
+    return x.clone(memory_format=torch.contiguous_format) if exporter() == "onnx" else x.contiguous()
 
 
 @private.constant_while_compiling

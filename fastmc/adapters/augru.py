@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape, shape_at
@@ -32,14 +33,21 @@ class _AUGRU(OutsideAdapter):
             return False
         if mask is None:
             return True
+        if not has_shape(mask, *input.shape[:2]) or mask.dtype != torch.bool:
+            return False
         # The original syncs to look for an empty history too. It cannot differentiate one, so no probe can.
-        return has_shape(mask, *input.shape[:2]) and mask.dtype == torch.bool and bool(mask.any(1).all())
+        return tracing.is_recording() or bool(mask.any(1).all())
 
     def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
         (input, item, mask), cell = args, module.augru_cell
         # Mapping the item costs one row per sample, where mapping the history costs one per step.
-        scores = torch.bmm((item @ module.Wa.T).unsqueeze(1), input.mT).squeeze(1)
-        scores = scores if mask is None else torch.where(mask, scores, -torch.inf)
+        scores = torch.bmm((item @ module.Wa.T).unsqueeze(1), input.transpose(1, 2)).squeeze(1)
+        if mask is not None and tracing.is_recording():
+            # A graph cannot leave an empty history to the original, so it does as that does: the attention is then
+            # even, and only the gates hide the padding.
+            scores, mask = torch.where(mask, scores, torch.finfo(scores.dtype).min), None
+        elif mask is not None:
+            scores = torch.where(mask, scores, -torch.inf)
         weight_ih = torch.cat([cell.Wr.T, cell.Wu.T, cell.Wh.T])
         weight_hh = torch.cat([cell.Ur.T, cell.Uu.T, cell.Uh.T])
         bias = torch.cat([cell.br, cell.bu, cell.bh], -1).flatten()

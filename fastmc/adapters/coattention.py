@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape, shape_at
@@ -46,6 +47,8 @@ class _Coattention(OutsideAdapter):
             yield context, query, samples.mask(samples.steps).to(dtype), samples.mask(4).roll(1, 0).to(dtype)
 
     def covers(self, module: Any, args: Arguments) -> bool:
+        if tracing.exporter():
+            return False  # the originals have no loop, and a file could not leave an empty sample to them
         shape = (self._width(module), None) if self.channels_first else (None, self._width(module))
         for x, mask in zip(args[:2], args[2:], strict=True):
             if not has_shape(x, None, *shape) or x.shape[0] != args[0].shape[0]:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape, shape_at
-from fastmc.ops.gated_gru import packed_gated_gru
+from fastmc.ops.gated_gru import exported_packed_gated_gru, packed_gated_gru
 from fastmc.ops.recurrent import Weights
 
 
@@ -52,6 +53,9 @@ class PackedGatedGRU(OutsideAdapter):
     def scan(self, module: Any, args: Arguments, dtype: torch.dtype) -> tuple[PackedSequence, Tensor]:
         """The packed states, and the last ones in sorted order, both in `dtype` whatever autocast does."""
         input, gate, h0 = args
+        if tracing.exporter():
+            gate = PackedSequence(gate.data, gate.batch_sizes, input.sorted_indices, input.unsorted_indices)
+            return exported_packed_gated_gru(input, gate, self.weights(module), h0, self.mode)
         last, states = packed_gated_gru(input, gate.data.flatten(), self.weights(module), h0, self.mode, True)
         return PackedSequence(states.to(dtype), *input[1:]), last.to(dtype)
 

@@ -3,6 +3,7 @@
 With the recurrences fused, most of a step is left in these: the backward of `pad_packed_sequence` copies
 the whole batch once per step, and their small networks run on the padding too. Here nothing is packed,
 and the networks see the kept steps alone. Like the originals, they read the lengths back from a GPU.
+A recorded graph cannot read them, so there the networks run on the padding too.
 """
 
 from collections.abc import Iterator
@@ -12,11 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn
+from fastmc import nn, tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter, adapter_of
 from fastmc.adapters.dynamic_gru import PackedGatedGRU
 from fastmc.adapters.samples import BATCH, Samples
 from fastmc.adapters.shapes import has_shape
+from fastmc.backends.stock.padding import softmax, zeroed
 from fastmc.ops.gated_gru import gated_gru
 
 
@@ -26,17 +28,23 @@ def _probe_lengths(samples: Samples) -> Iterator[Tensor]:
         yield torch.tensor(lengths, device=samples.device)
 
 
-def _started(lengths: Any, steps: int) -> int:
-    """How many histories are not empty, or 0 if these are not lengths of up to `steps`."""
-    if not has_shape(lengths, None) or lengths.dtype not in (torch.int64, torch.int32):
-        return 0
+def _are_lengths(x: Any, batch: int) -> bool:
+    return has_shape(x, batch) and x.dtype in (torch.int64, torch.int32)
+
+
+def _started(lengths: Tensor, steps: int) -> int:
+    """How many histories are not empty, or 0 if one is longer than `steps`."""
     values = lengths.tolist()
     return sum(value > 0 for value in values) if max(values, default=0) <= steps else 0
 
 
+def _kept(lengths: Tensor, steps: int) -> Tensor:
+    return torch.arange(steps, device=lengths.device) < lengths.unsqueeze(1)
+
+
 def _kept_rows(lengths: Tensor, steps: int) -> Tensor:
     """The positions of the kept steps in a flattened [B,T]."""
-    return (torch.arange(steps, device=lengths.device) < lengths.unsqueeze(1)).flatten().nonzero().squeeze(1)
+    return _kept(lengths, steps).flatten().nonzero().squeeze(1)
 
 
 def _take(x: Tensor, rows: Tensor) -> Tensor:
@@ -65,15 +73,21 @@ class _InterestExtractor(OutsideAdapter):
 
     def covers(self, module: Any, args: Arguments) -> bool:
         keys, lengths, negatives = args
-        if not has_shape(keys, None, None, None) or not has_shape(lengths, len(keys)):
+        if not has_shape(keys, None, None, None) or not _are_lengths(lengths, keys.shape[0]):
             return False
-        return (negatives is None or has_shape(negatives, *keys.shape)) and _started(lengths, keys.shape[1]) > 0
+        if negatives is not None and not has_shape(negatives, *keys.shape):
+            return False
+        return tracing.is_recording() or _started(lengths, keys.shape[1]) > 0
 
     def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
         keys, lengths, negatives = args
         lengths, loss = lengths.to(keys.device).clamp(min=0), torch.zeros(1, device=keys.device)
         states = module.gru(keys, mask=lengths)[0]
-        if module.use_neg and negatives is not None and len(rows := _kept_rows(lengths - 1, keys.shape[1])):
+        has_loss = module.use_neg and negatives is not None
+        if tracing.is_recording():
+            loss = _padded_loss(module.auxiliary_net, states, keys, negatives, lengths) if has_loss else loss
+            return states[lengths > 0], loss
+        if has_loss and len(rows := _kept_rows(lengths - 1, keys.shape[1])):
             # Each state tells the next click from a negative sample.
             earlier = _take(states, rows)
             chances = [module.auxiliary_net(torch.cat([earlier, _take(x, rows + 1)], 1)) for x in (keys, negatives)]
@@ -81,6 +95,17 @@ class _InterestExtractor(OutsideAdapter):
             loss = F.binary_cross_entropy(torch.cat(chances).flatten(), clicked.float())
         started = lengths > 0
         return states if started.all() else states[started], loss
+
+
+def _padded_loss(network: Any, states: Tensor, keys: Tensor, negatives: Tensor, lengths: Tensor) -> Tensor:
+    """The extractor's loss, with shapes that do not depend on the lengths."""
+    kept = _kept(lengths - 1, keys.shape[1]).unsqueeze(2)
+    following = (F.pad(x, (0, 0, 0, 1))[:, 1:] for x in (keys, negatives))
+    click, negative = (network(zeroed(torch.cat([states, x], 2), kept)) for x in following)
+    # `binary_cross_entropy` has this floor too, but ONNX has no such operator.
+    losses = -click.log().clamp(min=-100) - (1 - negative).log().clamp(min=-100)
+    loss: Tensor = zeroed(losses, kept).sum() / (2 * kept.sum()).clamp(min=1)
+    return loss
 
 
 class _InterestEvolving(OutsideAdapter):
@@ -106,17 +131,28 @@ class _InterestEvolving(OutsideAdapter):
         query, keys, lengths, mask = args
         if mask is not None or not has_shape(keys, None, None, None) or not has_shape(query, None, keys.shape[2]):
             return False
-        return has_shape(lengths, len(query)) and 0 < len(keys) == _started(lengths, keys.shape[1])
+        if not _are_lengths(lengths, query.shape[0]):
+            return False
+        return tracing.is_recording() or 0 < len(keys) == _started(lengths, keys.shape[1])
 
     def run(self, module: Any, args: Arguments) -> Tensor:
         # `keys` has a row for each history that is not empty, and the others a row for every sample.
         query, keys, lengths, _ = args
-        lengths, result = lengths.to(keys.device), torch.zeros(query.shape, device=query.device)
-        started = (lengths > 0).nonzero().squeeze(1)
-        query, lengths, layer = query[started], lengths[started], module.interest_evolution
+        lengths = lengths.to(keys.device)
+        if tracing.is_recording():
+            # The empty histories get a row of zeros, and their last state is then zeros too.
+            rows = torch.where(lengths > 0, (lengths > 0).long().cumsum(0), 0)
+            return self._evolve(module, query, F.pad(keys, (0, 0, 0, 0, 1, 0))[rows], lengths.clamp(min=0))
+        started, result = (lengths > 0).nonzero().squeeze(1), torch.zeros(query.shape, device=query.device)
+        last = self._evolve(module, query[started], keys, lengths[started])
+        return result.index_copy(0, started, last.to(result.dtype))
+
+    def _evolve(self, module: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
+        layer = module.interest_evolution
+        last: Tensor
         if module.gru_type == "GRU":
             states = layer(keys, mask=lengths)[0]
-            last = (_scores(module.attention, query, states, lengths).unsqueeze(1) @ states).squeeze(1)
+            last = _scores(module.attention, query, states, lengths).unsqueeze(1).bmm(states).squeeze(1)
         elif module.gru_type == "AIGRU":
             weighted = keys * _scores(module.attention, query, keys, lengths).unsqueeze(2)
             last = layer(weighted, mask=lengths)[1].squeeze(0)
@@ -124,13 +160,17 @@ class _InterestEvolving(OutsideAdapter):
             adapter: Any = adapter_of(layer)
             gate = _scores(module.attention, query, keys, lengths)
             last = gated_gru(keys, gate, *adapter.weights(layer), mask=lengths, mode=adapter.mode)
-        return result.index_copy(0, started, last.to(result.dtype))
+        return last
 
 
 def _scores(attention: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
     """The attention of `query` [B,D] over `keys` [B,T,D], as [B,T]."""
     batch, steps, _ = keys.shape
-    rows, network = _kept_rows(lengths, steps), attention.local_att
+    network = attention.local_att
+    if tracing.is_recording():
+        padded, allowed = network(query.unsqueeze(1), keys).squeeze(2), _kept(lengths, steps)
+        return softmax(padded, allowed, 1) if attention.weight_normalization else zeroed(padded, allowed)
+    rows = _kept_rows(lengths, steps)
     if any(isinstance(layer, torch.nn.BatchNorm1d) for layer in network.modules()):
         kept = _take(network(query.unsqueeze(1), keys), rows)  # Dice's statistics include the padding
     else:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn
+from fastmc import nn, tracing
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.ops.arguments import check_choice, check_probability
 
@@ -131,10 +131,8 @@ class BiDAF(torch.nn.Module):
     def best_span(start: Tensor, end: Tensor, *, max_length: int = 30) -> tuple[Tensor, Tensor]:
         """The first and last positions [B] of the likeliest span of up to `max_length` words."""
         check_sizes("BiDAF", max_length=max_length)
-        reach = min(max_length, start.shape[1])
-        best = (
-            (start[:, :, None] + F.pad(end, (0, reach - 1), value=-torch.inf).unfold(1, reach, 1)).flatten(1).argmax(1)
-        )
+        reach = max_length if tracing.is_recording() else min(max_length, start.shape[1])
+        best = (start[:, :, None] + _windows(end, reach, -torch.inf)).flatten(1).argmax(1)
         return best // reach, best // reach + best % reach
 
     @staticmethod
@@ -188,11 +186,22 @@ class CharCNN(torch.nn.Module):
         self.filters = torch.nn.Linear(_CHAR_WINDOW * _CHAR_SIZE, filters)
 
     def forward(self, chars: Tensor) -> Tensor:
-        windows = F.pad(chars, (0, max(0, _CHAR_WINDOW - chars.shape[2]))).unfold(2, _CHAR_WINDOW, 1)
+        windows = _windows(chars, _CHAR_WINDOW, 0)
+        if not tracing.is_recording():  # the others all run past their word
+            windows = windows[:, :, : max(1, chars.shape[2] - _CHAR_WINDOW + 1)]
         # A window that runs past its word repeats the first, so that padding cannot win the maximum.
         windows = torch.where(windows[..., -1:] != 0, windows, windows[:, :, :1])
         scores: Tensor = self.filters(self.embedding(windows).flatten(3))
         return scores.max(2).values.relu()
+
+
+def _windows(x: Tensor, size: int, padding: float) -> Tensor:
+    """[...,T] as [...,T,size]: the entries from each position on."""
+    padded = F.pad(x, (0, size - 1), value=padding)
+    if not tracing.is_recording():
+        return padded.unfold(-1, size, 1)
+    # ONNX has no `unfold` for a length that may change.
+    return padded[..., torch.arange(x.shape[-1], device=x.device)[:, None] + torch.arange(size, device=x.device)]
 
 
 def _point(layer: torch.nn.Linear, flow: Tensor, modelled: Tensor, mask: Tensor) -> Tensor:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn
+from fastmc import nn, tracing
+from fastmc.exporting.cells import gru_cell
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.ops.arguments import check_choice
 
@@ -75,11 +76,11 @@ class DMN(torch.nn.Module):
         facts, mask = self._read_words(story) if self.variant == "dmn" else self._read_sentences(story)
         query = self.question_rnn(self.embedding(question), mask=question != 0)[1][0]
         if self.end_fact is not None:
-            facts = torch.cat([facts, self.end_fact.to(facts.dtype).expand(len(facts), 1, -1)], 1)
+            facts = torch.cat([facts, self.end_fact.to(facts.dtype).expand(facts.shape[0], 1, -1)], 1)
             mask = F.pad(mask, (0, 1), value=True)
         memories, gate_logits = self.memory(facts, query, mask, return_memories=True)
         passes = self._passes_made(gate_logits) if passes is None else passes.clamp(1, memories.shape[1])
-        memory = memories.take_along_dim(passes[:, None, None] - 1, 1).squeeze(1)
+        memory = memories.gather(1, (passes - 1)[:, None, None].expand_as(memories[:, :1])).squeeze(1)
         return DMNOutput(self._answer(memory, query), gate_logits, passes)
 
     def gate_loss(self, gate_logits: Tensor, story: Tensor, supports: Tensor) -> Tensor:
@@ -141,10 +142,10 @@ class DMN(torch.nn.Module):
         _, sentences, width = story.shape
         words, lengths = story.flatten(1), (story != 0).sum(2)
         states = self.story_rnn(self.dropout(self.embedding(words)), mask=words != 0)[0]
-        slots = torch.arange(max(sentences, width), device=story.device)
-        lengths = F.pad(lengths, (0, len(slots) - sentences))
+        slots = torch.arange(tracing.larger(sentences, width), device=story.device)
+        lengths = F.pad(lengths, (0, slots.shape[0] - sentences))
         lone = _one_sentence(lengths)
-        mask = torch.where(lone, slots < lengths[:, :1], lengths > 0)
+        mask = torch.where(lone, lengths[:, :1] - slots, lengths) > 0
         position = torch.where(lone, slots, slots * width + lengths - 1) * mask
         return states.gather(1, position[:, :, None].expand(-1, -1, states.shape[2])), mask
 
@@ -163,20 +164,28 @@ class DMN(torch.nn.Module):
     def _passes_made(self, gate_logits: Tensor) -> Tensor:
         batch, passes, facts = gate_logits.shape
         if self.end_fact is None:
-            return torch.full((batch,), passes, device=gate_logits.device)
-        return 1 + (gate_logits[:, 1:].argmax(2) != facts - 1).cumprod(1).sum(1)
+            return torch.full((batch,), passes, dtype=torch.int64, device=gate_logits.device)
+        ends = gate_logits[:, 1:].argmax(2) == facts - 1
+        return 1 + (ends.long().cumsum(1) == 0).sum(1)
 
     def _answer(self, memory: Tensor, query: Tensor) -> Tensor:
         if self.variant != "dmn":
             together: Tensor = self.answer(self.dropout(torch.cat([memory, query], 1)))
             return together.view(-1, self.answer_length, self.answer_size)
-        state, previous, logits = self.dropout(memory), memory.new_zeros(len(memory), self.answer_size), []
+        state, previous, logits = self.dropout(memory), memory.new_zeros(memory.shape[0], self.answer_size), []
         for _ in range(self.answer_length):
-            state = self.answer_cell(torch.cat([previous, query], 1), state)
+            state = self._answer_step(torch.cat([previous, query], 1), state)
             logits.append(self.answer(state))
             previous = logits[-1].softmax(1)
         return torch.stack(logits, 1)
 
+    def _answer_step(self, input: Tensor, state: Tensor) -> Tensor:
+        cell = self.answer_cell
+        if tracing.exporter():
+            return gru_cell(input, state, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+        state = cell(input, state)
+        return state
+
 
 def _one_sentence(lengths: Tensor) -> Tensor:
-    return (lengths[:, 1:] == 0).all(1, keepdim=True)
+    return lengths.sum(1, keepdim=True) == lengths[:, :1]

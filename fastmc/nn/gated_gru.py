@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fastmc import tracing
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.ops.arguments import check_choice, check_positive
-from fastmc.ops.gated_gru import MODES, gated_gru, packed_gated_gru
+from fastmc.ops.gated_gru import MODES, exported_packed_gated_gru, gated_gru, packed_gated_gru
 from fastmc.ops.packing import in_batch_order, longest_first, steps_and_ranks
 from fastmc.ops.recurrent import Weights
 
@@ -68,9 +69,14 @@ class GatedGRU(torch.nn.Module):
         if mask is not None:
             raise ValueError("GatedGRU: mask came with a PackedSequence, which has its own lengths: pass one")
         h0 = longest_first(h0, input, dim=0)
-        last, *states = packed_gated_gru(input, _gate_rows(gate, input), weights, h0, self.mode, return_states)
+        states: PackedSequence | None
+        if tracing.exporter():
+            states, last = exported_packed_gated_gru(input, gate, weights, h0, self.mode)
+        else:
+            last, *rows = packed_gated_gru(input, _gate_rows(gate, input), weights, h0, self.mode, return_states)
+            states = PackedSequence(rows[0], *input[1:]) if return_states else None
         last = in_batch_order(last, input, dim=0)
-        return (PackedSequence(states[0], *input[1:]), last) if return_states else last
+        return (states, last) if return_states else last
 
     def extra_repr(self) -> str:
         return f"{self.input_size}, {self.hidden_size}, bias={self.bias}, mode={self.mode!r}"

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.ops.arguments import Arguments, check_positive
 from fastmc.reference.masks import kept
 
@@ -58,6 +59,11 @@ class KVCache:
             value: [B,heads,L,dv] or [B,L,dv].
             mask: which of the new steps to keep: bool or integer [B,L], or integer lengths [B].
         """
+        if tracing.exporter():
+            raise NotImplementedError(
+                "KVCache: a cache cannot be exported, since the file would keep the example's count of steps: make the "
+                "earlier keys and values inputs of the model, and call `masked_attention` with align='bottom_right'"
+            )
         check = Arguments("KVCache", "key", key)
         new = check.data("key", key), check.data("value", value)
         if key.dim() not in (3, 4):

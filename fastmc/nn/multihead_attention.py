@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import private
+from fastmc import private, tracing
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
@@ -110,7 +110,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if weights is not None:
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.dim() == 3 else weights.squeeze(0)
-        merged = attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3)).reshape(query.shape)
+        merged = tracing.dense(attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))).view(query.shape)
         return F.linear(merged, parameters.out_weight, parameters.out_bias), weights
 
     def _sizes(self, x: Tensor) -> tuple[int, int]:
@@ -168,9 +168,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return [self._heads(x) for x in F.linear(query, weight, bias).chunk(3, -1)]
         joint = weight is not None and len(rest) == 2 and rest[0] is rest[1]
         rest, blocks = (rest[:1], [size, 2 * size]) if joint else (rest, [size] * 3)
-        if key_mask is not None and rest and torch.is_grad_enabled():
+        if key_mask is not None and rest and (torch.is_grad_enabled() or tracing.is_recording()):
             # A weight's gradient would otherwise multiply zero by whatever lies in the padding.
-            flags = (key_mask if self.batch_first else key_mask.T).reshape(*rest[0].shape[:-1], 1)
+            flags = (key_mask[0] if rest[0].dim() == 2 else key_mask if self.batch_first else key_mask.T).unsqueeze(-1)
             rest = [torch.where(flags, x, 0) for x in rest]
         weights = parameters.separate if weight is None else weight.split(blocks)
         biases = [None] * 3 if bias is None else bias.split(blocks)
@@ -178,7 +178,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return [self._heads(x) for x in ([projected[0], *projected[1].chunk(2, -1)] if joint else projected)]
 
     def _heads(self, x: Tensor) -> Tensor:
-        x = x.unflatten(-1, (self.num_heads, self.head_dim))
+        x = x.view(*x.shape[:-1], self.num_heads, self.head_dim)  # ONNX by tracing gets `unflatten` wrong
         if x.dim() == 3:
             return x.transpose(0, 1).unsqueeze(0)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
@@ -212,7 +212,7 @@ def _scores_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int
     shared, separate = shape[2:], (shape[0] * shape[1], *shape[2:])
     if mask.shape != (shared if mask.dim() == 2 else separate):
         raise check.wrong_shape("attn_mask", mask, f"{shared} or {separate}", "an entry for each score")
-    mask = mask if mask.dim() == 2 else mask.unflatten(0, shape[:2])
+    mask = mask if mask.dim() == 2 else mask.view(shape)
     return ~mask if mask.dtype == torch.bool else mask
 
 

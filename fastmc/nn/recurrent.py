@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import PackedSequence
 from fastmc import private
 from fastmc.nn.factory import Device
 from fastmc.ops.arguments import Arguments
-from fastmc.ops.packing import in_batch_order, longest_first
+from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
 from fastmc.ops.recurrent_stack import check_input, check_state, recurrent_stack
 
 
@@ -43,6 +43,7 @@ class _Recurrent(torch.nn.RNNBase):
                 raise ValueError(
                     f"{self.mode}: {name} came with a PackedSequence, which has its own lengths: pad it instead"
                 )
+            check_exporter_packs(self.mode)
             h0, c0 = longest_first(h0, input, dim=1), longest_first(c0, input, dim=1)
             rows, *final = recurrent_stack(self, self._read_weights(), input.data, h0, c0, packing=input)
             return PackedSequence(rows, *input[1:]), *(in_batch_order(x, input, dim=1) for x in final)

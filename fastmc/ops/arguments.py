@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.backends.calls import Autocast
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -49,8 +50,10 @@ def check_integer(op: str, name: str, value: Any, least: int) -> int:
     is_tensor = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INTEGERS
     if not is_tensor and not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an integer")
+    if is_tensor and tracing.exporter() == "jit":
+        return value  # type: ignore[no-any-return]  # a traced size is a tensor, and a number would be a constant
     number: int = value.item() if is_tensor else value if isinstance(value, torch.SymInt) else int(value)
-    if number < least:
+    if tracing.is_always(number < least):
         raise ValueError(f"{op}: {name} is {value}, but must be at least {least}")
     return number
 

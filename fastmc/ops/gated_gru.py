@@ -5,11 +5,12 @@ from typing import Any, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from fastmc.backends.calls import GatedGRU, GatedMode
 from fastmc.ops.arguments import Arguments, check_choice
 from fastmc.ops.fused import FusedOp
+from fastmc.ops.packing import check_exporter_packs, longest_first
 from fastmc.ops.recurrent import Weights
 
 MODES = get_args(GatedMode)
@@ -125,3 +126,19 @@ def packed_gated_gru(
     """
     packing = input.batch_sizes, int(input.batch_sizes[0])
     return _OP(input.data, gate, *weights, None, h0, mode, return_states, *packing)
+
+
+def exported_packed_gated_gru(
+    input: PackedSequence, gate: PackedSequence, weights: Weights, h0: Tensor | None, mode: str
+) -> tuple[PackedSequence, Tensor]:
+    """The states and the last state, for `tracing.exporter()`. `h0` and the last state have the samples longest first.
+
+    ONNX has no packed rows. Its exporter takes out each packing that is padded again, with nothing in between.
+    """
+    check_exporter_packs("GatedGRU")
+    padded, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes), batch_first=True)
+    gates = longest_first(pad_packed_sequence(gate)[0], input, dim=1).transpose(0, 1)
+    lengths = lengths.long()  # in ONNX they have become int32
+    states, last = gated_gru(padded, gates.flatten(1), *weights, mask=lengths, h0=h0, mode=mode, return_states=True)
+    packed = pack_padded_sequence(states, lengths, batch_first=True)
+    return PackedSequence(packed.data, packed.batch_sizes, input.sorted_indices, input.unsorted_indices), last

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.backends.calls import Align, MaskedAttention
 from fastmc.ops.arguments import Arguments, as_number, check_choice, check_probability, check_window
 from fastmc.ops.fused import FusedOp
-from fastmc.ops.sdpa_forms import LeadingDimensions, causal_bias_as_options
+from fastmc.ops.sdpa_forms import LeadingDimensions, broadcasts, causal_bias_as_options
 
 ALIGNMENTS = ("top_left", "bottom_right")
 
@@ -45,13 +46,15 @@ def _broadcast(
     """4-D operands with one batch size, and key and value heads that are equal and divide the query's."""
     batch, heads = query.shape[:2]
     for name, x in (("key", key), ("value", value)):
-        if x.shape[0] not in (1, batch) and batch != 1:
-            raise ValueError(f"masked_attention: {name} has a batch of {x.shape[0]}, but must have {batch} or 1")
+        if not broadcasts(x.shape[0], batch):
+            if batch != 1:
+                raise ValueError(f"masked_attention: {name} has a batch of {x.shape[0]}, but must have {batch} or 1")
+            batch = x.shape[0]
         grouped = enable_gqa and x.shape[1] > 0 and heads % x.shape[1] == 0
         if x.shape[1] not in (1, heads) and not grouped and (heads != 1 or enable_gqa):
             expected = f"a divisor of {heads}" if enable_gqa else f"{heads} or 1 unless enable_gqa is set"
             raise ValueError(f"masked_attention: {name} has {x.shape[1]} heads, but must have {expected}")
-        batch, heads = x.shape[0] if batch == 1 else batch, x.shape[1] if heads == 1 else heads
+        heads = x.shape[1] if heads == 1 else heads
     key_heads = key.shape[1] if key.shape[1] == value.shape[1] else heads
     return (
         _spread(check, "query", query, batch, heads),
@@ -73,7 +76,8 @@ def _with_heads(x: Tensor) -> Tensor:
 
 def _without_heads(y: Tensor) -> Tensor:
     """Never a view, nor a tensor that backward reads: SDPA's 3-D result may be changed in place."""
-    return y.squeeze(1).clone() if y.requires_grad or torch.compiler.is_compiling() else y.squeeze_(1)
+    in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return y.squeeze(1).clone() if y.requires_grad or in_graph else y.squeeze_(1)
 
 
 def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -84,8 +88,10 @@ def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor
             raise TypeError(f"masked_attention: attn_mask has dtype {mask.dtype}, but must be bool or floating")
         mask = check.mixed("attn_mask", mask)
     trailing = zip(reversed(mask.shape), reversed(shape), strict=False)
-    if mask.dim() > len(shape) or any(have != 1 and have != need for have, need in trailing):
+    if mask.dim() > len(shape) or not all(broadcasts(have, need) for have, need in trailing):
         raise check.wrong_shape("attn_mask", mask, f"one that broadcasts to {shape}", "an entry for each score")
+    if tracing.exporter():  # standard operators broadcast it, and an expanded one would be a copy in ONNX
+        return mask[(None,) * (len(shape) - mask.dim())]
     return mask if mask.shape == shape else check.convert("attn_mask", mask, lambda mask: mask.expand(shape))
 
 

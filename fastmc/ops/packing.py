@@ -7,9 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from fastmc import tracing
 from fastmc.backends.calls import GatedGRU
 
 _State = TypeVar("_State", Tensor, Tensor | None)
+
+
+def check_exporter_packs(op: str) -> None:
+    if tracing.exporter() == "onnx":
+        raise NotImplementedError(
+            f"{op}: input is a PackedSequence, which torch's default ONNX exporter cannot translate: "
+            "pass the padded batch and `mask=`, or export with `dynamo=False`"
+        )
 
 
 def longest_first(state: _State, sequence: PackedSequence, dim: int) -> _State:

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastmc import backends, private
+from fastmc import backends, exporting, private, tracing
 from fastmc.backends.signature import SignatureCache, signature
 from fastmc.ops.arguments import Arguments, Conversion, autocast_dtype
 
@@ -54,6 +54,8 @@ class PlannedOp(ABC):
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or private.is_intercepted():
             call, _ = self.build(*arguments)
+            if tracing.exporter():
+                return exporting.run(self.name, call)
             return self.runner(call, backends.choose(self.name, call).backend, False)(call)
 
         settings = backends.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()

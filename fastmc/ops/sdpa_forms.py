@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastmc import tracing
+
 _NAME = "masked_attention"
 
 
@@ -34,7 +36,7 @@ class LeadingDimensions(NamedTuple):
             own = list(operands[name].shape[:-2])
             if grouped and own and own[-1] > 0 and query.shape[-3] % own[-1] == 0:
                 own[-1] = query.shape[-3]
-            if not _broadcasts(own, shape):
+            if not _compatible(own, shape):
                 raise ValueError(
                     f"{_NAME}: {name} has shape {tuple(operands[name].shape)}, but its leading dimensions "
                     f"must broadcast with {shape}"
@@ -47,7 +49,7 @@ class LeadingDimensions(NamedTuple):
     ) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         if isinstance(attn_mask, Tensor):
             scores = (*self.shape, query.shape[-2], key.shape[-2])
-            if not _broadcasts(attn_mask.shape, scores) or torch.broadcast_shapes(attn_mask.shape, scores) != scores:
+            if not _compatible(attn_mask.shape, scores) or torch.broadcast_shapes(attn_mask.shape, scores) != scores:
                 raise ValueError(
                     f"{_NAME}: attn_mask has shape {tuple(attn_mask.shape)}, but must broadcast to the scores' {scores}"
                 )
@@ -76,11 +78,17 @@ class LeadingDimensions(NamedTuple):
     def restore(self, y: Tensor) -> Tensor:
         """A result with the caller's leading dimensions. It is no view, so that it may be changed in place."""
         y = y.reshape(*self.shape, *y.shape[2:])
-        return y.clone() if y.requires_grad else y
+        return y.clone() if y.requires_grad or tracing.is_recording() else y
 
 
-def _broadcasts(first: Any, second: Any) -> bool:
-    return all(a == b or a == 1 or b == 1 for a, b in zip(reversed(first), reversed(second), strict=False))
+def broadcasts(have: int, need: int) -> bool:
+    """Whether `have` is 1 or `need`. In this order, the questions leave an export's dynamic sizes free."""
+    return tracing.is_always(have == 1) or have == need or have == 1
+
+
+def _compatible(first: Any, second: Any) -> bool:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return all(tracing.is_always(b == 1) or broadcasts(a, b) or b == 1 for a, b in pairs)
 
 
 def causal_bias_as_options(
@@ -91,7 +99,8 @@ def causal_bias_as_options(
     The bias has a fixed diagonal, while our lower right one moves with the padding, and a call has only one.
     """
     rows, columns = query.shape[-2], key.shape[-2]
-    upper_left = bias.variant.name == "UPPER_LEFT" or bias.seq_len_q == bias.seq_len_kv  # as SDPA reads it
+    is_square = not tracing.is_recording() and bias.seq_len_q == bias.seq_len_kv  # a graph also runs at other lengths
+    upper_left = bias.variant.name == "UPPER_LEFT" or is_square  # as SDPA reads it
     if not upper_left and (bias.seq_len_q, bias.seq_len_kv) != (rows, columns):
         raise ValueError(
             f"{_NAME}: attn_mask is a CausalBias for {bias.seq_len_q} queries and {bias.seq_len_kv} keys, "

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.backends.calls import VarlenAttn
 from fastmc.ops.arguments import Arguments, as_number, check_integer, check_probability, check_window
 from fastmc.ops.fused import FusedOp
@@ -31,6 +32,11 @@ def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor, en
     if key_heads != heads and not (enable_gqa and key_heads > 0 and heads % key_heads == 0):
         expected = f"a divisor of {heads}" if enable_gqa else f"{heads} unless enable_gqa is set"
         raise ValueError(f"{_NAME}: key has {key_heads} heads, but must have {expected}")
+
+
+def _bound(name: str, value: int, packed: Tensor) -> int:
+    """An exported file has no use for it, and reads the longest length from the offsets."""
+    return 0 if tracing.exporter() else torch.sym_min(check_integer(_NAME, name, value, 0), packed.shape[0])
 
 
 def _build(
@@ -65,8 +71,8 @@ def _build(
         cu_seq_q=cu_seq_q,
         cu_seq_k=cu_seq_k,
         seed=check.seed(dropout_p),
-        max_q=torch.sym_min(check_integer(_NAME, "max_q", max_q, 0), query.shape[0]),
-        max_k=torch.sym_min(check_integer(_NAME, "max_k", max_k, 0), key.shape[0]),
+        max_q=_bound("max_q", max_q, query),
+        max_k=_bound("max_k", max_k, key),
         dropout_p=dropout_p,
         scale=1 / math.sqrt(query.shape[2]) if scale is None else as_number(_NAME, "scale", scale, "a number or None"),
         window_left=window_left,

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastmc import tracing
+
 # Lengths are checked inside a registered op, because a compiled graph cannot branch on values.
 _library = torch.library.Library("fastmc", "FRAGMENT")
 _library.define("checked_lengths(Tensor lengths, SymInt limit, str name) -> Tensor")
@@ -33,14 +35,14 @@ def kept(mask: Tensor | None, sequence: Tensor, name: str, dim: int = 1) -> Tens
         return sequence.new_ones((sequence.shape[0], length), dtype=torch.bool)
     if mask.dim() == 2:
         return mask
-    if mask.is_cpu:
+    if mask.is_cpu and not tracing.exporter():  # a file cannot raise, so it clamps, as a GPU does
         mask = torch.ops.fastmc.checked_lengths(mask, length, name)
     return torch.arange(length, device=sequence.device) < mask.unsqueeze(1)
 
 
 def _end(keep: Tensor | None, length: int) -> Tensor | int:
     """One past each sample's last kept position, as [B,1,1,1]."""
-    return length if keep is None else (keep.flip(1).cumsum(1) > 0).sum(1)[:, None, None, None]
+    return length if keep is None else (keep.long().flip(1).cumsum(1) > 0).sum(1)[:, None, None, None]
 
 
 def band_mask(

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.reference.masked_attention import masked_attention
 
 # Offsets are checked inside a registered op, because a compiled graph cannot branch on values.
@@ -41,7 +42,7 @@ class PaddedSamples(NamedTuple):
 
     @classmethod
     def of(cls, offsets: Tensor, row_count: int, longest: int, side: str) -> "PaddedSamples":
-        if offsets.is_cpu:
+        if offsets.is_cpu and not tracing.exporter():  # a file cannot raise, so it clamps, as a GPU does
             offsets = torch.ops.fastmc.checked_offsets(offsets, row_count, longest, side)
         offsets = offsets.long().clamp(0, row_count).unsqueeze(1)
         rows = offsets[:-1] + torch.arange(longest, device=offsets.device)

@@ -2,6 +2,9 @@
 
 A function takes its op's call and returns the list of outputs. It works in the call's dtype, and autograd
 differentiates it. Dropout masks, repeatability and the rounding error are torch's.
+
+`fastmc.exporting` records all but the recurrences as they are, so those keep to the rules in `fastmc.tracing`, and to
+the operators that both ONNX exporters know: `transpose`, for instance, and not `mT`.
 """
 
 from fastmc.backends.stock.bi_attention import bi_attention, trilinear_similarity

@@ -10,7 +10,8 @@ from fastmc.backends.stock.padding import flags, softmax, zeroed
 
 def _scores(context: Tensor, query: Tensor, weight: Tensor) -> Tensor:
     on_context, on_query, on_product = weight.reshape(3, -1)
-    return torch.baddbmm((query @ on_query).unsqueeze(1), context, torch.addcmul(on_context, query, on_product).mT)
+    keys = torch.addcmul(on_context, query, on_product)
+    return torch.baddbmm((query @ on_query).unsqueeze(1), context, keys.transpose(1, 2))
 
 
 def trilinear_similarity(call: TrilinearSimilarity) -> list[Tensor]:
@@ -24,7 +25,7 @@ def bi_attention(call: BiAttention) -> list[Tensor]:
     context_rows = flags(call.context_mask, call.context, "bi_attention: context_mask")
     query_rows = flags(call.query_mask, call.query, "bi_attention: query_mask")
     context_rows, query_rows = (None if x is None else x.unsqueeze(2) for x in (context_rows, query_rows))
-    query_columns = None if query_rows is None else query_rows.mT
+    query_columns = None if query_rows is None else query_rows.transpose(1, 2)
     computed_rows = context_rows if call.zero_padding else None
 
     context, query = zeroed(call.context, computed_rows), zeroed(call.query, query_rows)
@@ -37,12 +38,12 @@ def bi_attention(call: BiAttention) -> list[Tensor]:
     values = context if call.zero_padding else zeroed(context, context_rows)
     if call.mode == "max" and query.shape[1] > 0:
         visible = scores if query_columns is None else torch.where(query_columns, scores, torch.finfo(scores.dtype).min)
-        pooled = softmax(visible.max(2, keepdim=True).values, context_rows, 1).mT @ values
+        pooled = softmax(visible.max(2, keepdim=True).values, context_rows, 1).transpose(1, 2).bmm(values)
         q2c = zeroed(pooled, None if query_rows is None else query_rows.any(1, keepdim=True))  # one row, [B,1,D]
         q2c = zeroed(q2c, computed_rows)
     else:  # with no query positions, this gives zeros in either mode
-        q2c = weights @ (softmax(scores, context_rows, 1).mT @ values)
-    c2q = weights @ query
+        q2c = weights.bmm(softmax(scores, context_rows, 1).transpose(1, 2).bmm(values))
+    c2q = weights.bmm(query)
 
     if call.concat:
         outputs = [torch.cat([context, c2q, context * c2q, context * q2c], 2)]

@@ -18,7 +18,7 @@ def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Ten
 
     The features of a fact c are c, m, q, c*q, c*m, |c-q|, |c-m|, c.Wq and c.Wm. DMN+ has the middle four.
     """
-    size = facts.shape[2]
+    size = int(facts.shape[2])
     blocks = call.gate_weight.split(size, 1)
     original = call.variant == "dmn"
     products, distances = (blocks[3:5], blocks[5:7]) if original else (blocks[:2], blocks[2:])
@@ -30,23 +30,30 @@ def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Ten
         if not original:
             return total
         assert call.bilinear is not None
-        match = facts @ F.linear(vector, call.bilinear).mT
+        match = facts.bmm(F.linear(vector, call.bilinear).transpose(1, 2))
         return torch.addcmul(total + F.linear(vector, blocks[2 - index]), match, call.gate_weight[:, 7 * size + index])
 
     fixed = terms(call.question, 0) + (F.linear(facts, blocks[0], call.gate_bias) if original else call.gate_bias)
     return lambda memory: (fixed + terms(memory, 1)).tanh()
 
 
-def _updated(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor) -> Tensor:
+def _updated(
+    call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor, gru_cell: Callable[..., Tensor]
+) -> Tensor:
     if call.variant == "dmn+":
         weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
         return F.linear(torch.cat([memory, episode, call.question], 1), weight, bias).relu()
     assert call.update_weight_hh is not None
     cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
-    return torch.gru_cell(episode, memory, *cell)
+    return gru_cell(episode, memory, *cell)
 
 
-def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
+def episodic_memory(
+    call: EpisodicMemory,
+    run_episode: Callable[[GatedGRU], list[Tensor]] = gated_gru,
+    gru_cell: Callable[..., Tensor] = torch.gru_cell,
+) -> list[Tensor]:
+    """An export brings its own forms of the two recurrences."""
     original = call.variant == "dmn"
     call = in_one_dtype(call)
     keep = flags(call.mask, call.facts, "EpisodicMemory: mask")
@@ -67,7 +74,7 @@ def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
             mode="dmn" if original else "agru",
             return_states=False,
         )
-        memory = _updated(call, index, memory, gated_gru(episode_call)[0])
+        memory = _updated(call, index, memory, run_episode(episode_call)[0], gru_cell)
         memories.append(memory)
         logits.append(scores if keep is None else torch.where(keep, scores, PADDING_SCORE))
     return [torch.stack(memories, 1), torch.stack(logits, 1)]

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import tracing
 from fastmc.backends.calls import MaskedAttention
 from fastmc.backends.stock.padding import flags, zeroed
 from fastmc.reference.masks import band_mask, band_of, masked_softmax, unexpanded
@@ -22,29 +23,36 @@ def _bias(mask: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.where(mask == -torch.inf, mask, mask.clamp(min=torch.finfo(dtype).min)).to(dtype)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    return tracing.dense(left) @ tracing.dense(right) if tracing.exporter() == "onnx" else left @ right
+
+
 def masked_attention(call: MaskedAttention) -> list[Tensor]:
     query, key, value, scale = call.query, call.key, call.value, call.scale
-    rows, columns, group = query.shape[2], key.shape[2], query.shape[1] // max(1, key.shape[1])
+    rows, columns, group = query.shape[2], key.shape[2], int(query.shape[1]) // max(1, int(key.shape[1]))
+    any_size = tracing.is_recording()  # no shortcut may then rest on the example's lengths or strides
+    in_onnx = any_size and tracing.exporter() == "onnx"
     kept_queries = flags(call.query_mask, query, "masked_attention: query_mask", dim=2)
     kept_keys = flags(call.key_mask, key, "masked_attention: key_mask", dim=2)
 
     # A weight of zero would not cancel a NaN in the padding.
     real_rows = None if kept_queries is None else kept_queries[:, None, :, None]
     allowed = None if kept_keys is None else kept_keys[:, None, None, :]
-    real_keys = None if allowed is None else allowed.mT
+    real_keys = None if allowed is None else allowed.transpose(2, 3)
     query, key, value = zeroed(query, real_rows), zeroed(key, real_keys), zeroed(value, real_keys)
     if scale <= 0:  # SDPA's kernels scale the -inf of hidden scores too
         query, scale = query * scale, 1.0
 
-    bias = None if call.attn_mask is None else unexpanded(call.attn_mask)
+    bias = call.attn_mask if call.attn_mask is None or any_size else unexpanded(call.attn_mask)
     if bias is not None and bias.dtype == torch.bool:
         allowed, bias = _both(allowed, bias), None
-    fused = not call.need_weights and call.dropout_p < 1 and query.numel() > 0 and key.numel() > 0
+    fused = not call.need_weights and call.dropout_p < 1 and (any_size or (query.numel() > 0 and key.numel() > 0))
     unmasked = allowed is None and bias is None
     band = band_of(call.causal, call.align, call.window_left, call.window_right)
-    if band == ("bottom_right", -1, 0) and kept_queries is None and kept_keys is None:
+    if band == ("bottom_right", -1, 0) and kept_queries is None and kept_keys is None and not any_size:
         band = None if rows == 1 else _SDPA_CAUSAL if rows == columns else band
-    is_causal = fused and unmasked and band == _SDPA_CAUSAL  # SDPA takes this flag or a mask, but not both
+    # SDPA takes this flag or a mask, but not both.
+    is_causal = fused and unmasked and band == _SDPA_CAUSAL and not in_onnx
     if band and not is_causal:
         allowed = _both(allowed, band_mask(*band, query, key, kept_queries, kept_keys))
     if bias is not None:
@@ -52,7 +60,7 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         allowed = _both(allowed, bias != -torch.inf)
 
     # On a GPU, only the kernels for half precision with no mask share keys between heads.
-    shares_keys = fused and (query.is_cpu or (allowed is None and query.dtype.itemsize == 2))
+    shares_keys = fused and not any_size and (query.is_cpu or (allowed is None and query.dtype.itemsize == 2))
     grouped = False
     if group > 1 and shares_keys:
         grouped = True
@@ -60,11 +68,11 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
 
     if not fused:
-        scores = query * scale @ key.mT
+        scores = _product(query * scale, key.transpose(2, 3))
         scores = scores if bias is None else scores + bias
         weights = scores.softmax(3) if allowed is None else masked_softmax(scores, allowed, 3)
-        weights = F.dropout(zeroed(weights, real_rows), call.dropout_p)
-        return [weights @ value, weights] if call.need_weights else [weights @ value]
+        weights = F.dropout(zeroed(weights, real_rows), call.dropout_p, call.dropout_p > 0)
+        return [_product(weights, value), weights] if call.need_weights else [_product(weights, value)]
 
     mask = None
     if allowed is not None:
@@ -73,7 +81,11 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         real_rows = _both(real_rows, sees_a_key)
         hidden = torch.where(sees_a_key, -torch.inf, query.new_zeros(()))
         mask = torch.where(allowed, 0 if bias is None else bias, hidden)
-        mask = mask if mask.shape[3] == columns else mask.expand(-1, -1, -1, columns).contiguous()
+        mask = mask if tracing.is_always(mask.shape[3] == columns) else mask.expand(-1, -1, -1, columns).contiguous()
+    if in_onnx:  # SDPA would become these operators, but it fixes sizes of 1, and takes none that depend on values
+        scores = _product(query * scale, key.transpose(2, 3))
+        weights = F.dropout((scores if mask is None else scores + mask).softmax(3), call.dropout_p, call.dropout_p > 0)
+        return [zeroed(_product(weights, value), real_rows)]
     output = F.scaled_dot_product_attention(
         query, key, value, mask, call.dropout_p, is_causal, scale=scale, enable_gqa=grouped
     )

@@ -16,7 +16,7 @@ from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.reference.masks import kept
 
 
-def _run(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state: list[Tensor]) -> list[Tensor]:
+def run_kernel(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state: list[Tensor]) -> list[Tensor]:
     """The output and the final state. With `sizes`, the input is packed rows."""
     kernel: Any = torch.lstm if call.cell == "lstm" else torch.gru
     options = call.bias, call.layers, call.dropout, call.training, call.bidirectional
@@ -26,7 +26,8 @@ def _run(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state: list[
     return list(kernel(input, sizes, initial, call.weights, *options))
 
 
-def _initial_state(call: RecurrentStack, batch: int) -> list[Tensor]:
+def initial_state(call: RecurrentStack, batch: Any) -> list[Tensor]:
+    """The call's own, or zeros. `batch` is an integer, or under `torch.jit.trace` a tensor that holds one."""
     given = [call.h0, call.c0][: 2 if call.cell == "lstm" else 1]
     count, sizes = (
         call.layers * (2 if call.bidirectional else 1),
@@ -89,7 +90,7 @@ def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
 
 def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]:
     """One gather packs the kept steps, and one scatter puts their states back."""
-    pieces, rows, initial = _pieces(call, batch, steps), call.input.flatten(0, 1), _initial_state(call, batch)
+    pieces, rows, initial = _pieces(call, batch, steps), call.input.flatten(0, 1), initial_state(call, batch)
     runs, directions = len(initial[0]), 2 if call.bidirectional else 1
     count = len(pieces.initial) // directions
 
@@ -103,14 +104,14 @@ def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]
     if count == 0:
         # Torch takes no empty input. One step whose results are dropped gives every input a gradient of zeros.
         nothing = F.pad(rows[:0], (0, 0, 0, 1)), torch.ones(1, dtype=torch.int64, device="cpu")
-        output, *final = _run(call, *nothing, [F.pad(x[:, :0], (0, 0, 0, 1)) for x in initial])
+        output, *final = run_kernel(call, *nothing, [F.pad(x[:, :0], (0, 0, 0, 1)) for x in initial])
         output, final = output[:0], [x[:, :0] for x in final]
     else:
         if call.h0 is None and call.c0 is None:
-            start = _initial_state(call, count)
+            start = initial_state(call, count)
         else:
             start = [picked(pieces.initial, count, x, x.new_zeros((call.layers, 1, x.shape[2]))) for x in initial]
-        output, *final = _run(call, rows.index_select(0, pieces.rows), pieces.batch_sizes, start)
+        output, *final = run_kernel(call, rows.index_select(0, pieces.rows), pieces.batch_sizes, start)
     states = output.new_zeros((len(rows), output.shape[1])).index_copy_(0, pieces.rows, output)
     final = [picked(pieces.final, batch, new, old) for new, old in zip(final, initial, strict=True)]
     return [states.view(*call.input.shape[:2], output.shape[1]), *final]
@@ -119,7 +120,12 @@ def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]
 def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
     steps = call.input.shape[1 if call.batch_first else 0]
     if call.packed or (call.mask is None and call.reset is None and steps > 0):
-        return _run(call, call.input, call.batch_sizes, _initial_state(call, call.batch))
+        return run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch))
+    if call.proj_size and torch.compiler.is_exporting():
+        raise NotImplementedError(
+            "LSTM: torch.export cannot record `mask` or `reset` beside proj_size, which has no kernel of ours: "
+            "use torch.onnx.export or torch.jit.trace"
+        )
     return _run_in_pieces(call, call.batch, steps)
 
 

@@ -1,7 +1,5 @@
 """Attention within samples that lie end to end. Torch's own `varlen_attn` has no CPU or float32 kernel."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -11,11 +9,17 @@ from fastmc.backends.stock.masked_attention import masked_attention
 from fastmc.reference.varlen_attn import PaddedSamples, checked_offsets
 
 
-def varlen_attn(call: VarlenAttn) -> list[Tensor]:
-    """One sample at a time where the offsets can be read for free, and otherwise on a padded copy."""
-    batch_call = partial(
-        MaskedAttention,
+def _attend(
+    call: VarlenAttn, query: Tensor, key: Tensor, value: Tensor, query_mask: Tensor | None, key_mask: Tensor | None
+) -> Tensor:
+    """The call's options, on a batch."""
+    batch_call = MaskedAttention(
+        query=query,
+        key=key,
+        value=value,
         attn_mask=None,
+        key_mask=key_mask,
+        query_mask=query_mask,
         seed=call.seed,
         dropout_p=call.dropout_p,
         scale=call.scale,
@@ -25,21 +29,28 @@ def varlen_attn(call: VarlenAttn) -> list[Tensor]:
         window_left=call.window_left,
         window_right=call.window_right,
     )
-    rows, columns = call.query.shape[0], call.key.shape[0]
-    if not call.query.is_cpu or torch.compiler.is_compiling() or private.is_intercepted() or len(call.cu_seq_q) == 1:
-        queries = PaddedSamples.of(call.cu_seq_q, rows, call.max_q, "q")
-        keys = PaddedSamples.of(call.cu_seq_k, columns, call.max_k, "k")
-        query, key, value = queries.pad(call.query), keys.pad(call.key), keys.pad(call.value)
-        [output] = masked_attention(batch_call(query, key, value, key_mask=keys.kept, query_mask=queries.kept))
-        return [queries.pack(output, rows)]
+    return masked_attention(batch_call)[0]
 
-    query_lengths = checked_offsets(call.cu_seq_q, rows, call.max_q, "q").diff().tolist()
-    key_lengths = checked_offsets(call.cu_seq_k, columns, call.max_k, "k").diff().tolist()
+
+def attend_padded(call: VarlenAttn) -> list[Tensor]:
+    rows = call.query.shape[0]
+    queries = PaddedSamples.of(call.cu_seq_q, rows, call.max_q, "q")
+    keys = PaddedSamples.of(call.cu_seq_k, call.key.shape[0], call.max_k, "k")
+    output = _attend(call, queries.pad(call.query), keys.pad(call.key), keys.pad(call.value), queries.kept, keys.kept)
+    return [queries.pack(output, rows)]
+
+
+def varlen_attn(call: VarlenAttn) -> list[Tensor]:
+    """One sample at a time where the offsets can be read for free, and otherwise on a padded copy."""
+    if not call.query.is_cpu or torch.compiler.is_compiling() or private.is_intercepted() or len(call.cu_seq_q) == 1:
+        return attend_padded(call)
+
+    query_lengths = checked_offsets(call.cu_seq_q, call.query.shape[0], call.max_q, "q").diff().tolist()
+    key_lengths = checked_offsets(call.cu_seq_k, call.key.shape[0], call.max_k, "k").diff().tolist()
     outputs = []
     for sample in zip(
         call.query.split(query_lengths), call.key.split(key_lengths), call.value.split(key_lengths), strict=True
     ):
         query, key, value = (x.transpose(0, 1).unsqueeze(0) for x in sample)
-        [output] = masked_attention(batch_call(query, key, value, key_mask=None, query_mask=None))
-        outputs.append(output.squeeze(0).transpose(0, 1))
+        outputs.append(_attend(call, query, key, value, None, None).squeeze(0).transpose(0, 1))
     return [torch.cat(outputs)]

@@ -1,0 +1,70 @@
+"""Each op in standard operators, for the files that run without fastmc: ONNX and `torch.jit.trace`.
+
+These forms are right at every batch size and length, whatever the example's were. Most are those of the "torch"
+backend. The recurrences have their own, since that backend loops in Python and reads its masks' values.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastmc import private, tracing
+from fastmc.backends import calls, stock
+from fastmc.exporting import cells
+from fastmc.exporting.gated_gru import gated_gru
+from fastmc.exporting.recurrent import recurrent_stack
+from fastmc.exporting.varlen_attn import varlen_attn
+
+_FORMS: dict[type, Callable[[Any], list[Tensor]]] = {
+    calls.BiAttention: stock.bi_attention,
+    calls.Dropout: stock.dropout,
+    calls.EpisodicMemory: partial(stock.episodic_memory, run_episode=gated_gru, gru_cell=cells.gru_cell),
+    calls.GatedGRU: gated_gru,
+    calls.MaskedAttention: stock.masked_attention,
+    calls.RecurrentStack: recurrent_stack,
+    calls.TrilinearSimilarity: stock.trilinear_similarity,
+    calls.VarlenAttn: varlen_attn,
+}
+
+
+def run(op: str, call: Any) -> list[Tensor]:
+    """The outputs of a checked call, while `tracing.exporter()` records it."""
+    _check_sizes_can_change(op, call)
+    device = call[0].device
+    # The builder has followed autocast already. A region that turns it off would be a part of the graph.
+    with private.autocast_off(device) if torch.is_autocast_enabled(device.type) else nullcontext():
+        outputs = _FORMS[type(call)](call)
+    _check_sizes_can_change(op, call)  # the form itself may have fixed one
+    return outputs
+
+
+def _check_sizes_can_change(op: str, call: Any) -> None:
+    for name, x in zip(call._fields, call, strict=True):
+        if isinstance(x, Tensor):
+            _check_tensor(op, name, x)
+
+
+def _check_tensor(op: str, name: str, x: Tensor) -> None:
+    if tracing.exporter() == "jit":
+        if x.numel() == 0:  # the ops and torch take other branches then
+            raise ValueError(
+                f"{op}: {name} is empty in the example, so the trace would be wrong at other sizes: "
+                "trace with a batch and lengths of at least 1"
+            )
+        return
+    # Some of torch's operators fix a dynamic size that is 1 in the example, and the file still declares it dynamic.
+    for axis, size in enumerate(x.shape):
+        if torch.compiler.is_dynamo_compiling():
+            # The exporter tries Dynamo after any error. There a size that has been fixed looks like a static one.
+            is_unsafe = not tracing.is_always(size == 1) and size == 1
+        else:
+            is_unsafe = isinstance(size, torch.SymInt) and tracing.is_always(size == 1)
+        if is_unsafe:
+            raise ValueError(
+                f"{op}: torch has fixed axis {axis} of {name} at 1, its size in the example, so the file would be "
+                "wrong at other sizes: export with an example whose dynamic sizes are all at least 2"
+            )

@@ -1,0 +1,104 @@
+"""All the layers of a GRU or LSTM.
+
+Torch's kernels and ONNX's operators take lengths, but no mask with holes and no empty sample. So each sample's kept
+steps are first moved to its front, an empty sample runs for one step whose results are dropped, and the states are
+moved back at the end.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+from fastmc import tracing
+from fastmc.backends.calls import RecurrentStack
+from fastmc.backends.stock.recurrent import initial_state, run_kernel
+from fastmc.exporting.layers import Direction, Layer, as_loop, as_onnx_operator
+from fastmc.reference.masks import kept
+
+
+def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
+    dtype = call.input.dtype
+    call = call._replace(weights=tuple(x if x.dtype == dtype else x.to(dtype) for x in call.weights))
+    if call.batch_sizes is not None:
+        # ONNX has no packed rows. The exporter takes the packing out again if it finds just what torch's modules do.
+        return run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch_sizes[0]))
+
+    def time_major(x: Tensor) -> Tensor:
+        """This also turns a time-major tensor into the caller's layout."""
+        return x.transpose(0, 1) if call.batch_first else x
+
+    input = time_major(call.input)
+    initial, reset = initial_state(call, input.shape[1]), None if call.reset is None else call.reset.t()
+    if call.mask is None:
+        states, *final = _run(call, input, None, reset, initial)
+        return [tracing.dense(time_major(states)), *final]
+
+    keep = kept(call.mask.to(input.device), input.transpose(0, 1), f"{call.cell.upper()}: mask").t()  # [T,B]
+    steps = torch.arange(input.shape[0], device=input.device).unsqueeze(1).expand_as(keep)
+    samples = torch.arange(input.shape[1], device=input.device)
+    counts, lengths = keep.long().cumsum(0), keep.sum(0)
+    reset = None if reset is None else reset & keep
+    if call.mask.dim() == 2:
+        # The kept steps in their order, and then the others.
+        source = steps.scatter(0, torch.where(keep, counts - 1, lengths + steps - counts), steps)
+        source_rows = samples * input.shape[0] + source if call.batch_first else source * input.shape[1] + samples
+        input = F.embedding(source_rows, _rows(call.input))
+        reset = None if reset is None else reset.gather(0, source)
+
+    states, *final = _run(call, input, lengths.clamp(min=1), reset, initial)
+    # One gather moves the states back and lays them out. The padding takes a row of zeros, which is put first.
+    rows = torch.where(keep, (counts - 1) * input.shape[1] + samples + 1, 0)
+    output = F.embedding(time_major(rows), torch.cat([states.new_zeros((1, int(states.shape[2]))), _rows(states)]))
+    started = (lengths > 0).unsqueeze(1)
+    return [output, *(torch.where(started, new, old) for new, old in zip(final, initial, strict=True))]
+
+
+def _rows(x: Tensor) -> Tensor:
+    """The width is a constant, which lets ONNX by tracing know the shapes again after a packed layer."""
+    return tracing.dense(x).view(-1, int(x.shape[2]))
+
+
+def _run(
+    call: RecurrentStack, input: Tensor, lengths: Tensor | None, reset: Tensor | None, state: list[Tensor]
+) -> list[Tensor]:
+    """As for a `Layer`, but through the whole stack."""
+    if reset is not None or (call.proj_size and torch.onnx.is_in_onnx_export()):
+        return _run_in_layers(as_loop, call, input, lengths, reset, state)
+    if tracing.exporter() == "onnx":
+        return _run_in_layers(as_onnx_operator, call, input, lengths, None, state)
+
+    # Under `dynamo=False`, torch's kernels become ONNX's operators too.
+    if lengths is None:
+        return run_kernel(call._replace(batch_first=False), input, None, state)
+    packed = pack_padded_sequence(input, lengths.cpu(), enforce_sorted=False)
+    start = [x.index_select(1, packed.sorted_indices) for x in state]
+    rows, *final = run_kernel(call, packed.data, packed.batch_sizes, start)
+    states = pad_packed_sequence(packed._replace(data=rows))[0]
+    return [states, *(x.index_select(1, packed.unsorted_indices) for x in final)]
+
+
+def _run_in_layers(
+    run: Callable[[Layer], list[Tensor]],
+    call: RecurrentStack,
+    input: Tensor,
+    lengths: Tensor | None,
+    reset: Tensor | None,
+    state: list[Tensor],
+) -> list[Tensor]:
+    count, weights, finals = 2 if call.bidirectional else 1, iter(call.weights), []
+
+    def next_direction() -> Direction:
+        weight_ih, weight_hh = next(weights), next(weights)
+        biases = [next(weights) if call.bias else weight_hh.new_zeros(int(weight_hh.shape[0])) for _ in range(2)]
+        return Direction(weight_ih, weight_hh, biases[0], biases[1], next(weights) if call.proj_size else None)
+
+    for index in range(call.layers):
+        if index > 0 and call.dropout > 0:
+            input = F.dropout(input, call.dropout)
+        own = [x[index * count : (index + 1) * count] for x in state]
+        input, *final = run(Layer(call.cell, input, lengths, reset, own, [next_direction() for _ in range(count)]))
+        finals.append(final)
+    return [input, *(torch.cat(parts) for parts in zip(*finals, strict=True))]
