@@ -9,6 +9,7 @@
 #pragma once
 
 #include "cuda/dropout.cuh"
+#include "cuda/mean_check.cuh"
 #include "cuda/scores.cuh"
 #include "cuda/softmax.cuh"
 
@@ -39,7 +40,8 @@ FASTMC_DEVICE float after_dropout(float x, bool kept, const Problem& problem) {
 // the mask's gradient. It leaves the queries' RowTerms for the second kernel.
 //
 // If one step holds all the keys, mean_grad is summed from the window. That reads less, and cancels dW
-// exactly where one key has all the weight. Otherwise it is needed sooner, and comes from O . dO.
+// exactly where one key has all the weight. Otherwise it is needed sooner, and comes from O . dO. Should
+// MeanCheck find that too coarse, the block streams the keys again with the corrected means.
 template <class T>
 class QueryGrad {
  public:
@@ -72,7 +74,15 @@ class QueryGrad {
     if (!one_step) find_means_from_output();
 
     typename T::Sums query_grad;
-    if (one_step || problem_.query_grad.data || given<T>(problem_.mask_grad)) accumulate(query_grad, keys, one_step);
+    if (problem_.query_grad.data || problem_.key_grad.data || given<T>(problem_.mask_grad)) {
+#pragma unroll 1
+      do {
+        query_grad = {};
+        accumulate(query_grad, keys, one_step);
+      } while (!one_step && mean_check_.correct(mean_grad_));
+    } else {
+      wait_for_tiles();  // no stream has done so
+    }
     if (problem_.terms) write_terms();
     if (!problem_.query_grad.data) return;
 #pragma unroll
@@ -111,18 +121,21 @@ class QueryGrad {
     load_own_rows<T>(shared_.output, problem_.output, sample_.queries, place_);
     float mean = given<T>(problem_.weights_grad) ? weights_dot_grad() : 0.f;
     wait_for_tiles();
-    if (lane() < T::kWarpRows) mean += output_dot_grad(T::first_warp_row() + lane());
+    float term_size = 0;
+    if (lane() < T::kWarpRows) mean += output_dot_grad(T::first_warp_row() + lane(), term_size);
+    mean_check_.start(fmaxf(term_size, fabsf(mean)));
     __syncthreads();  // the keys take the output's place
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) mean_grad_[i] = __shfl_sync(kAllLanes, mean, Scores::row(i));
   }
 
-  // In the order of Fma::dot_rows, so that it equals dW where the output is one of the values.
-  FASTMC_DEVICE float output_dot_grad(int row) const {
+  // In the order of Fma::dot_rows, so that it equals dW where the output is one of the values. `term_size`
+  // gets the norm of the terms, as estimated from one in each vector.
+  FASTMC_DEVICE float output_dot_grad(int row, float& term_size) const {
     struct alignas(16) Vector {
       typename T::Element at[T::kVector];
     };
-    float sum = 0;
+    float sum = 0, squares = 0;
 #pragma unroll 2
     for (int first = 0; first < T::kWidth; first += kTermsPerSum) {
       float part = 0;
@@ -132,9 +145,12 @@ class QueryGrad {
         const Vector grad = reinterpret_cast<const Vector&>(T::Math::at(shared_.output_grad, row, column));
 #pragma unroll
         for (int k = 0; k < T::kVector; ++k) part = fmaf(value_of(grad.at[k]), value_of(output.at[k]), part);
+        const float term = value_of(grad.at[0]) * value_of(output.at[0]);
+        squares = fmaf(term, term, squares);
       }
       sum += part;
     }
+    term_size = ptx::square_root(squares * T::kVector);
     return sum;
   }
 
@@ -178,6 +194,7 @@ class QueryGrad {
       dropout_.each(first,
                     [&](int i, int j, bool kept) { grads.at[i][j] = after_dropout(grads.at[i][j], kept, problem_); });
     }
+    mean_check_.inspect(scores, grads, mean_grad_, statistics_, problem_.unit);
     Scores::each([&](int i, int j) { scores.at[i][j] = weight_of(scores.at[i][j], statistics_[i], problem_.unit); });
     if (one_step) find_means_from_window(scores, grads);
     Scores::each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - mean_grad_[i]); });
@@ -213,6 +230,7 @@ class QueryGrad {
   const QueryDropout<T> dropout_;
   RowStatistics statistics_[Scores::kRows] = {};
   float mean_grad_[Scores::kRows] = {};
+  MeanCheck<T> mean_check_;
 };
 
 // The second kernel. A block owns a tile of one head's keys and values, and streams the queries of every

@@ -112,6 +112,13 @@ __device__ __forceinline__ void mma(float& c0, float& c1, float& c2, float& c3, 
   }
 }
 
+// Approximate, in one instruction.
+__device__ __forceinline__ float square_root(float x) {
+  float result;
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
 // 2^x within two units in the last place. Subnormal results become 0.
 __device__ __forceinline__ float exp2(float x) {
   float result;

@@ -85,6 +85,15 @@ def test_a_single_key_gives_its_query_no_gradient(emulate, dtype):
     assert value_grad.any()
 
 
+@each_order
+@each_dtype
+@pytest.mark.parametrize("rows", [2, 70])
+def test_values_far_from_zero_keep_the_gradients_within_the_bound(emulate, rows, dtype, reverse):
+    query, key, value = operands(1, 1, rows, 150, 40)
+    args = query, key + 100, value + 100, randn(rows, 150)
+    agrees(emulate(reverse=reverse), masked_attention, *args, key_mask=torch.tensor([140]), dtype=dtype)
+
+
 @each_arithmetic
 def test_dropout_is_exact_at_the_threshold(emulate, dtype):
     """The kernels' shortcut through the hash differs from it only where a weight's bits are near the threshold."""

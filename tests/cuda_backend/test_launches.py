@@ -78,6 +78,15 @@ def test_hidden_tiles_are_not_multiplied(emulate, emulator):
     assert work(emulator, args, attn_mask=tile[:, None] == tile)[0] == full * 4 // 16
 
 
+@pytest.mark.parametrize(("offset", "passes"), [(0, 1), (1, 1), (100, 2)])
+def test_only_values_far_from_zero_cost_a_second_pass(emulate, emulator, offset, passes):
+    emulate()
+    query, key, value = halves(1, 2, 64, 256, 64)
+    work(emulator, [4 * query, key, value + offset])
+    forward, query_grad, _ = emulator.launches()
+    assert query_grad.mma_count * 2 == forward.mma_count * 3 * passes
+
+
 @pytest.mark.parametrize("mask", [None, torch.zeros(1, 512)], ids=["plain", "per-key"])
 @pytest.mark.parametrize(
     ("width", "rows", "multiprocessors", "fitting"),

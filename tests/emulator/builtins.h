@@ -28,6 +28,18 @@ inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, b
 inline void __syncthreads() { emulator::block_barrier(); }
 inline void __syncwarp() { emulator::sync_warp(); }
 
+// One block runs at a time, so its threads can share a static flag.
+inline bool __syncthreads_or(bool predicate) {
+  static bool any;
+  any = false;
+  __syncthreads();
+  any |= predicate;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result;
+}
+
 inline void require_all_lanes(unsigned lanes) {
   if (lanes != 0xFFFFFFFF) emulator::fault("the emulator runs collectives of whole warps alone");
 }

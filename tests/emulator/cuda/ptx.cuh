@@ -46,6 +46,8 @@ void mma(float& c0, float& c1, float& c2, float& c3, const uint32_t (&a)[4], uin
   c0 = c[0], c1 = c[1], c2 = c[2], c3 = c[3];
 }
 
+inline float square_root(float x) { return std::sqrt(x); }
+
 inline float exp2(float x) { return x < -126 ? 0.f : std::exp2(x); }
 
 }  // namespace fastmc::gpu::ptx
