@@ -7,7 +7,7 @@ they are, so a call that runs padded is transformers' own, and a saved model hol
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -200,12 +200,9 @@ class _Bert(_Family):
 
     def _output(self, module: Any, x: Tensor, residual: Tensor) -> Tensor:
         """The end of either half of a layer. Bottleneck adapters replace this module, and are then called."""
-        output: Tensor
-        if self.is_theirs(type(module).forward):
-            output = module.LayerNorm(dropped(module.dropout, module.dense(x), residual=residual))
-        else:
-            output = module(x, residual)
-        return output
+        if not self.is_theirs(type(module).forward):
+            return cast(Tensor, module(x, residual))
+        return cast(Tensor, module.LayerNorm(dropped(module.dropout, module.dense(x), residual=residual)))
 
     def unfamiliar_functions(self, layer: Any) -> dict[str, Any]:
         return _function("intermediate.intermediate_act_fn", getattr(layer.intermediate, "intermediate_act_fn", None))

@@ -11,5 +11,5 @@ def dropped(module: Module, x: Tensor, *, residual: Tensor | None = None, relu: 
     """`residual + module(relu(x))`, in one pass if `module` is a plain `Dropout`."""
     if type(module) is torch.nn.Dropout:
         return dropout(x, module.p, module.training, residual=residual, relu=relu)
-    x = module(x.relu() if relu else x)
-    return x if residual is None else residual + x
+    output: Tensor = module(x.relu() if relu else x)
+    return output if residual is None else residual + output

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import private
+from fastmc import private, tracing
 
 
 class Rows:
@@ -27,12 +27,12 @@ class Rows:
 
     def scatter(self, rows: Tensor) -> Tensor:
         flat = rows.new_zeros((self.kept.numel(), *rows.shape[1:]))
-        return flat.index_copy_(0, self._places, rows).unflatten(0, self._padded_shape)
+        return flat.index_copy_(0, self._places, rows).view(*self._padded_shape, *rows.shape[1:])
 
 
 def can_gather(mask: Tensor) -> bool:
     """Whether shapes may depend on the values of `mask`. In a graph or a transform they may not."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(mask) is not Tensor or mask.is_meta:
+    if torch.compiler.is_compiling() or tracing.is_recording() or type(mask) is not Tensor or mask.is_meta:
         return False
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
         return False

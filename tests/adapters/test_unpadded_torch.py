@@ -268,7 +268,7 @@ TWINS = {
     "pickle": lambda model, _: pickle.loads(pickle.dumps(model)),
     "compile": lambda model, _: torch.compile(model, fullgraph=True, backend="eager"),
     "export": lambda model, example: torch.export.export(model, example).module(),
-    "trace": torch.no_grad()(torch.jit.trace),
+    "trace": torch.jit.trace,
     "make_fx": lambda model, example: make_fx(model)(*example),
 }
 
