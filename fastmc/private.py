@@ -311,7 +311,21 @@ def call_hooks(module: Module) -> list[Callable[..., Any]]:
 
 
 def has_call_hooks(module: Module) -> bool:
-    return len(call_hooks(module)) > 0
+    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
+    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+
+
+def all_modules(module: Module) -> list[Module]:
+    """What `module.modules()` yields, in another order. That takes several times as long, since it builds names."""
+    if not hasattr(module, "_modules"):
+        return list(module.modules())
+    found, seen = [module], {id(module)}
+    for parent in found:
+        for child in parent._modules.values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]:

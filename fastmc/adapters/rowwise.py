@@ -42,9 +42,8 @@ class LayerKind(ABC):
         """Our code on [rows,width]."""
 
     def knows(self, part: Module) -> bool:
-        """Whether `part` needs no probe."""
-        forward = type(part).forward
-        return forward in _ROWWISE or (forward in _NORMS and len(vars(part)["normalized_shape"]) == 1)
+        """Whether `part`, which is none of torch's linear layers and activations, needs no probe either."""
+        return type(part).forward in _NORMS and len(vars(part)["normalized_shape"]) == 1
 
     def unfamiliar_functions(self, layer: Any) -> dict[str, Any]:
         """What the layer calls that is no module and needs a probe, by name."""
@@ -55,23 +54,25 @@ class LayerKind(ABC):
 
     def layer_obstacle(self, name: str, layer: Module, width: int) -> str | None:
         """Why `layer` must run padded. This is asked at every call, since hooks and wrappers can come at any time."""
-        unfamiliar = {f"{name}.{path}": function for path, function in self.unfamiliar_functions(layer).items()}
-        for path, part in layer.named_modules(prefix=name):
-            if not all(map(self.is_harmless, private.call_hooks(part))):
-                return f"{path} has hooks, which expect padded tensors"
+        functions, modules = self.unfamiliar_functions(layer), []
+        for part in private.all_modules(layer):
+            if private.has_call_hooks(part) and not all(map(self.is_harmless, private.call_hooks(part))):
+                return f"{_path(name, layer, part)} has hooks, which expect padded tensors"
             if "forward" in vars(part):
-                return f"the forward of {path} has been replaced on the instance"
-            if not self.knows(part):
-                unfamiliar[path] = part
-        if not unfamiliar:
+                return f"the forward of {_path(name, layer, part)} has been replaced on the instance"
+            if type(part).forward not in _ROWWISE and not self.knows(part):
+                modules.append(part)
+        if not functions and not modules:
             return None
         if private.is_replica(layer):
             return f"{name} is copied for each call, and would be probed each time"
-        parts = [(id(part), type(part)) for part in unfamiliar.values()]
+        parts = [(id(part), type(part)) for part in (*functions.values(), *modules)]
         if layer not in _VERDICTS or _VERDICTS[layer][0] != parts:
             _VERDICTS[layer] = parts, self.difference(layer, width)
-        difference = _VERDICTS[layer][1]
-        return difference and f"{name} {difference}: see {next(iter(unfamiliar))}"
+        if (difference := _VERDICTS[layer][1]) is None:
+            return None
+        suspects = [*(f"{name}.{path}" for path in functions), *(_path(name, layer, part) for part in modules)]
+        return f"{name} {difference}: see {', '.join(suspects)}"
 
     def difference(self, layer: Module, width: int) -> str | None:
         """How the two ways differ on a copy of `layer`, with dropout off, in eval and in training mode."""
@@ -91,6 +92,10 @@ class LayerKind(ABC):
             except Exception as error:  # an unfamiliar part can break any assumption
                 return f"fails the probe ({describe(error)})"
         return f"stores {', '.join(sorted(stored))} at each call" if (stored := before.changed()) else None
+
+
+def _path(name: str, layer: Module, part: Module) -> str:
+    return str(next(path for path, module in layer.named_modules(prefix=name) if module is part))
 
 
 def _set_mode_without_dropout(layer: Module, training: bool) -> None:

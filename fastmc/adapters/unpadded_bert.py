@@ -7,6 +7,7 @@ they are, so a call that runs padded is transformers' own, and a saved model hol
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from operator import attrgetter
 from typing import Any, cast
 
 import torch
@@ -32,7 +33,7 @@ class _Family(Adapter, LayerKind):
     stack_suffix: str  # how the name of the stack's class ends
     output_class: str  # of the stack's result, in `transformers.modeling_outputs`
     attention_path: str  # within a layer
-    bypassed: tuple[tuple[str, str], ...]  # the path and the method of each piece of code that `run_layer` replaces
+    bypassed: tuple[str, ...]  # the methods that `run_layer` replaces, each after those of its parents
 
     def __init__(self, name: str, *sources: str) -> None:
         self.name = f"{name} without padding"
@@ -46,7 +47,7 @@ class _Family(Adapter, LayerKind):
         return getattr(code, "__module__", None) in self.sources
 
     def config(self, stack: Any) -> Any:
-        return stack.layer[0].get_submodule(self.attention_path).config
+        return attrgetter(self.attention_path)(stack.layer[0]).config
 
     # The swap.
 
@@ -66,16 +67,17 @@ class _Family(Adapter, LayerKind):
         if len(stack.layer) == 0:
             return "it has no layers"
         for index, layer in enumerate(stack.layer):
-            for path, method in self.bypassed:
-                if not self.is_theirs(getattr(layer.get_submodule(path), method, None)):
-                    name = f"layer.{index}.{path}".rstrip(".")
+            for path in self.bypassed:
+                if not self.is_theirs(attrgetter(path)(layer)):
+                    name = f"layer.{index}.{path}".rpartition(".")[0]
                     return f"{name} has other code than transformers', which may read the padding"
         config = self.config(stack)
         if getattr(config, "is_decoder", False):
             return "it is a decoder"
         if (implementation := private.attention_implementation(config)) not in ("sdpa", "eager", None):
             return f'its attention implementation is "{implementation}", not "sdpa" or "eager"'
-        reasons = (self.layer_obstacle(f"layer.{i}", layer, config.hidden_size) for i, layer in enumerate(stack.layer))
+        width = config.hidden_size
+        reasons = (self.layer_obstacle(f"layer.{i}", layer, width) for i, layer in enumerate(stack.layer))
         return next(filter(None, reasons), None)
 
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
@@ -132,7 +134,7 @@ class _Family(Adapter, LayerKind):
 
     def knows(self, part: Module) -> bool:
         forward = type(part).forward
-        return super().knows(part) or self.is_theirs(forward) or forward.__module__ == "transformers.activations"
+        return self.is_theirs(forward) or super().knows(part) or forward.__module__ == "transformers.activations"
 
     def is_harmless(self, hook: Any) -> bool:
         """Transformers leaves these on a model once it has been asked for hidden states or attention weights."""
@@ -188,7 +190,7 @@ class _Bert(_Family):
         "BaseModelOutputWithPastAndCrossAttentions",
         "attention.self",
     )
-    bypassed = ("", "forward"), ("", "feed_forward_chunk"), ("attention", "forward"), ("attention.self", "forward")
+    bypassed = "forward", "feed_forward_chunk", "attention.forward", "attention.self.forward"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:
@@ -210,7 +212,7 @@ class _Bert(_Family):
 
 class _DistilBert(_Family):
     stack_suffix, output_class, attention_path = "Transformer", "BaseModelOutput", "attention"
-    bypassed = ("", "forward"), ("attention", "forward"), ("ffn", "forward"), ("ffn", "ff_chunk")
+    bypassed = "forward", "attention.forward", "ffn.forward", "ffn.ff_chunk"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:

@@ -167,7 +167,7 @@ class ReCoSa(torch.nn.Module):
         """A hook on a layer expects that layer to be called, and with padded tensors."""
         if not all(map(can_gather, ids)):
             return False
-        layers = [layer for layer in self.modules() if layer is not self]
+        layers = [layer for layer in private.all_modules(self) if layer is not self]
         if any(private.has_call_hooks(layer) or "forward" in vars(layer) for layer in layers):
             return False
         return not any(attention_obstacle(layer.attention) for layer in layers if isinstance(layer, Attention))
