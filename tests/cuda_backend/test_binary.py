@@ -55,7 +55,8 @@ def test_half_kernels_use_tensor_cores_and_float32_ones_do_not():
         else:
             assert "HMMA" not in code, kernel
         assert re.search(r"LDGSTS\S*\.128" if kernel.architecture >= 80 else r"LDG\S*\.128", code), kernel
-        assert not re.search(r"\b(ATOM[GS]?|REDG?)\.", code), f"{kernel} would not be deterministic"
+        # BAR.RED is a block's vote, and touches no memory.
+        assert not re.search(r"(?<!BAR\.)\b(ATOM[GS]?|REDG?)\.", code), f"{kernel} would not be deterministic"
 
 
 def test_nothing_spills():
