@@ -44,8 +44,8 @@ REFUSED = {
         ("mask", [7, 7, 7], TypeError, "list"),
     ],
     "masked_attention": [
-        ("query", zeros(7, 12), ValueError, r"\[B,L,d\]"),
-        ("query", zeros(1, 3, 2, 7, 12), ValueError, "flatten"),
+        ("query", zeros(12), ValueError, "length,width"),
+        ("key", zeros(1, 4, 2, 5, 12), ValueError, r"must broadcast with \(3, 2\)"),
         ("key", zeros(3, 2, 5, 11), ValueError, "width"),
         ("key", zeros(2, 2, 5, 12), ValueError, "batch of 2"),
         ("key", zeros(3, 3, 5, 12), ValueError, "3 heads"),

@@ -176,11 +176,11 @@ def test_stale_or_missing_build_is_refused_clearly(monkeypatch):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda fields: fields[:-1], "has the field need_weights in calls.py, where calls.h has None"),
+        (lambda fields: fields[:-1], "has the field window_right in calls.py, where calls.h has None"),
         (lambda fields: [*fields, ("window", "int")], "has the field None in calls.py, where calls.h has window"),
         (lambda fields: [fields[1], fields[0], *fields[2:]], "has the field query in calls.py, where calls.h has key"),
-        (lambda fields: [*fields[:-1], ("need_weights", "int")], "MaskedAttention.need_weights is .*bool.* but int"),
-        (lambda fields: [*fields[:-2], ("causal", ("none",)), fields[-1]], "MaskedAttention.causal is .*top_left"),
+        (lambda fields: [*fields[:-1], ("window_right", "bool")], "MaskedAttention.window_right is .*int.* but bool"),
+        (lambda fields: [*fields[:-3], ("align", ("none",)), *fields[-2:]], "MaskedAttention.align is .*top_left"),
     ],
     ids=["missing", "extra", "swapped", "retyped", "unknown value"],
 )

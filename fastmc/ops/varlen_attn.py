@@ -15,9 +15,9 @@ _NAME = "varlen_attn"
 
 
 def _flops(call: VarlenAttn) -> int:
-    """As if every query saw `max_k` keys, since the offsets' values may be out of reach."""
-    rows, heads, width = call.query.shape
-    return 2 * rows * heads * call.max_k * (width + call.value.shape[2])
+    """As for the batch padded to `max_q` and `max_k`, since the offsets' values may be out of reach."""
+    _, heads, width = call.query.shape
+    return 2 * (call.cu_seq_q.shape[0] - 1) * heads * call.max_q * call.max_k * (width + call.value.shape[2])
 
 
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:

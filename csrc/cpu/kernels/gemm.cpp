@@ -64,13 +64,18 @@ void tile(const Block& block, int64_t first_row) {
     left += depth_stride;
     right += right_stride;
   };
+  const int64_t step = block.coming ? block.coming->bytes_per_term : kLine * kLanes / 16, end = block.depth * step;
+  uintptr_t coming = 0;
   if (kRows > 2 && block.coming) {
-    const int64_t step = block.coming->bytes_per_term, end = block.depth * step;
+    coming = std::exchange(block.coming->address, block.coming->address + end);
+  } else if (kRows > 2 && block.lookahead) {
+    coming = block.lookahead->take_steady(end);
+  }
+  if (coming) {
     for (int64_t done = 0; done != end; done += step) {
-      __builtin_prefetch(reinterpret_cast<const void*>(block.coming->address + done), 0, 2);
+      __builtin_prefetch(reinterpret_cast<const void*>(coming + done), 0, 2);
       add_term();
     }
-    block.coming->address += end;
   } else {
     for (int64_t k = block.depth; k > 0; --k) add_term();
   }

@@ -27,6 +27,20 @@ class Lookahead {
                                        : Run{first, plane.row_bytes, bytes, rows.count, 0};
   }
 
+  // Rows that a long run of products will need. Each term of a product fetches a little, which never stalls it.
+  void add_steadily(Matrix matrix, int64_t rows) {
+    if (last_span_ == spans_ + kCapacity) return;
+    *last_span_++ = {reinterpret_cast<uintptr_t>(matrix[0]), reinterpret_cast<uintptr_t>(matrix[rows])};
+  }
+
+  // The address of the next `bytes` of those rows, which the caller fetches. 0 when none are left.
+  FASTMC_INLINE uintptr_t take_steady(int64_t bytes) {
+    if (span_ == last_span_) return 0;
+    const uintptr_t address = span_->next;
+    span_ += (span_->next += bytes) >= span_->end;
+    return address;
+  }
+
   // Starts to bring `pieces` of four lines into the second-level cache. More than a few at once would stall.
   FASTMC_INLINE void fetch(int64_t pieces) {
     while (pieces > 0 && next_ != end_) {
@@ -55,7 +69,12 @@ class Lookahead {
     int64_t stride, bytes, rows, done;  // `done` counts the bytes of the current row
   };
 
+  struct Span {
+    uintptr_t next, end;
+  };
+
   Lookahead* const outer_;
+  Span spans_[kCapacity], *span_ = spans_, *last_span_ = spans_;
   Run runs_[kCapacity], *next_ = runs_, *end_ = runs_;
   int64_t fetched_ = 0;
 };

@@ -71,10 +71,11 @@ AttentionPlan::AttentionPlan(const MaskedAttention& call, bool is_packed, int64_
   }
   workers = workers_for(total * heads * (width + value_width));
   is_uneven = heaviest * 8 * workers > total;
-  // No task should be more than half of a thread's share.
+  // Unless the heads already deal out evenly, no task should be more than half of a thread's share.
+  const bool deals_evenly = batch * key_heads % workers == 0 && heaviest * batch < 1.1 * total;
   const double wanted = 2 * workers * heaviest / (total * std::max<int64_t>(key_heads, 1));
   const int64_t strips = std::max<int64_t>(group * ceil_div(most_queries, kStripWidth), 1);
-  splits = workers == 1 ? 1 : std::min(int64_t(wanted) + 1, strips);
+  splits = workers == 1 || deals_evenly ? 1 : std::min(int64_t(wanted) + 1, strips);
 }
 
 int64_t Visibility::search(int64_t position) const {

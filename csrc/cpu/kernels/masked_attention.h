@@ -19,7 +19,7 @@
 namespace fastmc::FASTMC_ISA {
 
 // A strip of more than kLongStrip keys is taken in blocks of kKeyBlock.
-constexpr int64_t kKeyBlock = 128, kLongStrip = 2 * kKeyBlock;
+constexpr int64_t kKeyBlock = 96, kLongStrip = 256;
 
 // The sizes and padding of a call, and its division into tasks.
 struct AttentionPlan {
@@ -143,7 +143,7 @@ class AttentionTask {
 
 // Asks for a block's rows of a task's own matrix.
 inline void expect_rows(Lookahead& ahead, Matrix matrix, KeyRange block) {
-  if (matrix.data && block.count > 0) ahead.add(matrix, {nullptr, block.begin, block.count}, matrix.stride);
+  if (matrix.data && block.count > 0) ahead.add_steadily(matrix.from_row(block.begin), block.count);
 }
 
 // The forward pass for a few queries, with neither dropout nor returned weights.
