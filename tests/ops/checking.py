@@ -68,8 +68,25 @@ def assert_within_bound(got, plain, exact, factor, dtype, what):
         assert error <= bound, f"{what} {index} {tuple(ours.shape)}: error {error:.3g} exceeds {bound:.3g}"
 
 
-def agrees(target, function, *args, dtype=torch.float32, wide=(), **options):
-    """Check values and gradients on `target`, with floats in `dtype`, but those in `wide` in float32."""
+def with_larger_error(plain, exact, other_plain, other_exact):
+    """`plain`, or `exact` with the other pair's error if that is larger."""
+    error = other_plain.double() - other_exact
+    return exact + error if largest(error.nan_to_num(0, 0, 0)) > largest((plain - exact).nan_to_num(0, 0, 0)) else plain
+
+
+def nudged(x, generator):
+    """`x` with each element moved by up to a unit in its last place."""
+    if not is_float(x):
+        return x
+    steps = torch.randint(-1, 2, x.shape, generator=generator).to(x)
+    return torch.where((steps == 0) | ~x.isfinite() | (x == 0), x, x.nextafter(steps * torch.inf))
+
+
+def agrees(target, function, *args, dtype=torch.float32, wide=(), neighbours=0, **options):
+    """Check values and gradients on `target`, with floats in `dtype`, but those in `wide` in float32.
+
+    With `neighbours`, plain PyTorch's error is its largest on the inputs and on that many others a rounding away.
+    """
 
     def convert(dtype, wide=()):
         return lambda x: moved(x, target.device, torch.float32 if any(x is y for y in wide) else dtype)
@@ -90,9 +107,19 @@ def agrees(target, function, *args, dtype=torch.float32, wide=(), **options):
     with fastmc.use_backend("reference"), mock.patch.object(fused, "_HALVES", ()):
         exact = evaluate(function, *tree_map(convert(torch.float64), inputs))
         plain = evaluate(function, *tree_map(convert(dtype), inputs))
-    assert_within_bound(outputs, plain[0], exact[0], 2, dtype, "output")
-    assert_within_bound(inference, plain[0], exact[0], 2, dtype, "output without gradients")
-    assert_within_bound(grads, plain[1], exact[1], 3, dtype, "gradient")
+        generator = torch.Generator().manual_seed(0)
+        for remaining in range(neighbours, -1, -1):
+            try:
+                assert_within_bound(outputs, plain[0], exact[0], 2, dtype, "output")
+                assert_within_bound(inference, plain[0], exact[0], 2, dtype, "output without gradients")
+                assert_within_bound(grads, plain[1], exact[1], 3, dtype, "gradient")
+                return
+            except AssertionError:
+                if not remaining:
+                    raise
+            near = tree_map(lambda x: nudged(convert(dtype)(x), generator), inputs)
+            results = evaluate(function, *near), evaluate(function, *tree_map(convert(torch.float64), near))
+            plain = tree_map(with_larger_error, plain, exact, *results)
 
 
 def holes(batch, length):

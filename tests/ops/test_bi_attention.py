@@ -81,3 +81,22 @@ def test_more_padding_changes_nothing(target, mode):
     context, query, weight, *kept = on(target, *flow_operands(1, 80, 40, 12), torch.tensor([9]), torch.tensor([5]))
     expected = bi_attention(context[:, :9], query[:, :5], weight, mode=mode)
     torch.testing.assert_close(bi_attention(context, query, weight, *kept, mode=mode)[:, :9], expected)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("offsets", [(100, 100), (-100, 0), (0, 1000)], ids=str)
+def test_the_bound_holds_far_from_zero(target, mode, offsets):
+    for _ in range(8):
+        _, (context, query, weight), masks = example("bi_attention", 4, 60, 12, 64)
+        agrees(target, bi_attention, context + offsets[0], query + offsets[1], weight, **masks, mode=mode)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("variant", ["plain", "split", "offset"])
+def test_a_sample_too_large_for_the_cache(target, mode, variant):
+    context, query, weight = flow_operands(2, 1000, 650, 5)
+    options = {"context_mask": holes(3, 1000)[::2], "query_mask": torch.tensor([650, 600]), "mode": mode}
+    if variant == "split":
+        options |= {"concat": False, "zero_padding": True, "need_weights": True, "score_context": context.flip(1)}
+    offset = 100 if variant == "offset" else 0
+    agrees(target, bi_attention, context + offset, query + offset, weight, **options)

@@ -28,6 +28,7 @@ class Drawer:
     def __init__(self, data, longest):
         self.draw, self.longest, self.wide_tensors = data.draw, longest, []
         torch.manual_seed(self.draw(st.integers(0, 2**31)))
+        self.offset = self.one_of(0, 0, 100, -5)  # the mean of the data, as opposed to the weights
 
     def one_of(self, *choices):
         return self.draw(st.sampled_from(choices))
@@ -60,7 +61,7 @@ class Drawer:
         return x.new_zeros(extent + offset).as_strided(x.shape, strides, offset).copy_(x)
 
     def data(self, *shape):
-        return self.laid_out(torch.randn(shape))
+        return self.laid_out(torch.randn(shape) + self.offset)
 
     def wide(self, x):
         x = self.laid_out(x)
@@ -82,7 +83,11 @@ class Drawer:
 
 def trilinear_similarity(d):
     _, (context, query, weight, bias), _ = example("trilinear_similarity", d.batch(), d.length(), d.length(), d.width())
-    return fastmc.trilinear_similarity, [d.laid_out(context), d.laid_out(query), d.wide(weight), d.optional(bias)], {}
+    return (
+        fastmc.trilinear_similarity,
+        [d.data(*context.shape), d.data(*query.shape), d.wide(weight), d.optional(bias)],
+        {},
+    )
 
 
 def bi_attention(d):
@@ -181,6 +186,8 @@ def test_drawn_calls(target, op):
     def check(data):
         drawer = Drawer(data, longest=20 if target.simulated else 90)
         function, args, options = globals()[op](drawer)
-        agrees(target, function, *args, dtype=drawer.one_of(*DTYPES), wide=drawer.wide_tensors, **options)
+        # Far from zero, a few nearly tied scores decide the whole error, and plain PyTorch's is a matter of luck.
+        dtype, neighbours = drawer.one_of(*DTYPES), 8 if drawer.offset else 0
+        agrees(target, function, *args, dtype=dtype, wide=drawer.wide_tensors, neighbours=neighbours, **options)
 
     check()

@@ -4,12 +4,16 @@
 // In "max" mode the pool weights are one row, from each context position's best score. In "coattention" there
 // is a row for each query position.
 //
-// A task takes one sample. Its scores are a strip with a row for each kept query position and a lane
-// for each context position, and never leave the cache. So the context is read from memory once, the
-// output is written once, and backward needs nothing saved.
+// A task takes one sample. Its scores are a strip with a row for each kept query position and a lane for each context
+// position, and never leave the cache. So the context is read from memory once, the output is written once, and
+// backward needs nothing saved.
+//
+// A sample with too many scores for that is taken a chunk of the context at a time. A first round over the chunks
+// finds the summary, with an online softmax, and each chunk's scores are computed again when its turn comes.
 #pragma once
 
 #include "common/calls.h"
+#include "cpu/kernels/centred_scores.h"
 #include "cpu/kernels/lookahead.h"
 #include "cpu/kernels/strip.h"
 #include "cpu/kernels/trilinear.h"
@@ -30,14 +34,26 @@ struct BiAttentionPlan {
   int workers;
 };
 
-// One sample, up to its summary.
+// One sample's summary, and the weights of one chunk of its context.
 class BiAttentionSample {
  public:
   static constexpr int64_t kBlockRows = 32;
 
   BiAttentionSample(const BiAttentionPlan& plan, int64_t index, Scratch& scratch);
 
-  // c2q and q2c for `count` rows from `first`. In "max" mode q2c becomes the summary, repeated.
+  bool is_one_chunk() const { return chunk_rows >= rows.count; }
+
+  // Calls visit() with each chunk's weights in place.
+  template <class Visit>
+  void for_each_chunk(Visit visit) {
+    if (is_one_chunk()) return visit();
+    for (int64_t first = 0; first < rows.count; first += chunk_rows) {
+      load_chunk(first);
+      visit();
+    }
+  }
+
+  // c2q and q2c for `count` of the chunk's rows from its `first`. In "max" mode q2c becomes the summary, repeated.
   void attend(int64_t first, int64_t count, Matrix c2q, Matrix& q2c) const;
 
   // Zeros the rows of a [B,T,width] tensor that are not computed.
@@ -48,17 +64,28 @@ class BiAttentionSample {
   const bool coattention;
   const Order context_order, query_order;
   const Positions rows;
-  const int64_t columns, summaries;
+  const int64_t columns, summaries, chunk_rows;
   const Matrix context, score_context;  // [rows, width], never read past the width
   const Matrix query;                   // [columns, width]
   const FoldedQuery score_query;
-  const Matrix weights;       // [columns, rows]
-  const Matrix pool_weights;  // [summaries, rows], zero in the padding
-  const Matrix summary;       // [summaries, width]
-  Ints* const best;           // for each row, the column of its first largest score
+  const Matrix summary;  // [summaries, width]
+  const CentredScores centred;
+
+  struct Chunk {
+    Positions rows;
+    int64_t kept;                   // how many of them come before the padding
+    Matrix context, score_context;  // its own rows of the sample's
+    Matrix weights;                 // [columns, rows]
+    Matrix pool_weights;            // [summaries, rows], zero in the padding
+    Ints* best;                     // for each row, the column of its first largest score
+  } chunk;
 
  private:
-  void take_softmaxes(int64_t lane);
+  void score_chunk(int64_t first, bool needs_weights);
+  void load_chunk(int64_t first);
+  void pool_in_chunks(Scratch& scratch);
+
+  float *pool_max_ = nullptr, *pool_sum_ = nullptr;  // of each summary's softmax, if there are several chunks
 };
 
 }  // namespace fastmc::FASTMC_ISA

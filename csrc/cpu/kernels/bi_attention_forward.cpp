@@ -29,7 +29,9 @@ FASTMC_INLINE void concatenate(const float* context, const float* c2q, const flo
   put(row + 3 * width, [=](int64_t i, auto... count) { return load(context + i, count...) * load(q2c + i, count...); });
 }
 
-void write_sample(const BiAttentionSample& sample, const BiAttentionOutputs& outputs, Scratch& scratch) {
+void write_chunk(const BiAttentionSample& sample, const BiAttentionOutputs& outputs) {
+  const BiAttentionSample::Chunk& chunk = sample.chunk;
+  Scratch scratch;
   const BiAttention& call = sample.plan.call;
   const int64_t width = sample.width;
   const bool streaming = call.concat && should_stream(outputs.concatenated);
@@ -38,11 +40,11 @@ void write_sample(const BiAttentionSample& sample, const BiAttentionOutputs& out
   Matrix q2c = new_matrix(sample.kBlockRows, width, scratch);
   float* row = scratch.take<float>(4 * width + kLanes);
 
-  for (int64_t first = 0; first < sample.rows.count; first += sample.kBlockRows) {
-    const Positions rows = sample.rows.slice(first, sample.kBlockRows);
+  for (int64_t first = 0; first < chunk.rows.count; first += sample.kBlockRows) {
+    const Positions rows = chunk.rows.slice(first, sample.kBlockRows);
     sample.attend(first, rows.count, c2q, q2c);
     write_strip({outputs.weights, sample.index}, rows, sample.query_order.kept(), sample.plan.query_length,
-                sample.weights.from_column(first));
+                chunk.weights.from_column(first));
     if (!call.concat) {
       write({outputs.c2q, sample.index}, rows, width, c2q);
       write({outputs.q2c, sample.index}, rows, width, q2c);
@@ -51,7 +53,7 @@ void write_sample(const BiAttentionSample& sample, const BiAttentionOutputs& out
     for (int64_t r = 0; r < rows.count; ++r) {
       float* target = reinterpret_cast<float*>(output.row(rows[r]));
       const bool direct = output.has_float_rows() && !streaming;
-      concatenate(sample.context[first + r], c2q[r], q2c[r], width, direct ? target : row);
+      concatenate(chunk.context[first + r], c2q[r], q2c[r], width, direct ? target : row);
       if (streaming) {
         for (int64_t i = 0; i < 4 * width; i += kLanes) stream(target + i, load(row + i));
       } else if (!direct) {
@@ -60,9 +62,6 @@ void write_sample(const BiAttentionSample& sample, const BiAttentionOutputs& out
     }
   }
   if (streaming) end_streaming();
-  for (const View* tensor : {&outputs.concatenated, &outputs.c2q, &outputs.q2c, &outputs.weights}) {
-    sample.zero_skipped(*tensor, tensor->size[2]);
-  }
 }
 
 }  // namespace
@@ -75,7 +74,11 @@ void forward(const BiAttention& call, const Tensors& output_list, const Tensors&
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
     Lookahead ahead;
     if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
-    write_sample(BiAttentionSample(plan, b, scratch), outputs, scratch);
+    BiAttentionSample sample(plan, b, scratch);
+    sample.for_each_chunk([&] { write_chunk(sample, outputs); });
+    for (const View* tensor : {&outputs.concatenated, &outputs.c2q, &outputs.q2c, &outputs.weights}) {
+      sample.zero_skipped(*tensor, tensor->size[2]);
+    }
   });
 }
 

@@ -11,31 +11,47 @@ void softmax_down_backward(Matrix weights, Matrix grads, int64_t rows, int64_t l
   }
 }
 
-void softmax_along(float* scores, int64_t count, int64_t width) {
+float max_along(const float* scores, int64_t count) {
   Vec largest = splat(-kInfinity);
-  for (int64_t i = 0; i < count; i += kLanes) {
-    const Vec score = first_lanes(count - i) ? load(scores + i) : splat(-kInfinity);
-    store(scores + i, score);
-    largest = max(score, largest);
-  }
-  const Vec shift = softmax_shift(splat(max_of(largest)));
-  const Vec sums = sum_in_runs(count, kLanes, [&](int64_t i) {
-    const Vec weight = exp(load(scores + i) - shift);
+  for (int64_t i = 0; i < count; i += kLanes)
+    largest = first_lanes(count - i) ? max(load(scores + i), largest) : largest;
+  return max_of(largest);
+}
+
+float exponentiate_along(float* scores, int64_t count, Vec shift) {
+  return sum_of(sum_in_runs(count, kLanes, [&](int64_t i) {
+    const Vec weight = first_lanes(count - i) ? exp(load(scores + i) - shift) : Vec{};
     store(scores + i, weight);
     return weight;
-  });
-  const Vec scale = softmax_scale(splat(sum_of(sums)));
+  }));
+}
+
+void normalise_along(float* weights, int64_t count, int64_t width, float sum) {
+  const Vec scale = softmax_scale(splat(sum));
   for (int64_t i = 0; i < width; i += kLanes)
-    store(scores + i, first_lanes(count - i) ? load(scores + i) * scale : Vec{});
+    store(weights + i, first_lanes(count - i) ? load(weights + i) * scale : Vec{});
+}
+
+void softmax_along(float* scores, int64_t count, int64_t width) {
+  normalise_along(scores, count, width,
+                  exponentiate_along(scores, count, softmax_shift(splat(max_along(scores, count)))));
+}
+
+float mean_along(const float* weights, const float* grads, int64_t count, float base) {
+  return sum_of(sum_in_runs(count, kLanes, [=](int64_t i) {
+    return first_lanes(count - i) ? load(weights + i) * (load(grads + i) - base) : Vec{};
+  }));
+}
+
+void softmax_along_backward(const float* weights, float* grads, int64_t count, int64_t width, MeanGradient mean) {
+  for (int64_t i = 0; i < width; i += kLanes) {
+    store(grads + i, first_lanes(count - i) ? load(weights + i) * mean.subtracted_from(load(grads + i)) : Vec{});
+  }
 }
 
 void softmax_along_backward(const float* weights, float* grads, int64_t count, int64_t width) {
-  const auto where_kept = [count](int64_t i, Vec x) { return first_lanes(count - i) ? x : Vec{}; };
-  const float mean =
-      sum_of(sum_in_runs(count, kLanes, [&](int64_t i) { return where_kept(i, load(weights + i) * load(grads + i)); }));
-  for (int64_t i = 0; i < width; i += kLanes) {
-    store(grads + i, where_kept(i, load(weights + i) * (load(grads + i) - mean)));
-  }
+  const float rounded = mean_along(weights, grads, count, 0), rest = mean_along(weights, grads, count, rounded);
+  softmax_along_backward(weights, grads, count, width, {splat(rounded), splat(rest)});
 }
 
 Matrix read_strip(Plane from, Positions queries, Positions keys, Scratch& scratch) {

@@ -58,27 +58,24 @@ FASTMC_INLINE MeanGradient mean_down(Matrix weights, Matrix grads, int64_t rows,
   return {rounded, mean_beyond(rounded)};
 }
 
-// The softmax down one vector's lanes of `strip`, in place. adjust(row, stored) gives the score, or
-// minus infinity to hide it.
-template <class Adjust>
-FASTMC_INLINE void softmax_down(Matrix strip, int64_t rows, Adjust adjust) {
-  Vec largest = splat(-kInfinity);
-  for (int64_t row = 0; row < rows; ++row) {
-    const Vec score = adjust(row, load(strip[row]));
-    store(strip[row], score);
-    largest = max(score, largest);
-  }
-  multiply_down(strip, rows, softmax_scale(exponentiate_down(strip, rows, softmax_shift(largest))));
-}
-
 // Turns the gradient of a strip's weights into that of its scores, in place.
 void softmax_down_backward(Matrix weights, Matrix grads, int64_t rows, int64_t lanes);
+
+// The three stages of a softmax along the first `count` scores of one row. The second returns the sum, and the third
+// writes zeros from `count` to `width`.
+float max_along(const float* scores, int64_t count);
+float exponentiate_along(float* scores, int64_t count, Vec shift);
+void normalise_along(float* weights, int64_t count, int64_t width, float sum);
 
 // The softmax of the first `count` scores of one row, in place, and zeros from there to `width`.
 void softmax_along(float* scores, int64_t count, int64_t width);
 
-// The same for a row's gradient.
+// The same for a row's gradient. The second form is for part of a longer row, whose mean gradient is known.
 void softmax_along_backward(const float* weights, float* grads, int64_t count, int64_t width);
+void softmax_along_backward(const float* weights, float* grads, int64_t count, int64_t width, MeanGradient mean);
+
+// The sum of weights * (grads - base) along a row.
+float mean_along(const float* weights, const float* grads, int64_t count, float base);
 
 // The strip of a [queries, keys] tensor.
 Matrix read_strip(Plane from, Positions queries, Positions keys, Scratch& scratch);

@@ -15,6 +15,7 @@ class TrilinearWeight {
   void write_gradient(int64_t batch, Plane weight_grad, Plane bias_grad) const;
 
  private:
+  friend class CentredScores;
   friend class FoldedQuery;
   enum Block { kContext, kQuery, kProduct, kBias };
 
@@ -36,6 +37,8 @@ class FoldedQuery {
   float* term;    // [count]: q . w_query
 
  private:
+  friend class CentredScores;
+
   const TrilinearWeight& weight_;
   Matrix query_;
   int64_t count_;
