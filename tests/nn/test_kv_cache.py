@@ -1,3 +1,6 @@
+import copy
+import itertools
+
 import pytest
 import torch
 
@@ -84,12 +87,81 @@ def test_masked_and_unmasked_steps_mix():
     assert cache.append(x, x)[2].int().tolist() == [[1, 1, 1, 0, 1, 1], [1, 1, 0, 0, 1, 1]]
 
 
-def test_inference_writes_in_place():
-    cache, x = KVCache(4), torch.randn(2, 1, 4)
-    with torch.no_grad():
-        address = cache.append(x, x)[0].data_ptr()
-        cache.reorder(torch.tensor([1, 0]))
-        assert cache.append(x, x)[0].data_ptr() == address
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_memory_follows_the_steps_and_not_the_capacity(mode):
+    cache, x = KVCache(2**40), torch.randn(2, 1, 4, requires_grad=True)
+    with mode():
+        every_step = [cache.append(x, x)[0] for _ in range(500)]
+    sizes = {keys.untyped_storage().data_ptr(): keys.untyped_storage().nbytes() for keys in every_step}
+    assert sum(sizes.values()) <= 4 * 500 * x.nbytes
+
+
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+
+
+@pytest.mark.parametrize("keys_need_grad", [True, False])
+@pytest.mark.parametrize("reorders", [False, True])
+def test_any_mix_of_gradient_modes_gives_the_gradients_of_cat(keys_need_grad, reorders):
+    query, new = torch.randn(3, 1, 4, requires_grad=True), torch.randn(4, 3, 1, 4, requires_grad=keys_need_grad)
+    inputs, index = [query, new][: 1 + keys_need_grad], torch.tensor([2, 0, 0])
+    for modes in itertools.product(MODES, repeat=3):
+        cache, joined, kept, losses = KVCache(9), new.new_empty(3, 0, 4), KEPT[:, :0], [0, 0]
+        for step, mode in enumerate([*modes, torch.enable_grad]):
+            x, flags = new[step], KEPT[:, step, None]
+            with mode():
+                cache.append(x, x, mask=flags)
+                if reorders:
+                    cache.reorder(index)
+            with torch.set_grad_enabled(mode is torch.enable_grad):
+                joined, kept = torch.cat([joined, x], 1), torch.cat([kept, flags], 1)
+                joined, kept = (joined[index], kept[index]) if reorders else (joined, kept)
+            for i, (keys, values, mask) in enumerate([cache.read(), (joined, joined, kept)]):
+                losses[i] += (query @ keys.mT).where(mask[:, None], 0).sin().matmul(values).sum()
+        assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses))
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_compiled_decoder_that_owns_its_cache_stops_recompiling(mode):
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.cache = attention(), KVCache(40)
+
+        def forward(self, x, padding):
+            return self.attention(x, x, x, padding, need_weights=False, is_causal=True, cache=self.cache)[0]
+
+    torch.compiler.reset()
+    eager, steps = Decoder(), list(zip(torch.randn(40, 3, 1, 8), torch.rand(40, 3, 1) < 0.2, strict=True))
+    compiled = torch.compile(copy.deepcopy(eager), fullgraph=True, backend="eager")
+    with mode():
+        got = [compiled(*step) for step in steps[:4]]
+        with torch.compiler.set_stance("fail_on_recompile"):
+            got += [compiled(*step) for step in steps[4:-1]]
+        assert_close(got, [eager(*step) for step in steps[:-1]])
+
+
+def test_a_copy_goes_on_by_itself():
+    cache, x = KVCache(9), torch.randn(3, 2, 1, 4)
+    cache.append(x[0], x[0])
+    fork = copy.copy(cache)
+    cache.append(x[1], x[1])
+    assert_close(fork.append(x[2], x[2])[0], torch.cat([x[0], x[2]], 1))
+    assert_close(cache.read()[0], torch.cat([x[0], x[1]], 1))
+
+
+def test_a_cache_pickled_by_the_first_release_goes_on():
+    x, cache = torch.randn(3, 7, 4), KVCache.__new__(KVCache)
+    cache.__setstate__({"_capacity": 7, "_steps": 4, "_buffers": [x.clone(), -x], "_kept": KEPT.clone()})
+    assert_close(cache.append(x[:, :3], x[:, :3])[::2], (x[:, [0, 1, 2, 3, 0, 1, 2]], KEPT | (torch.arange(7) > 3)))
+
+
+def test_a_call_that_the_op_refuses_leaves_the_cache_as_it_was():
+    module, cache, x = attention(), KVCache(9), torch.randn(3, 2, 8)
+    for steps in (0, 2):
+        with pytest.raises(TypeError, match="attn_mask has dtype"):
+            module(x, x, x, attn_mask=torch.zeros(2, steps + 2, dtype=torch.float64), cache=cache)
+        assert cache.steps == steps
+        module(x, x, x, cache=cache)
 
 
 def test_full_cache_raises_and_stays_usable_until_reset():
