@@ -176,6 +176,17 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     return function.apply if native is None else native.__get__(None, function)  # type: ignore[no-any-return]
 
 
+# Takes exact tuples of sizes and strides, and a dtype. It skips the dispatcher, and so the fill of deterministic mode.
+empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = (
+    _C._dynamo.guards._empty_strided_cpu
+    if _has(_C, "_dynamo.guards._empty_strided_cpu")
+    else lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
+)
+
+# False only if there is no autocast region on a CPU.
+may_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+
+
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
     if _has(_C, "_DisableAutocast") and not torch.compiler.is_compiling():
         return _C._DisableAutocast()  # type: ignore[no-any-return]
@@ -232,6 +243,8 @@ def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, .
 
 def read_attributes(module: Module, names: tuple[str, ...]) -> tuple[Any, ...]:
     """Two or more attributes. Plain parameters are fetched together, since `Module.__getattr__` is slow."""
+    if torch.compiler.is_compiling():
+        return tuple([getattr(module, name) for name in names])
     state = vars(module)
     if state.keys().isdisjoint(names):
         try:

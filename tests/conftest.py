@@ -15,6 +15,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "op(name): the op that a test with the `target` fixture exercises")
     config.addinivalue_line("markers", "hardware: needs a real processor or card, not a simulation of one")
     config.addinivalue_line("markers", "once: runs on each backend's first target alone")
+    config.addinivalue_line("markers", "only(backend): tests what that backend alone does")
     config.targets = importlib.import_module(f"tests.targets.{config.getoption('target')}").targets()
 
 
@@ -35,6 +36,8 @@ def pytest_collection_modifyitems(config, items):
         target = item.callspec.params["target"]
         first = next(x for x in config.targets if x.backend == target.backend)
         if item.get_closest_marker("once") and target is not first:
+            return False
+        if (only := item.get_closest_marker("only")) and only.args[0] != target.backend:
             return False
         return target.implements(op_of(item)) and not (target.simulated and item.get_closest_marker("hardware"))
 

@@ -146,6 +146,20 @@ FASTMC_CALL(EpisodicMemory, FASTMC_EPISODIC_MEMORY);
   FIELD(int64_t, window_right)
 FASTMC_CALL(MaskedAttention, FASTMC_MASKED_ATTENTION);
 
+#define FASTMC_SELF_ATTENTION(FIELD) \
+  FIELD(View, input)                 \
+  FIELD(View, padding)               \
+  FIELD(View, in_weight)             \
+  FIELD(View, in_bias)               \
+  FIELD(View, out_weight)            \
+  FIELD(View, out_bias)              \
+  FIELD(int64_t, heads)              \
+  FIELD(bool, batch_first)           \
+  FIELD(bool, is_causal)             \
+  FIELD(bool, need_weights)          \
+  FIELD(bool, average_weights)
+FASTMC_CALL(SelfAttention, FASTMC_SELF_ATTENTION);
+
 #define FASTMC_VARLEN_ATTN(FIELD) \
   FIELD(View, query)              \
   FIELD(View, key)                \
@@ -254,5 +268,10 @@ struct AttentionOutputs {
 
   View output, weights;
 };
+
+constexpr AttentionOutputs as_one_sample(AttentionOutputs outputs) {
+  outputs.output = as_one_sample(outputs.output);
+  return outputs;
+}
 
 }  // namespace fastmc

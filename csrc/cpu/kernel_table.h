@@ -21,6 +21,7 @@ struct KernelTable {
   Kernel<MaskedAttention> masked_attention;
   Kernel<VarlenAttn> varlen_attn;
   Kernel<Dropout> dropout;
+  void (*self_attention)(const SelfAttention& call, const Tensors& outputs);
 };
 
 namespace baseline {

@@ -86,7 +86,7 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
 PYBIND11_MODULE(_fastmc_cpu, module) {
   using namespace fastmc;
   export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, RecurrentStack, EpisodicMemory,
-                   MaskedAttention, VarlenAttn, Dropout>(module);
+                   MaskedAttention, VarlenAttn, Dropout, SelfAttention>(module);
   export_signature(module);
   py::dict slots;
   for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell)
@@ -120,4 +120,10 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   bind(module, "masked_attention", &KernelTable::masked_attention);
   bind(module, "varlen_attn", &KernelTable::varlen_attn);
   bind(module, "dropout", &KernelTable::dropout);
+  module.def("self_attention_forward", [](py::handle fields, py::handle output_list) {
+    const SelfAttention call = Reader::call<SelfAttention>(fields);
+    const Tensors outputs = Reader::tensors(output_list);
+    const py::gil_scoped_release unlocked;
+    active.load()->kernels->self_attention(call, outputs);
+  });
 }

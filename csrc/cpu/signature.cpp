@@ -10,14 +10,13 @@ namespace {
 
 constexpr uintptr_t kAlignment = 16;  // of the widest loads on a GPU
 
-PyObject *is_neg_name, *requires_grad_name;
+// Tensor.is_neg and Tensor.requires_grad. Finding them once saves a search of the class for every tensor.
+PyObject *is_neg_method, *requires_grad_property;
 
 // Writes values one after another. Each starts with a letter for its kind, and a value of any size states that
 // size first, so different arguments never give the same bytes.
 class Encoder {
  public:
-  Encoder() { bytes.reserve(1024); }
-
   // False if the value is not of a kind that a plan can be keyed on.
   bool add(PyObject* value) {
     PyTypeObject* const type = Py_TYPE(value);
@@ -47,14 +46,23 @@ class Encoder {
     return true;
   }
 
-  std::string bytes;
+  PyObject* to_bytes() const { return PyBytes_FromStringAndSize(data_, size_); }
 
  private:
   static constexpr int kMaxDepth = 8;
 
   bool put_bytes(const void* data, size_t size) {
-    bytes.append(static_cast<const char*>(data), size);
+    if (size_ + size > capacity_) grow(2 * (size_ + size));
+    std::memcpy(data_ + size_, data, size);
+    size_ += size;
     return true;
+  }
+
+  __attribute__((noinline)) void grow(size_t capacity) {
+    std::string larger(capacity, 0);
+    std::memcpy(larger.data(), data_, size_);
+    overflow_ = std::move(larger);
+    data_ = overflow_.data(), capacity_ = capacity;
   }
 
   template <class... Parts>
@@ -75,22 +83,26 @@ class Encoder {
     const bool aligned = reinterpret_cast<uintptr_t>(tensor.address()) % kAlignment == 0;
     put('t', int8_t(tensor.device_type), int16_t(tensor.device_index), tensor.type_code, tensor.bits, aligned,
         tensor.rank);
-    put_bytes(tensor.sizes, tensor.rank * sizeof(int64_t));
-    put_bytes(tensor.strides, tensor.rank * sizeof(int64_t));
+    for (int i = 0; i < tensor.rank; ++i) put(tensor.sizes[i], tensor.strides[i]);
     if (tensor.type_code != dlpack::kFloat && tensor.type_code != dlpack::kBFloat) return true;
-    PyObject* const requires_grad = as_singleton(PyObject_GetAttr(value, requires_grad_name));
+    PyObject* const requires_grad =
+        as_singleton(Py_TYPE(requires_grad_property)->tp_descr_get(requires_grad_property, value, nullptr));
     return requires_grad && put(requires_grad == Py_True) &&
-           as_singleton(PyObject_CallMethodNoArgs(value, is_neg_name)) == Py_False;
+           as_singleton(PyObject_Vectorcall(is_neg_method, &value, 1, nullptr)) == Py_False;
   }
 
   int depth_ = 0;
+  char usual_[2048];
+  std::string overflow_;  // takes over from `usual_` for a call with very many tensors
+  char* data_ = usual_;
+  size_t size_ = 0, capacity_ = sizeof usual_;
 };
 
 // This runs on every call of every op, so it is bound without pybind11's dispatcher.
 PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
   try {
     Encoder encoder;
-    if (encoder.add_all(values, count)) return PyBytes_FromStringAndSize(encoder.bytes.data(), encoder.bytes.size());
+    if (encoder.add_all(values, count)) return encoder.to_bytes();
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
@@ -102,8 +114,9 @@ PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
 }  // namespace
 
 void export_signature(pybind11::module_& module) {
-  is_neg_name = PyUnicode_InternFromString("is_neg");
-  requires_grad_name = PyUnicode_InternFromString("requires_grad");
+  const pybind11::handle tensor_class(reinterpret_cast<PyObject*>(dlpack::torch.tensor_type));
+  is_neg_method = pybind11::getattr(tensor_class, "is_neg").release().ptr();
+  requires_grad_property = pybind11::getattr(tensor_class, "requires_grad").release().ptr();
   static PyMethodDef methods[] = {
       {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr}, {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw pybind11::error_already_set();

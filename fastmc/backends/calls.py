@@ -172,6 +172,25 @@ class MaskedAttention(NamedTuple):
     window_right: int = -1
 
 
+class SelfAttention(NamedTuple):
+    """A whole `nn.MultiheadAttention` on one input, with no gradients. All floating tensors have one dtype.
+
+    Outputs: the result, laid out as `input`; then the weights [B,heads,L,L], or their mean [B,L,L], if needed.
+    """
+
+    input: Tensor  # [B,L,E] with `batch_first`, else [L,B,E]
+    padding: Tensor | None  # bool [B,L], where True hides a key
+    in_weight: Tensor  # [3E,E]
+    in_bias: Tensor | None
+    out_weight: Tensor  # [E,E]
+    out_bias: Tensor | None
+    heads: int
+    batch_first: bool
+    is_causal: bool
+    need_weights: bool
+    average_weights: bool
+
+
 class VarlenAttn(NamedTuple):
     """Outputs: [R,heads,dv]. Samples lie end to end, and a sample's last query lines up with its last key.
 

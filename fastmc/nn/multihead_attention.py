@@ -10,6 +10,7 @@ from fastmc import private, tracing
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
+from fastmc.ops.self_attention import MOST_ELEMENTS, self_attention
 
 _NAME = "MultiheadAttention"
 
@@ -52,19 +53,59 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         With a `cache`, `key`, `value` and `key_padding_mask` describe the new steps, and the query attends
         to all steps so far. If `key` and `value` are None, it attends to what the cache already holds.
         """
+        parameters = None
+        if key is query and value is query and attn_mask is None and cache is None and self._is_short_inference(query):
+            parameters = self._read_weights()
+            if parameters.joint is not None and parameters.bias_k is None:
+                weights = parameters.joint, parameters.in_bias, parameters.out_weight, parameters.out_bias
+                options = self.num_heads, self.batch_first, is_causal, need_weights, average_attn_weights
+                if outputs := self_attention(query, key_padding_mask, *weights, *options):
+                    return outputs[0], outputs[1] if need_weights else None
         check = Arguments(_NAME, "query", query)
         if query.is_nested and cache is None and key is not None and value is not None:
             # TransformerEncoder's inference path, which only torch's own kernel takes.
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
-        inputs, parameters = self._checked_inputs(check, query, key, value, cache), self._read_weights()
+        inputs, parameters = self._checked_inputs(check, query, key, value, cache), parameters or self._read_weights()
+        call = key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights
+        if cache is None:
+            return self._attend(check, inputs, parameters, None, *call)
+        if not isinstance(cache, KVCache):
+            raise TypeError(f"{_NAME}: cache is a {type(cache).__name__}, but must be a KVCache")
+        contents = cache._contents
+        try:
+            return self._attend(check, inputs, parameters, cache, *call)
+        except BaseException:
+            cache._contents = contents  # a call that fails must not count as a step
+            raise
+
+    def _is_short_inference(self, query: Tensor) -> bool:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or private.is_intercepted():
+            return False
+        if self.add_zero_attn or (self.training and self.dropout > 0) or type(query) is not Tensor:
+            return False
+        return query.is_cpu and not query.is_nested and query.dim() == 3 and query.numel() <= MOST_ELEMENTS
+
+    def _attend(
+        self,
+        check: Arguments,
+        inputs: list[Tensor],
+        parameters: _Weights,
+        cache: KVCache | None,
+        key_padding_mask: Tensor | None,
+        attn_mask: Tensor | None,
+        is_causal: bool,
+        need_weights: bool,
+        average_attn_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        query = inputs[0]
         check.mixed("out_proj.weight", parameters.out_weight)
         has_extra_keys = parameters.bias_k is not None or self.add_zero_attn
         batch, rows = self._sizes(query)
         new_steps = self._sizes(inputs[1])[1] if len(inputs) == 3 else 0
         if cache is not None:
-            self._check_cached_call(check, cache, rows, new_steps, key_padding_mask, is_causal)
+            self._check_cached_call(check, rows, new_steps, key_padding_mask, is_causal)
             if has_extra_keys:
                 raise ValueError(f"{_NAME}: a cache cannot be used with add_bias_kv or add_zero_attn")
         columns = new_steps + (0 if cache is None else cache.steps)
@@ -120,10 +161,10 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return (x.shape[0], x.shape[1]) if self.batch_first else (x.shape[1], x.shape[0])
 
     def _read_weights(self) -> _Weights:
-        joint, in_bias, bias_k, bias_v = self.in_proj_weight, self.in_proj_bias, self.bias_k, self.bias_v
+        joint, in_bias = private.read_attributes(self, ("in_proj_weight", "in_proj_bias"))
+        bias_k, bias_v = self.bias_k, self.bias_v
         # Torch reads this layer's parameters without calling it, so its hooks do not run.
-        out_proj = self.out_proj
-        out_weight, out_bias = out_proj.weight, out_proj.bias
+        out_weight, out_bias = private.read_attributes(self.out_proj, ("weight", "bias"))
         separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joint is None else ()
         return _Weights(joint, in_bias, bias_k, bias_v, out_weight, out_bias, separate)
 
@@ -149,10 +190,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         return [query, key, value]
 
     def _check_cached_call(
-        self, check: Arguments, cache: KVCache, rows: int, new_steps: int, padding: Tensor | None, is_causal: bool
+        self, check: Arguments, rows: int, new_steps: int, padding: Tensor | None, is_causal: bool
     ) -> None:
-        if not isinstance(cache, KVCache):
-            raise TypeError(f"{_NAME}: cache is a {type(cache).__name__}, but must be a KVCache")
         if is_causal and rows != new_steps:
             raise ValueError(f"{_NAME}: is_causal with a cache needs a new key per query: got {new_steps} for {rows}")
         if padding is not None:
@@ -165,7 +204,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         size, weight, bias = self.embed_dim, parameters.joint, parameters.in_bias
         query, *rest = inputs
         if weight is not None and rest and rest[0] is query and rest[1] is query:
-            return [self._heads(x) for x in F.linear(query, weight, bias).chunk(3, -1)]
+            return self._split_heads(F.linear(query, weight, bias), 3)
         joint = weight is not None and len(rest) == 2 and rest[0] is rest[1]
         rest, blocks = (rest[:1], [size, 2 * size]) if joint else (rest, [size] * 3)
         if key_mask is not None and rest and (torch.is_grad_enabled() or tracing.is_recording()):
@@ -175,10 +214,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         weights = parameters.separate if weight is None else weight.split(blocks)
         biases = [None] * 3 if bias is None else bias.split(blocks)
         projected = [F.linear(*operands) for operands in zip([query, *rest], weights, biases, strict=False)]
-        return [self._heads(x) for x in ([projected[0], *projected[1].chunk(2, -1)] if joint else projected)]
+        if joint:
+            return [self._heads(projected[0]), *self._split_heads(projected[1], 2)]
+        return [self._heads(x) for x in projected]
 
     def _heads(self, x: Tensor) -> Tensor:
-        x = x.view(*x.shape[:-1], self.num_heads, self.head_dim)  # ONNX by tracing gets `unflatten` wrong
+        # ONNX by tracing gets `unflatten` wrong.
+        return self._heads_first(x.view(*x.shape[:-1], self.num_heads, self.head_dim))
+
+    def _split_heads(self, x: Tensor, count: int) -> list[Tensor]:
+        """The heads of `count` projections that lie side by side."""
+        parts = x.view(*x.shape[:-1], count, self.num_heads, self.head_dim).unbind(-3)
+        return [self._heads_first(part) for part in parts]
+
+    def _heads_first(self, x: Tensor) -> Tensor:
         if x.dim() == 3:
             return x.transpose(0, 1).unsqueeze(0)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)

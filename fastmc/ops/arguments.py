@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmc import tracing
+from fastmc import private, tracing
 from fastmc.backends.calls import Autocast
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -19,6 +19,8 @@ Conversion = Callable[[Any], Tensor]
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
     """The dtype of the enclosing autocast region, if there is one for the device of `x`."""
     kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else x.device.type
+    if kind == "cpu" and not private.may_autocast():
+        return None
     return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else None
 
 

@@ -94,7 +94,7 @@ class FusedOp(PlannedOp):
             return self._train_stock if training and plain and self.needs_second_order(call) else self._run_stock
         if not plain:
             return partial(self.registered.run, backend=backend, training=training)
-        launch = Launch(self, backend, call)
+        launch = Launch(self, backend, call, plain=True)
         return partial(_train, launch) if training else launch.infer
 
     def run_reference(self, call: Any) -> list[Tensor]:

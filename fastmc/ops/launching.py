@@ -1,6 +1,6 @@
 """Allocating a call's results, and handing them to its launcher."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Layout = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
 
 
-def _contiguous(shape: Sequence[int]) -> Layout:
+def contiguous(shape: Sequence[int]) -> Layout:
     strides, stride = [], 1
     for size in shape[::-1]:
         strides.append(stride)
@@ -31,35 +31,51 @@ def _layout_as(model: Tensor, shape: Sequence[int]) -> Layout:
         *outer, first, second, width = shape
         inner = (width, first * width, 1)
         return tuple(shape), (first * second * width, *inner) if outer else inner
-    return _contiguous(shape)
+    return contiguous(shape)
+
+
+def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+    """The quickest way to an empty tensor of some sizes, strides and dtype, for a plan that nothing is tracing."""
+    if device.type == "cpu" and not torch.are_deterministic_algorithms_enabled():
+        return private.empty_cpu
+    return lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device=device)
 
 
 class Launch:
-    """How one backend's kernels run the calls of one signature. It holds no tensor."""
+    """How one backend's kernels run the calls of one signature. It holds no tensor.
 
-    def __init__(self, op: "FusedOp", backend: str, call: Any) -> None:
+    With `plain`, their tensors are known to be ordinary ones, and nothing is intercepting torch.
+    """
+
+    def __init__(self, op: "FusedOp", backend: str, call: Any, *, plain: bool = False) -> None:
         self.op, self.backend, self._launcher = op, backend, backends.launcher(backend, op.name)
         main, *others = op.shapes(call)
-        self.outputs = [_layout_as(call[0], main) if op.follow_layout else _contiguous(main), *map(_contiguous, others)]
+        self.outputs = [_layout_as(call[0], main) if op.follow_layout else contiguous(main), *map(contiguous, others)]
         self._dtype = dtype_of(call)
         # The test for int keeps a symbolic size from gaining a guard.
         is_concrete = type(call[0].numel()) is int
         self._like_input = (
             is_concrete and self.outputs == [(call[0].shape, call[0].stride())] and self._dtype == call[0].dtype
         )
+        self._empty_cpu = allocator(call[0].device) if plain and call[0].is_cpu else None
         self._grads: list[Layout | None] | None = None
 
     def infer(self, call: Any) -> list[Tensor]:
         """The outputs, when no backward pass will follow."""
-        # The commonest call has one output like its first input, for which torch parses no sizes.
-        outputs = [torch.empty_like(call[0])] if self._like_input else self.allocate(call, False)[0]
+        if self._empty_cpu:
+            outputs = [self._empty_cpu(shape, strides, self._dtype) for shape, strides in self.outputs]
+        else:  # the commonest call has one output like its first input, for which torch parses no sizes
+            outputs = [torch.empty_like(call[0])] if self._like_input else self.allocate(call, False)[0]
         self._launcher.forward(call, outputs, ())
         return outputs
 
     def allocate(self, call: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Empty outputs, and empty tensors to save for backward."""
-        outputs = [call[0].new_empty_strided(shape, strides, dtype=self._dtype) for shape, strides in self.outputs]
+        outputs = [self._empty(call[0], layout, self._dtype) for layout in self.outputs]
         return outputs, self._launcher.allocate_saved(call) if training else []
+
+    def _empty(self, beside: Tensor, layout: Layout, dtype: torch.dtype) -> Tensor:
+        return self._empty_cpu(*layout, dtype) if self._empty_cpu else beside.new_empty_strided(*layout, dtype=dtype)
 
     def forward(self, call: Any, training: bool, *, clear: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         """The outputs and the saved tensors. With `clear`, what the kernels skip in the latter is zeros."""
@@ -76,7 +92,7 @@ class Launch:
         if self._grads is None:
             self._grads = [None if x is None else _layout_as(x, x.shape) for x in call[: self.op.tensor_count]]
         return [
-            x.new_empty_strided(*layout) if want and layout else None
+            self._empty(x, layout, x.dtype) if want and layout else None
             for x, layout, want in zip(call, self._grads, wanted, strict=False)
         ]
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastmc import backends, private
 from fastmc.backends.calls import RecurrentStack
 from fastmc.backends.signature import signature
+from fastmc.ops.launching import allocator, contiguous
 
 InLayers = Callable[[RecurrentStack], Sequence[Tensor]]
 
@@ -18,14 +19,21 @@ class WholeStack:
 
     def __init__(self, backend: str, call: RecurrentStack, in_layers: InLayers) -> None:
         self.launcher, self.in_layers = backends.launcher(backend, "recurrent_stack"), in_layers
-        directions, self.is_lstm = 2 if call.bidirectional else 1, call.cell == "lstm"
-        self.output_shape = (*call.input.shape[:-1], directions * call.hidden_size)
-        self.state_shape = (call.layers * directions, call.batch, call.hidden_size)
+        directions, self._dtype = 2 if call.bidirectional else 1, call.input.dtype
+        self._output = contiguous((*call.input.shape[:-1], directions * call.hidden_size))
+        self._state = contiguous((call.layers * directions, call.batch, call.hidden_size))
+        self._is_lstm, self._empty = call.cell == "lstm", allocator(call.input.device)
 
     def infer(self, call: RecurrentStack, saved: Sequence[Tensor] = ()) -> list[Tensor]:
-        outputs = [call.input.new_empty(*self.output_shape), call.input.new_empty(*self.state_shape)]
-        if self.is_lstm:
-            outputs.append(torch.empty_like(outputs[1]))
+        (sizes, strides), (state_sizes, state_strides), empty, dtype = (
+            self._output,
+            self._state,
+            self._empty,
+            self._dtype,
+        )
+        outputs = [empty(sizes, strides, dtype), empty(state_sizes, state_strides, dtype)]
+        if self._is_lstm:
+            outputs.append(empty(state_sizes, state_strides, dtype))
         self.launcher.forward(call, outputs, saved)
         return outputs
 

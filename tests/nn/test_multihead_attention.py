@@ -1,5 +1,6 @@
 import inspect
 from itertools import product
+from unittest import mock
 
 import pytest
 import torch
@@ -137,3 +138,39 @@ def test_bad_input_names_its_cause():
     ]:
         with pytest.raises(error, match=message):
             module(*args, **options)
+
+
+@pytest.mark.op("masked_attention")
+@pytest.mark.parametrize("batch_first", [True, False])
+@pytest.mark.parametrize("sizes", [(1, 1, 8, 2), (9, 1, 24, 3), (3, 7, 20, 4), (2, 33, 256, 8)], ids=str)
+@pytest.mark.parametrize("bias", [True, False])
+def test_short_inference_is_one_native_call_with_the_same_results(target, batch_first, sizes, bias):
+    batch, length, width, heads = sizes
+    module = fastmc.nn.MultiheadAttention(width, heads, bias=bias, batch_first=batch_first).eval()
+    for parameter in module.parameters():
+        torch.nn.init.normal_(parameter, std=width**-0.5)
+    x, padding = torch.randn(length, batch, width), torch.rand(length, batch).T < 0.3
+    x = x.transpose(0, 1) if batch_first else x
+    for options in [
+        {"need_weights": False},
+        {"key_padding_mask": padding},
+        {"key_padding_mask": padding, "is_causal": True, "average_attn_weights": False},
+    ]:
+        expected = module(x, x, x, **options)
+        with torch.no_grad(), mock.patch.object(torch.nn.functional, "linear", None):
+            for _ in range(3):  # the third call replays a plan
+                assert_close(module(x, x, x, **options), expected)
+
+
+def test_short_inference_leaves_unusual_calls_to_the_checks():
+    module, x = fastmc.nn.MultiheadAttention(8, 2).eval(), torch.randn(3, 2, 8)
+    bias = torch.randn(2, 3)
+    expected = module(x, x, x, bias)
+    with torch.no_grad():
+        assert_close(module(x, x, x, bias), expected)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert module(x, x, x)[0].dtype == torch.bfloat16
+        with pytest.raises(ValueError, match="key_padding_mask has shape"):
+            module(x, x, x, torch.zeros(3, 2, dtype=torch.bool))
+        with pytest.raises(ValueError, match="embed_dim 8"):
+            module(*[x[..., :6]] * 3)

@@ -83,7 +83,7 @@ def test_more_padding_changes_nothing(target, mode):
     torch.testing.assert_close(bi_attention(context, query, weight, *kept, mode=mode)[:, :9], expected)
 
 
-@pytest.mark.hardware
+@pytest.mark.only("cpu")
 @pytest.mark.parametrize("offsets", [(100, 100), (-100, 0), (0, 1000)], ids=str)
 def test_the_bound_holds_far_from_zero(target, mode, offsets):
     for _ in range(8):
@@ -91,7 +91,7 @@ def test_the_bound_holds_far_from_zero(target, mode, offsets):
         agrees(target, bi_attention, context + offsets[0], query + offsets[1], weight, **masks, mode=mode)
 
 
-@pytest.mark.hardware
+@pytest.mark.only("cpu")
 @pytest.mark.parametrize("variant", ["plain", "split", "offset"])
 def test_a_sample_too_large_for_the_cache(target, mode, variant):
     context, query, weight = flow_operands(2, 1000, 650, 5)

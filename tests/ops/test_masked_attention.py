@@ -216,3 +216,14 @@ LONG_CALLS = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 def test_many_blocks_of_keys(target, call, dtype):
     agrees(target, masked_attention, *operands(2, 1, 70, 700, 12, 20), **LONG_CALLS[call](), dtype=dtype)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+@pytest.mark.parametrize("window", [(-1, -1), (0, 1)], ids=str)
+def test_a_single_key(target, columns, window):
+    only = torch.arange(columns) == torch.tensor([[0], [-1], [columns - 1]])
+    options = {"key_mask": only, "query_mask": holes(3, 4).flip(0), "window_size": window, "enable_gqa": True}
+    args = operands(3, 4, 4, columns, 5, 18, kv_heads=2)
+    agrees(target, masked_attention, *args, need_weights=True, **options)
+    args[0][2, 0, 0] = torch.nan
+    assert masked_attention(*on(target, *args), enable_gqa=True)[2, 0, 0].isnan().all()

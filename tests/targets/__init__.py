@@ -50,6 +50,10 @@ class Target:
                 for direction in ("forward", "backward"):
                     counted = self._counted("recurrent", direction, getattr(launcher, direction))
                     stack.enter_context(mock.patch.object(launcher, direction, counted))
+            if self.backend == "cpu":
+                launcher = backends.launcher("cpu", "self_attention")
+                counted = self._counted("masked_attention", "forward", launcher.forward)
+                stack.enter_context(mock.patch.object(launcher, "forward", counted))
             yield self
 
     def _counted(self, op, direction, function):

@@ -68,6 +68,7 @@ AttentionPlan::AttentionPlan(const MaskedAttention& call, bool is_packed, int64_
     total += scores;
     heaviest = std::max(heaviest, scores);
     most_queries = std::max(most_queries, queries[b].count);
+    most_keys = std::max(most_keys, keys[b].count);
   }
   workers = workers_for(total * heads * (width + value_width));
   is_uneven = heaviest * 8 * workers > total;

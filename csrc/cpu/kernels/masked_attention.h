@@ -32,11 +32,14 @@ struct AttentionPlan {
   const bool is_packed;  // whether the samples lie end to end
   const int64_t batch, heads, key_heads, group, query_length, key_length, width, value_width;
   const Order *const queries, *const keys;
-  int64_t most_queries = 0;  // that a sample keeps
+  int64_t most_queries = 0, most_keys = 0;  // that a sample keeps
   int workers;
   int64_t splits;  // tasks that share one key head's strips, when there are too few heads for the threads
   bool is_uneven;  // whether one sample is a large share of the work
 
+  bool has_single_keys() const {
+    return most_keys <= 1 && most_queries <= kLanes && heads > 0 && !call.attn_mask.present() && !call.seed.present();
+  }
   int64_t task_count() const { return batch * key_heads * splits; }
 
  private:
@@ -148,6 +151,11 @@ inline void expect_rows(Lookahead& ahead, Matrix matrix, KeyRange block) {
 
 // The forward pass for a few queries, with neither dropout nor returned weights.
 void decode(const AttentionPlan& plan, const View& output);
+
+// Both passes for a plan that `has_single_keys`.
+void attend_single_key(const AttentionPlan& plan, const AttentionOutputs& outputs);
+void attend_single_key_backward(const AttentionPlan& plan, const AttentionOutputs& grad_outputs,
+                                const MaskedAttention& grads);
 
 // scores = scale * scores under `count` entries of attn_mask. Hiding is a choice, not a sum, so it also hides NaN.
 FASTMC_INLINE void apply_mask(float* scores, float scale, const float* mask, DType dtype, int64_t count) {

@@ -188,6 +188,7 @@ class StripBackward {
 };
 
 void attend_backward(const AttentionPlan& plan, const AttentionOutputs& grad_outputs, const MaskedAttention& grads) {
+  if (plan.has_single_keys()) return attend_single_key_backward(plan, grad_outputs, grads);
   const MaskedAttention& call = plan.call;
   Scratch shared;
   // Tasks that split a key head leave their sums here, to be added in order afterwards.
@@ -236,9 +237,7 @@ template <>
 void backward(const VarlenAttn& call, const Tensors&, const Tensors& grad_list, const VarlenAttn& grads) {
   Scratch shared;
   const MaskedAttention whole = as_one_sample(call);
-  AttentionOutputs grad_outputs(grad_list);
-  grad_outputs.output = as_one_sample(grad_outputs.output);
-  attend_backward(AttentionPlan(call, whole, shared), grad_outputs, as_one_sample(grads));
+  attend_backward(AttentionPlan(call, whole, shared), as_one_sample(AttentionOutputs(grad_list)), as_one_sample(grads));
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -50,8 +50,10 @@ void attend_in_blocks(const AttentionTask& task, const Strip& strip, Matrix tran
   write(output, strip.rows, value_width, rows);
 }
 
-void attend(const AttentionPlan& plan, const View& output, const View& weights) {
+void attend(const AttentionPlan& plan, const AttentionOutputs& outputs) {
   const MaskedAttention& call = plan.call;
+  const View &output = outputs.output, &weights = outputs.weights;
+  if (plan.has_single_keys()) return attend_single_key(plan, outputs);
   // So few queries would leave most of a strip's lanes idle.
   if (plan.most_queries <= kLanes / 4 && !call.need_weights && !call.seed.present()) return decode(plan, output);
   const auto run_task = [&](int64_t index, Scratch& scratch) {
@@ -83,15 +85,14 @@ void attend(const AttentionPlan& plan, const View& output, const View& weights) 
 template <>
 void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors&) {
   Scratch shared;
-  const AttentionOutputs named(outputs);
-  attend(AttentionPlan(call, shared), named.output, named.weights);
+  attend(AttentionPlan(call, shared), AttentionOutputs(outputs));
 }
 
 template <>
 void forward(const VarlenAttn& call, const Tensors& outputs, const Tensors&) {
   Scratch shared;
   const MaskedAttention whole = as_one_sample(call);
-  attend(AttentionPlan(call, whole, shared), as_one_sample(AttentionOutputs(outputs).output), View());
+  attend(AttentionPlan(call, whole, shared), as_one_sample(AttentionOutputs(outputs)));
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -8,6 +8,6 @@ constexpr Kernel<Call> kKernel{forward<Call>, backward<Call>};
 
 const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>,    kKernel<GatedGRU>,
                            kKernel<Recurrent>,           kKernel<EpisodicMemory>, kKernel<MaskedAttention>,
-                           kKernel<VarlenAttn>,          kKernel<Dropout>};
+                           kKernel<VarlenAttn>,          kKernel<Dropout>,        self_attention};
 
 }  // namespace fastmc::FASTMC_ISA

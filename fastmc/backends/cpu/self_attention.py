@@ -1,0 +1,5 @@
+"""Launches `csrc/cpu/kernels/self_attention.cpp`, which has no backward pass."""
+
+from fastmc.backends.cpu import module
+
+forward = module().self_attention_forward

@@ -1,0 +1,91 @@
+"""A short call of `nn.MultiheadAttention` in inference, as one native call with both of its projections.
+
+Torch has such a path too, and at these sizes a dozen views and two `linear` calls would take longer than all of it.
+This op checks nothing aloud: it declines whatever is unusual, and the module's own route then serves or refuses it.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastmc import backends
+from fastmc.backends.calls import SelfAttention
+from fastmc.ops.arguments import Arguments
+from fastmc.ops.launching import allocator, contiguous
+from fastmc.ops.planning import PlannedOp, Runner
+
+# Beyond these, Python's share is small, and torch's matrix products are as fast as ours.
+MOST_ELEMENTS = 2**17  # of the input
+_MOST_PRODUCTS = 2**26  # multiply-adds of one projection
+
+
+def _build(
+    input: Tensor,
+    padding: Tensor | None,
+    in_weight: Tensor,
+    in_bias: Tensor | None,
+    out_weight: Tensor,
+    out_bias: Tensor | None,
+    heads: int,
+    batch_first: bool,
+    is_causal: bool,
+    need_weights: bool,
+    average_weights: bool,
+) -> tuple[SelfAttention, Arguments]:
+    call = SelfAttention(
+        input=input,
+        padding=padding,
+        in_weight=in_weight,
+        in_bias=in_bias,
+        out_weight=out_weight,
+        out_bias=out_bias,
+        heads=heads,
+        batch_first=bool(batch_first),
+        is_causal=bool(is_causal),
+        need_weights=bool(need_weights),
+        average_weights=bool(average_weights),
+    )
+    return call, Arguments("MultiheadAttention", "query", input)
+
+
+def _is_usual(call: SelfAttention, batch: int, length: int) -> bool:
+    input, width = call.input, call.input.shape[2]
+    expected: list[tuple[Any, tuple[int, ...], torch.dtype]] = [
+        (call.padding, (batch, length), torch.bool),
+        (call.in_weight, (3 * width, width), input.dtype),
+        (call.in_bias, (3 * width,), input.dtype),
+        (call.out_weight, (width, width), input.dtype),
+        (call.out_bias, (width,), input.dtype),
+    ]
+    if not 0 < input.numel() * width <= _MOST_PRODUCTS or width % call.heads or torch.is_autocast_enabled("cpu"):
+        return False
+    return all(
+        x is None or (isinstance(x, Tensor) and x.is_cpu and x.shape == shape and x.dtype == dtype)
+        for x, shape, dtype in expected
+    )
+
+
+class _SelfAttention(PlannedOp):
+    def runner(self, call: SelfAttention, backend: str, plain: bool) -> Runner:
+        batch, length = call.input.shape[:2] if call.batch_first else call.input.shape[1::-1]
+        if backend != "cpu" or not plain or not _is_usual(call, batch, length):
+            return lambda _: ()
+        layouts = [contiguous(call.input.shape)]
+        if call.need_weights:
+            layouts.append(contiguous((batch, *([] if call.average_weights else [call.heads]), length, length)))
+        launcher: Any = backends.launcher(backend, "self_attention")
+        empty, dtype = allocator(call.input.device), call.input.dtype
+
+        def run(call: SelfAttention) -> Sequence[Tensor]:
+            outputs = [empty(sizes, strides, dtype) for sizes, strides in layouts]
+            launcher.forward(call, outputs)
+            return outputs
+
+        return run
+
+
+# Takes the arguments of `_build`, for an input of three dimensions on a CPU with gradients off. Gives the call's
+# outputs, or none if it declines.
+self_attention = _SelfAttention("masked_attention", SelfAttention, _build)
