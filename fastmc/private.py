@@ -128,6 +128,11 @@ def constant_while_compiling(function: _Function) -> _Function:
     return function
 
 
+def may_have_compiled() -> bool:
+    """False if nothing in this process can have been compiled yet. It spares a caller the slow import of Dynamo."""
+    return "torch._dynamo" in sys.modules
+
+
 def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
     """Give the active `FlopCounterMode`s a formula for each op.
 

@@ -1,6 +1,5 @@
 """Running the user's example many times, from the same state each time."""
 
-import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +12,7 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from fastmc import private
 from fastmc.adapters.adapter import Arguments
 from fastmc.adapters.candidates import Candidate, applied
 from fastmc.adapters.classes import intercepted
@@ -60,7 +60,7 @@ class Example:
             return forward(*args, **options)
 
         with self._restoring(), ExitStack() as listeners:
-            if "torch._dynamo" in sys.modules:  # only then can the model be compiled, and importing it is slow
+            if private.may_have_compiled():
                 listeners.enter_context(torch.compiler.set_stance("force_eager"))
             listeners.enter_context(register_module_forward_pre_hook(save_outsider))
             listeners.enter_context(register_optimizer_step_pre_hook(save_outsider))
