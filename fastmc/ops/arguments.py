@@ -37,6 +37,8 @@ def as_number(op: str, name: str, value: Any, expected: str) -> float:
             raise TypeError(f"{op}: {name} is a tensor that {found}, but must be {expected}")
     elif not isinstance(value, (int, float, torch.SymFloat, torch.SymInt, numbers.Real)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be {expected}")
+    if isinstance(value, (Tensor, torch.SymFloat, torch.SymInt)) and tracing.exporter():
+        return value  # type: ignore[return-value]  # it may follow from a length, and a number would be a constant
     return float(value)
 
 

@@ -93,6 +93,7 @@ class OptionsFromLengths(torch.nn.Module):
         return cases.named(
             bias=fastmc.masked_attention(query, key, key, causal_lower_right(rows, columns)),
             window=fastmc.masked_attention(query, key, key, window_size=(columns // 2, 1)),
+            scale=fastmc.masked_attention(query, key, key, scale=1 / columns),
         )
 
 

@@ -40,7 +40,8 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
     allowed = None if kept_keys is None else kept_keys[:, None, None, :]
     real_keys = None if allowed is None else allowed.transpose(2, 3)
     query, key, value = zeroed(query, real_rows), zeroed(key, real_keys), zeroed(value, real_keys)
-    if scale <= 0:  # SDPA's kernels scale the -inf of hidden scores too
+    # SDPA keeps a traced scale as a constant, and its kernels scale the -inf of hidden scores too.
+    if isinstance(scale, Tensor) or scale <= 0:
         query, scale = query * scale, 1.0
 
     bias = call.attn_mask if call.attn_mask is None or any_size else unexpanded(call.attn_mask)
@@ -60,6 +61,7 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
         allowed = _both(allowed, bias != -torch.inf)
 
     # On a GPU, only the kernels for half precision with no mask share keys between heads.
+    # ONNX by tracing cannot translate the option at all.
     shares_keys = fused and not any_size and (query.is_cpu or (allowed is None and query.dtype.itemsize == 2))
     grouped = False
     if group > 1 and shares_keys:

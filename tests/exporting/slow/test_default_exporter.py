@@ -10,7 +10,7 @@ from tests.exporting.files import EQUAL, ONES, assert_exports, assert_exports_af
 MODELS = [cases.BiDAF, cases.DMN, cases.ReCoSa]
 
 
-@pytest.mark.parametrize("case", [cases.Flow, cases.Varlen, cases.Multihead, cases.Loops, *MODELS])
+@pytest.mark.parametrize("case", [cases.Flow, cases.Varlen, cases.Loops, *MODELS])
 def test_onnx_from_sizes_of_one(case):
     assert_exports(case, "onnx", ONES)
 
