@@ -50,7 +50,7 @@ def larger(first: int, second: int) -> int:
     """`max` of two lengths, which a graph works out afresh on every run."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
         return torch.maximum(first, second)  # type: ignore[arg-type, return-value]  # a traced size is a tensor
-    return torch.sym_max(first, second)  # type: ignore[no-any-return]
+    return torch.sym_max(first, second)  # type: ignore[return-value]
 
 
 def is_always(condition: bool) -> bool:

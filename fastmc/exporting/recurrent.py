@@ -74,6 +74,8 @@ def _run(
     if lengths is None:
         return run_kernel(call._replace(batch_first=False), input, None, state)
     packed = pack_padded_sequence(input, lengths.cpu(), enforce_sorted=False)
+    assert packed.sorted_indices is not None
+    assert packed.unsorted_indices is not None
     start = [x.index_select(1, packed.sorted_indices) for x in state]
     rows, *final = run_kernel(call, packed.data, packed.batch_sizes, start)
     states = pad_packed_sequence(packed._replace(data=rows))[0]

@@ -46,4 +46,4 @@ def _scripted(step: Step) -> Callable[[Tensor, Tensor, Tensor, list[Tensor], boo
                 history.append(state)
         return state, torch.stack(history)[1:]
 
-    return torch.jit.script(loop)  # type: ignore[no-any-return]
+    return torch.jit.script(loop)

@@ -183,8 +183,8 @@ class DMN(torch.nn.Module):
         cell = self.answer_cell
         if tracing.exporter():
             return gru_cell(input, state, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
-        state = cell(input, state)
-        return state
+        following: Tensor = cell(input, state)
+        return following
 
 
 def _one_sentence(lengths: Tensor) -> Tensor:

@@ -56,7 +56,7 @@ def check_integer(op: str, name: str, value: Any, least: int) -> int:
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an integer")
     if is_tensor and tracing.exporter() == "jit":
         return value  # type: ignore[no-any-return]  # a traced size is a tensor, and a number would be a constant
-    number: int = value.item() if is_tensor else value if isinstance(value, torch.SymInt) else int(value)
+    number: int = value.item() if is_tensor else value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[assignment]
     if tracing.is_always(number < least):
         raise ValueError(f"{op}: {name} is {value}, but must be at least {least}")
     return number

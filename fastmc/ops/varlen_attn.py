@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +35,7 @@ def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor, en
         raise ValueError(f"{_NAME}: key has {key_heads} heads, but must have {expected}")
 
 
-def _bound(name: str, value: int, packed: Tensor) -> int:
+def _bound(name: str, value: int, packed: Tensor) -> Any:
     """An exported file has no use for it, and reads the longest length from the offsets."""
     return 0 if tracing.exporter() else torch.sym_min(check_integer(_NAME, name, value, 0), packed.shape[0])
 
