@@ -18,7 +18,8 @@ SUBSETS = {
     "tests/cuda_backend/test_kernels.py": "not descending and not bfloat16 and (every_tiling or splits or a_group"
     " or tall_tiles or clamped or no_heads)",
     "tests/cuda_backend/test_key_bias.py": "not descending and not tall_tiles and not (bfloat16 and full_mask)",
-    "tests/cuda_backend/test_offsets.py": "any_offsets or are_padding or any_stride",
+    "tests/cuda_backend/test_offsets.py tests/cuda_backend/test_windows.py": "any_offsets or are_padding or any_stride"
+    " or beyond_32_bits",
 }
 
 
@@ -32,7 +33,7 @@ def run_sanitized(*arguments):
 @pytest.mark.parametrize("tests", SUBSETS)
 def test_kernels_stay_within_their_memory(tests):
     result = run_sanitized(
-        "-m", "pytest", "-qs", "-pno:cacheprovider", "--target=emulator", tests, "-k", SUBSETS[tests]
+        "-m", "pytest", "-qs", "-pno:cacheprovider", "--target=emulator", *tests.split(), "-k", SUBSETS[tests]
     )
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-5000:]
     assert int(re.search(r"(\d+) passed", result.stdout)[1]) >= 20
