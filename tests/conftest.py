@@ -1,3 +1,4 @@
+import gc
 import importlib
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not applies(item)])
     items[:] = filter(applies, items)
+
+
+def pytest_collection_finish():
+    # Torch and transformers leave millions of objects behind, which every full collection would visit again.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -136,8 +136,35 @@ def remember_promotions():
         return as_before(left, known[key][0]), as_before(right, known[key][1])
 
 
+def remember_types():
+    """Every value builds the description of its type afresh. Build each once, and copy it."""
+    block_types, tensors, numpy_dtypes = {}, {}, {}
+    new_block_type, new_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
+
+    def block_type(self, element_ty, shape):
+        key = element_ty.name, *[getattr(size, "value", size) for size in shape]
+        if key not in block_types:
+            new_block_type(self, element_ty, shape)
+            block_types[key] = dict(vars(self))
+        vars(self).update(block_types[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = dict(vars(self))
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def remembered_dtype(kind):
+        if kind.name not in numpy_dtypes:
+            numpy_dtypes[kind.name] = numpy_dtype(kind)
+        return numpy_dtypes[kind.name]
+
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, remembered_dtype
+
+
 def speed_up():
     remember_promotions()
+    remember_types()
     # `binary_op` above checks for overflow at a fraction of the cost.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
