@@ -87,8 +87,8 @@ def variable_lengths(at: Setting, length: int, training: bool) -> Contest:
     places = keep.nonzero(as_tuple=True)
 
     def padded() -> Tensor:
-        operands = (x.new_zeros(batch, length, HEADS, 64).index_put_(places, x).transpose(1, 2) for x in leaves)
-        return F.scaled_dot_product_attention(*operands, attn_mask=keep[:, None, None]).transpose(1, 2)[places]
+        q, k, v = (x.new_zeros(batch, length, HEADS, 64).index_put_(places, x).transpose(1, 2) for x in leaves)
+        return F.scaled_dot_product_attention(q, k, v, keep[:, None, None]).transpose(1, 2)[places]
 
     args = query, key, value, offsets, offsets, length, length
     call = partial(fastmc.varlen_attn, *args)
