@@ -1,4 +1,4 @@
-"""Each way of dividing a recurrent op among threads, and of reading its weights. csrc/cpu/division.h has the policy."""
+"""Each way of dividing an op among threads. csrc/cpu/division.h has the policy for the recurrent ones."""
 
 import textwrap
 
@@ -136,3 +136,16 @@ def test_packed_input_takes_memory_for_its_rows_alone(kind):
     with torch.profiler.profile(profile_memory=True) as profile:
         tree_leaves(module(packed, **gate))[0].sum().backward()
     assert max(event.cpu_memory_usage for event in profile.events()) < 12 * rows.nbytes
+
+
+@pytest.mark.op("bi_attention")
+@pytest.mark.once
+@pytest.mark.parametrize("mode", ["max", "coattention"])
+def test_threads_share_the_chunks_of_one_large_sample(target, threads, mode):  # noqa: F811
+    function, (context, query, weight), _ = example("bi_attention", 1, 1000, 600, 6)
+    args = context + 20, query, weight, torch.tensor([900])
+    threads(1)
+    alone = function(*args, mode=mode)
+    threads(3)
+    assert_same_bits(function(*args, mode=mode), alone)
+    agrees(target, function, *args, mode=mode)

@@ -9,67 +9,54 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-class Backward {
+// The gradients that add up over a sample's chunks, shaped as the sample's members. Each part has its own.
+struct Sums {
+  Matrix query;  // of its use as values alone
+  Matrix summary, folded, terms;
+  bool has_folded;  // the first chunk writes that one, so it is not cleared
+};
+
+// From the gradient of q2c to that of the summary, for `count` rows with these weights.
+void add_to_summary(const BiAttentionSample& sample, Matrix weights, int64_t count, Matrix q2c_grad,
+                    Matrix summary_grad) {
+  if (!sample.coattention) return add_column_sums(q2c_grad, count, sample.width, summary_grad.data);
+  gemm({sample.columns, sample.width, count}, weights, q2c_grad, summary_grad, summary_grad);
+}
+
+// From the summary to a chunk's pool weights.
+Matrix pool_weights_gradient(const BiAttentionSample& sample, const BiAttentionChunk& chunk, Matrix summary_grad,
+                             Scratch& scratch) {
+  const Matrix result = new_matrix(sample.summaries, chunk.kept, scratch);
+  const Shape shape{sample.summaries, chunk.kept, sample.width};
+  sample.coattention ? gemm_by_rows(shape, summary_grad, chunk.context, result)
+                     : dot_rows(shape, summary_grad, chunk.context, first_rows(chunk.kept), result);
+  return result;
+}
+
+// The backward pass of one chunk.
+class ChunkBackward {
  public:
-  Backward(BiAttentionSample& sample, Lookahead& ahead, Scratch& scratch)
+  // A sample of several chunks gives the gradient of its whole summary, and the mean for each of its softmaxes.
+  ChunkBackward(const BiAttentionSample& sample, const BiAttentionChunk& chunk, Sums& sums, Matrix summary_grad,
+                const MeanGradient* pool_means, Scratch& scratch)
       : sample_(sample),
-        chunk_(sample.chunk),
-        ahead_(ahead),
+        chunk_(chunk),
+        sums_(sums),
+        pool_means_(pool_means),
         width_(sample.width),
-        context_(new_matrix(sample.chunk_rows, width_, scratch)),
-        query_(zero_matrix(sample.columns, width_, scratch)),
-        summary_(zero_matrix(sample.summaries, width_, scratch)),
-        scores_(new_matrix(sample.columns, sample.chunk_rows, scratch)),
-        folded_(new_matrix(sample.columns, width_, scratch)),
-        terms_(zero_matrix(1, sample.columns, scratch).data) {}
+        context_(new_matrix(chunk.rows.count, width_, scratch)),
+        summary_(summary_grad),
+        scores_(new_matrix(sample.columns, chunk.rows.count, scratch)) {}
 
   void run(const BiAttentionOutputs& grad_outputs, const BiAttention& grads) {
-    Scratch scratch;
-    if (!sample_.is_one_chunk()) {
-      gather_summary_grad(grad_outputs);
-      find_pool_means(scratch);
-    }
-    bool is_first = true;
-    sample_.for_each_chunk([&] {
-      for (int64_t first = 0; first < chunk_.rows.count; first += sample_.kBlockRows)
-        through_outputs(first, grad_outputs);
-      through_summary();
-      write_context(grads);
-      through_scores(std::exchange(is_first, false));
-    });
-    sample_.zero_skipped(grads.context, width_);
-    sample_.zero_skipped(grads.score_context, width_);
-    write_query(grads);
+    for (int64_t first = 0; first < chunk_.rows.count; first += sample_.kBlockRows)
+      through_outputs(first, grad_outputs);
+    through_summary();
+    write_context(grads);
+    through_scores();
   }
 
  private:
-  void gather_summary_grad(const BiAttentionOutputs& grad_outputs) {
-    const bool concat = sample_.plan.call.concat;
-    const Plane source = concat ? Plane(grad_outputs.concatenated, sample_.index).from_column(3 * width_)
-                                : Plane(grad_outputs.q2c, sample_.index);
-    const auto add_rows = [&](Positions all, Matrix context) {
-      for (int64_t first = 0; first < all.count; first += kStripWidth) {
-        Scratch scratch;
-        const Positions rows = all.slice(first, kStripWidth);
-        const Matrix q2c_grad = gather(source, rows, width_, scratch);
-        const Matrix values = gather(context.from_row(first), first_rows(concat ? rows.count : 0), width_, scratch);
-        for (int64_t r = 0; concat && r < rows.count; ++r) {
-          for (int64_t i = 0; i < width_; i += kLanes)
-            store(q2c_grad[r] + i, load(q2c_grad[r] + i) * load(values[r] + i));
-        }
-        add_to_summary(first, rows.count, q2c_grad);
-      }
-    };
-    if (!sample_.coattention) return add_rows(sample_.rows, sample_.context);  // this needs no weights
-    sample_.for_each_chunk([&] { add_rows(chunk_.rows, chunk_.context); });
-  }
-
-  // From the gradient of q2c to that of the summary, for `count` of the chunk's rows.
-  void add_to_summary(int64_t first, int64_t count, Matrix q2c_grad) const {
-    if (!sample_.coattention) return add_column_sums(q2c_grad, count, width_, summary_.data);
-    gemm({sample_.columns, width_, count}, chunk_.weights.from_column(first), q2c_grad, summary_, summary_);
-  }
-
   // From the outputs to the weights, the query's values and the summary, for one block of rows.
   void through_outputs(int64_t first, const BiAttentionOutputs& grad_outputs) {
     const BiAttentionSample& sample = sample_;
@@ -91,35 +78,10 @@ class Backward {
     const Matrix weights = chunk_.weights.from_column(first), weights_grad = scores_.from_column(first);
     const Shape to_weights{sample.columns, rows.count, width_}, to_values{sample.columns, width_, rows.count};
     gemm_by_rows(to_weights, sample.query, c2q_grad, weights_grad, direct);
-    gemm(to_values, weights, c2q_grad, query_, query_);
+    gemm(to_values, weights, c2q_grad, sums_.query, sums_.query);
     if (sample.coattention) gemm_by_rows(to_weights, sample.summary, q2c_grad, weights_grad, weights_grad);
-    if (sample.is_one_chunk()) add_to_summary(first, rows.count, q2c_grad);
+    if (sample.is_one_chunk()) add_to_summary(sample, weights, rows.count, q2c_grad, summary_);
     softmax_down_backward(weights, weights_grad, sample.columns, rows.count);
-  }
-
-  // From the summary to the chunk's pool weights.
-  Matrix pool_weights_gradient(Scratch& scratch) const {
-    const Matrix result = new_matrix(sample_.summaries, chunk_.kept, scratch);
-    const Shape shape{sample_.summaries, chunk_.kept, width_};
-    sample_.coattention ? gemm_by_rows(shape, summary_, chunk_.context, result)
-                        : dot_rows(shape, summary_, chunk_.context, first_rows(chunk_.kept), result);
-    return result;
-  }
-
-  // Over all the chunks, the weighted mean of summary_grad . context is summary_grad . summary. Far from zero, the
-  // rounding error of that matters, and takes another round to find.
-  void find_pool_means(Scratch& scratch) {
-    pool_means_ = scratch.take<MeanGradient>(sample_.summaries);
-    for (int64_t k = 0; k < sample_.summaries; ++k)
-      pool_means_[k] = {splat(dot(summary_[k], sample_.summary[k], width_)), Vec{}};
-    if (!sample_.centred.has_offsets()) return;
-    sample_.for_each_chunk([&] {
-      Scratch temporary;
-      const Matrix grads = pool_weights_gradient(temporary);
-      for (int64_t k = 0; k < sample_.summaries; ++k) {
-        pool_means_[k].rest += mean_along(chunk_.pool_weights[k], grads[k], chunk_.kept, pool_means_[k].rounded[0]);
-      }
-    });
   }
 
   // From the summary to the scores.
@@ -127,7 +89,7 @@ class Backward {
     const BiAttentionSample& sample = sample_;
     const int64_t kept = chunk_.kept;
     Scratch scratch;
-    const Matrix pool_weights_grad = pool_weights_gradient(scratch);
+    const Matrix pool_weights_grad = pool_weights_gradient(sample, chunk_, summary_, scratch);
     for (int64_t k = 0; k < sample.summaries; ++k) {
       pool_means_ ? softmax_along_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept, pool_means_[k])
                   : softmax_along_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept);
@@ -156,22 +118,13 @@ class Backward {
   }
 
   // From the chunk's scores to the folded query.
-  void through_scores(bool is_first) const {
+  void through_scores() const {
     const int64_t columns = sample_.columns;
     Scratch scratch;
-    const Matrix share = is_first ? folded_ : new_matrix(columns, width_, scratch);
+    const Matrix share = sums_.has_folded ? new_matrix(columns, width_, scratch) : sums_.folded;
     gemm_exact({columns, width_, chunk_.rows.count}, scores_, chunk_.score_context, share);
-    if (!is_first) add(folded_, share, columns, width_);
-    for (int64_t j = 0; j < columns; ++j) terms_[j] += sum_along(scores_[j], chunk_.rows.count);
-  }
-
-  // Also records the sample's share of the weight's gradient.
-  void write_query(const BiAttention& grads) const {
-    const BiAttentionSample& sample = sample_;
-    sample.score_query.backward(sample.index, folded_, terms_);
-    if (!sample.plan.call.score_query.present()) add(query_, folded_, sample.columns, width_);
-    write_kept({grads.query, sample.index}, sample.query_order, width_, query_);
-    write_kept({grads.score_query, sample.index}, sample.query_order, width_, folded_);
+    if (std::exchange(sums_.has_folded, true)) add(sums_.folded, share, columns, width_);
+    for (int64_t j = 0; j < columns; ++j) sums_.terms[0][j] += sum_along(scores_[j], chunk_.rows.count);
   }
 
   // From the gradient of [c; c2q; c * c2q; c * q2c] to those of c, c2q and q2c.
@@ -180,13 +133,15 @@ class Backward {
     Scratch scratch;
     const Matrix c2q = new_matrix(rows.count, width, scratch);
     Matrix q2c = new_matrix(rows.count, width, scratch);
-    sample_.attend(first, rows.count, c2q, q2c);
+    sample_.attend(chunk_, first, rows.count, c2q, q2c);
     float* copy = new_matrix(1, 4 * width, scratch).data;
     for (int64_t r = 0; r < rows.count; ++r) {
       if (!grad_outputs.has_float_rows()) read(grad_outputs, rows[r], 4 * width, copy);
       const float* parts =
           grad_outputs.has_float_rows() ? reinterpret_cast<const float*>(grad_outputs.row(rows[r])) : copy;
-      ahead_.reach((first + r + kRowsAhead) * 4 * width * grad_outputs.column_bytes);
+      // A whole sample has asked for the outputs' gradient first.
+      if (sample_.is_one_chunk())
+        Lookahead::active->reach((first + r + kRowsAhead) * 4 * width * grad_outputs.column_bytes);
       const float *context = chunk_.context[first + r], *forth = c2q[r], *back = q2c[r];
       float *to_context = context_[first + r], *to_forth = c2q_grad[r], *to_back = q2c_grad[r];
       const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
@@ -204,15 +159,92 @@ class Backward {
 
   static constexpr int64_t kRowsAhead = 4;
 
-  BiAttentionSample& sample_;
-  const BiAttentionSample::Chunk& chunk_;
-  Lookahead& ahead_;  // starts with the outputs' gradient
+  const BiAttentionSample& sample_;
+  const BiAttentionChunk& chunk_;
+  Sums& sums_;
+  const MeanGradient* const pool_means_;
   const int64_t width_;
-  // Gradients, shaped as the members of the sample and its chunk. The first two count the uses as values alone.
-  const Matrix context_, query_, summary_, scores_, folded_;
-  float* const terms_;
-  MeanGradient* pool_means_ = nullptr;  // of each summary, if there are several chunks
+  // Gradients, shaped as the members of the sample and the chunk. The first counts the uses as values alone.
+  const Matrix context_, summary_, scores_;
 };
+
+// The first round over a sample of several chunks. It leaves the summary's whole gradient in the first part's sums.
+void gather_summary_grad(const BiAttentionSample& sample, const BiAttentionOutputs& grad_outputs, const Sums* sums) {
+  const int64_t width = sample.width;
+  const bool concat = sample.plan.call.concat;
+  const Plane source = concat ? Plane(grad_outputs.concatenated, sample.index).from_column(3 * width)
+                              : Plane(grad_outputs.q2c, sample.index);
+  const auto add_rows = [&](Positions all, Matrix context, Matrix weights, Matrix summary_grad) {
+    for (int64_t first = 0; first < all.count; first += kStripWidth) {
+      Scratch scratch;
+      const Positions rows = all.slice(first, kStripWidth);
+      const Matrix q2c_grad = gather(source, rows, width, scratch);
+      const Matrix values = gather(context.from_row(first), first_rows(concat ? rows.count : 0), width, scratch);
+      for (int64_t r = 0; concat && r < rows.count; ++r) {
+        for (int64_t i = 0; i < width; i += kLanes) store(q2c_grad[r] + i, load(q2c_grad[r] + i) * load(values[r] + i));
+      }
+      add_to_summary(sample, weights.data ? weights.from_column(first) : weights, rows.count, q2c_grad, summary_grad);
+    }
+  };
+  if (!sample.coattention) return add_rows(sample.rows, sample.context, {}, sums->summary);  // this needs no weights
+  sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
+    add_rows(chunk.rows, chunk.context, chunk.weights, sums[part].summary);
+  });
+  for (int part = 1; part < sample.parts; ++part) add(sums->summary, sums[part].summary, sample.summaries, width);
+}
+
+// Over all the chunks, the weighted mean of summary_grad . context is summary_grad . summary. Far from zero, the
+// rounding error of that matters, and takes another round to find.
+const MeanGradient* find_pool_means(const BiAttentionSample& sample, Matrix summary_grad, Scratch& scratch) {
+  MeanGradient* means = scratch.take<MeanGradient>(sample.summaries);
+  for (int64_t k = 0; k < sample.summaries; ++k)
+    means[k] = {splat(dot(summary_grad[k], sample.summary[k], sample.width)), Vec{}};
+  if (!sample.centred.has_offsets()) return means;
+  const Matrix rests = zero_matrix(sample.parts, sample.summaries, scratch);
+  sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
+    Scratch temporary;
+    const Matrix grads = pool_weights_gradient(sample, chunk, summary_grad, temporary);
+    for (int64_t k = 0; k < sample.summaries; ++k) {
+      rests[part][k] += mean_along(chunk.pool_weights[k], grads[k], chunk.kept, means[k].rounded[0]);
+    }
+  });
+  for (int part = 0; part < sample.parts; ++part) {
+    for (int64_t k = 0; k < sample.summaries; ++k) means[k].rest += rests[part][k];
+  }
+  return means;
+}
+
+// This also records the sample's share of the weight's gradient.
+void sample_backward(const BiAttentionSample& sample, const BiAttentionOutputs& grad_outputs, const BiAttention& grads,
+                     Scratch& scratch) {
+  const int64_t columns = sample.columns, width = sample.width;
+  Sums* const sums = scratch.take<Sums>(sample.parts);
+  for (int part = 0; part < sample.parts; ++part) {
+    sums[part] = {zero_matrix(columns, width, scratch), zero_matrix(sample.summaries, width, scratch),
+                  new_matrix(columns, width, scratch), zero_matrix(1, columns, scratch), false};
+  }
+  const MeanGradient* pool_means = nullptr;
+  if (!sample.is_one_chunk()) {
+    gather_summary_grad(sample, grad_outputs, sums);
+    pool_means = find_pool_means(sample, sums->summary, scratch);
+  }
+  sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
+    Scratch own;
+    ChunkBackward(sample, chunk, sums[part], sums->summary, pool_means, own).run(grad_outputs, grads);
+  });
+  sample.zero_skipped(grads.context, width);
+  sample.zero_skipped(grads.score_context, width);
+
+  for (int part = 1; part < sample.parts; ++part) {
+    add(sums->query, sums[part].query, columns, width);
+    add(sums->folded, sums[part].folded, columns, width);
+    add(sums->terms, sums[part].terms, 1, columns);
+  }
+  sample.score_query.backward(sample.index, sums->folded, sums->terms.data);
+  if (!sample.plan.call.score_query.present()) add(sums->query, sums->folded, columns, width);
+  write_kept({grads.query, sample.index}, sample.query_order, width, sums->query);
+  write_kept({grads.score_query, sample.index}, sample.query_order, width, sums->folded);
+}
 
 }  // namespace
 
@@ -229,8 +261,7 @@ void backward(const BiAttention& call, const Tensors&, const Tensors& grad_list,
     ahead.add({first_read, b}, rows, first_read.size[2]);
     ahead.add({grads.context, b}, rows, plan.width);
     if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
-    BiAttentionSample sample(plan, b, scratch);
-    Backward(sample, ahead, scratch).run(grad_outputs, grads);
+    sample_backward(BiAttentionSample(plan, b, scratch), grad_outputs, grads, scratch);
   });
   plan.weight.write_gradient(plan.batch, grads.weight, Plane());
 }

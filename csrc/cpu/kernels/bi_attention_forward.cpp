@@ -29,8 +29,7 @@ FASTMC_INLINE void concatenate(const float* context, const float* c2q, const flo
   put(row + 3 * width, [=](int64_t i, auto... count) { return load(context + i, count...) * load(q2c + i, count...); });
 }
 
-void write_chunk(const BiAttentionSample& sample, const BiAttentionOutputs& outputs) {
-  const BiAttentionSample::Chunk& chunk = sample.chunk;
+void write_chunk(const BiAttentionSample& sample, const BiAttentionChunk& chunk, const BiAttentionOutputs& outputs) {
   Scratch scratch;
   const BiAttention& call = sample.plan.call;
   const int64_t width = sample.width;
@@ -42,7 +41,7 @@ void write_chunk(const BiAttentionSample& sample, const BiAttentionOutputs& outp
 
   for (int64_t first = 0; first < chunk.rows.count; first += sample.kBlockRows) {
     const Positions rows = chunk.rows.slice(first, sample.kBlockRows);
-    sample.attend(first, rows.count, c2q, q2c);
+    sample.attend(chunk, first, rows.count, c2q, q2c);
     write_strip({outputs.weights, sample.index}, rows, sample.query_order.kept(), sample.plan.query_length,
                 chunk.weights.from_column(first));
     if (!call.concat) {
@@ -74,8 +73,8 @@ void forward(const BiAttention& call, const Tensors& output_list, const Tensors&
   parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
     Lookahead ahead;
     if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
-    BiAttentionSample sample(plan, b, scratch);
-    sample.for_each_chunk([&] { write_chunk(sample, outputs); });
+    const BiAttentionSample sample(plan, b, scratch);
+    sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t) { write_chunk(sample, chunk, outputs); });
     for (const View* tensor : {&outputs.concatenated, &outputs.c2q, &outputs.q2c, &outputs.weights}) {
       sample.zero_skipped(*tensor, tensor->size[2]);
     }
