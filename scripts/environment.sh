@@ -1,5 +1,5 @@
-# Sourced by the other scripts. `prepare TARGET` installs the checkout into .venv, or into
-# $FASTMC_VENV, and activates it. TARGET is what pip gets, such as ".[test]".
+# Sourced by the other scripts. `prepare [EXTRAS]` installs the checkout into .venv, or into
+# $FASTMC_VENV, and activates it. EXTRAS is a list such as "test,lint".
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -21,18 +21,23 @@ apt_install() {
 }
 
 prepare() {
-    local venv=${FASTMC_VENV:-.venv} wanted
+    local venv=${FASTMC_VENV:-.venv} extras=${1:-} wanted download
     has_toolchain || apt_install g++ python3-dev python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     source "$venv/bin/activate"
     # pip would rebuild the native modules every time.
     wanted=$({
-        echo "$PWD $1 ${FASTMC_CUDA:-auto} ${TORCH_CUDA_ARCH_LIST:-}"
+        echo "$PWD $extras ${FASTMC_CUDA:-auto} ${TORCH_CUDA_ARCH_LIST:-}"
         find csrc setup.py pyproject.toml -type f | sort | xargs cat
     } | cksum)
     if [ "$(cat "$venv/fastmc-built" 2>/dev/null)" != "$wanted" ] || ! compgen -G '_fastmc_cpu*.so' >/dev/null; then
         echo "Installing fastmc into $venv. The first time, this downloads torch and takes some minutes."
-        pip install --quiet --editable "$1"
+        # The build needs no torch, so the two go on side by side. Python compiles the few modules that it imports.
+        pip install --quiet --no-compile torch &
+        download=$!
+        pip install --quiet --no-deps --editable . || { wait "$download"; return 1; }
+        wait "$download"
+        pip install --quiet --no-compile "fastmc${extras:+[$extras]}"
         echo "$wanted" >"$venv/fastmc-built"
     fi
 }

@@ -38,7 +38,7 @@ def test_check_fails_on_a_wrong_gradient(capsys, monkeypatch, factor):
     monkeypatch.setattr(launcher, "backward", lambda *args: (backward(*args), args[-1].key.mul_(factor)))
     assert main(["check"]) == 1
     mismatches = [line.split()[0] for line in capsys.readouterr().out.splitlines() if "MISMATCH" in line]
-    assert mismatches == ["masked_attention"] * 2
+    assert mismatches == ["masked_attention"] * 3
 
 
 def test_bench_prints_and_saves_a_row(capsys, tmp_path):

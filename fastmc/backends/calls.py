@@ -217,7 +217,7 @@ class Dropout(NamedTuple):
 
     input: Tensor  # [R,W]
     residual: Tensor | None  # [R,W]
-    seed: Tensor  # as for MaskedAttention
+    seed: Tensor  # as for MaskedAttention, but always on the CPU
     dropout_p: float
     relu: bool
 

@@ -1,5 +1,6 @@
 """The dropout inside fastmc's own Transformer layers. On a CPU, drawing torch's mask costs more than the rest."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -14,8 +15,8 @@ def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool)
     if residual is not None:
         check.tensor("residual", residual)
     dropout_p = check_probability("dropout", "p", dropout_p)
-    seed = check.seed(dropout_p)
-    assert seed is not None
+    # Only the CPU has a kernel, and drawing this on a GPU would cost a launch.
+    seed = check.convert("seed", None, lambda _: torch.randint(2**31, (2,), device="cpu"))
     return Dropout(input=input, residual=residual, seed=seed, dropout_p=dropout_p, relu=relu), check
 
 

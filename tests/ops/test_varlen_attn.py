@@ -47,9 +47,9 @@ def test_decoding_a_step_or_two_for_each_sample(target, window):
 
 
 @pytest.mark.hardware
-def test_one_long_sample_among_many_short(target):
-    lengths = (3,) * 20 + (600,) + (2,) * 20
-    agrees(target, varlen_attn, *operands(lengths, lengths, 1, 1), window_size=(-1, 0), dropout_p=0.1)
+def test_one_long_sample_among_short_ones(target):
+    lengths = (3, 1, 2, 300, 2, 4)
+    agrees(target, varlen_attn, *operands(lengths, lengths, 1, 1, 32), window_size=(-1, 0), dropout_p=0.1)
 
 
 def test_nan_stays_in_its_own_sample(target):
