@@ -33,10 +33,27 @@ __all__ = [
 
 
 def load(folder: str | os.PathLike[str], *, device: "torch.device | str | None" = None) -> "Predictor":
-    """The run that `fastmc train` wrote in `folder`, by default on a GPU if there is one.
+    """Load a run that `fastmc train` wrote, to make predictions from text.
 
-    >>> fastmc.load("runs/dmn").predict("Mary went to the garden.", "Where is Mary?")["answer"]
-    'garden'
+    The run may still be training. Nothing is unpickled.
+
+    Args:
+        folder: The run's folder, as given to `fastmc train --out`.
+        device: Where to run the model. The default is a GPU if there is one, and otherwise the CPU.
+
+    Returns:
+        A `Predictor` that holds the weights of the run's best validation.
+
+    Raises:
+        ValueError: If the folder holds no valid checkpoint, or the device cannot be used.
+
+    Example:
+        After `fastmc train dmn --out runs/dmn`:
+
+        >>> import fastmc
+        >>> run = fastmc.load("runs/dmn", device="cpu")  # doctest: +SKIP
+        >>> run.predict("Mary went to the garden.", "Where is Mary?")["answer"]  # doctest: +SKIP
+        'garden'
     """
     from fastmc.recipes.predictor import Predictor  # Programs that only use the kernels never import the recipes.
 

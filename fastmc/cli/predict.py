@@ -11,7 +11,7 @@ from typing import Any
 from fastmc.cli.evaluate import add_shared_arguments, decoding
 from fastmc.recipes.console import printable, say
 from fastmc.recipes.output import replacing
-from fastmc.recipes.predictor import Predictor, with_id
+from fastmc.recipes.predictor import Predictor, parse_texts, predictions, with_id
 from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS
 
 
@@ -35,16 +35,16 @@ def run(args: argparse.Namespace) -> int:
     plots: Any = args.plot and importlib.import_module("fastmc.recipes.plots")
     if plots:
         plots.check_path(args.plot)
-    predictor = Predictor(args.folder, args.device)
-    recipe, options = predictor.recipe, decoding(args, predictor.recipe)
+    recipe = Predictor(args.folder, args.device).recipe
+    options = decoding(args, recipe)
     if args.data:
         examples = recipe.read(args.data, recipe.settings, labelled=False)
     else:
-        examples = [predictor.example(_texts(args.texts))]
+        examples = [parse_texts(recipe, _texts(args.texts))]
         for note in recipe.unread(examples[0]):
             say(note)
     with replacing(args.out) if args.out else nullcontext() as stream:
-        for example, result in zip(examples, predictor.stream(examples, **options), strict=True):
+        for example, result in zip(examples, predictions(recipe, examples, **options), strict=True):
             line = json.dumps(with_id(getattr(example, "id", None), result))
             if stream:
                 stream.write(f"{line}\n".encode())

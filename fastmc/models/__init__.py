@@ -1,4 +1,4 @@
-"""Thin models over `fastmc.nn`."""
+"""Three published models for reading comprehension and dialogue, built from the layers in `fastmc.nn`."""
 
 from fastmc.models.bidaf import BiDAF
 from fastmc.models.dmn import DMN

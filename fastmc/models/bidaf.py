@@ -1,4 +1,7 @@
-"""`BiDAF`."""
+"""BiDAF, which finds the answer to a question in a passage.
+
+In shapes, B is the batch size, T the context's length, J the query's length and C the characters in a word.
+"""
 
 from typing import NamedTuple
 
@@ -11,22 +14,62 @@ from fastmc.models.ids import check_ids, check_sizes
 from fastmc.ops.arguments import check_choice, check_probability
 
 INITS = ("torch", "matching")
-_NEVER = -1e4  # a log-probability that keeps losses finite
+_MASKED_LOGIT = -1e4  # This stands for -inf, which would make a loss infinite.
 _CHAR_SIZE, _CHAR_WINDOW, _HIGHWAY_LAYERS = 8, 5, 2
 
 
 class BiDAFOutput(NamedTuple):
-    start: Tensor  # [B,T]: log-probabilities
-    end: Tensor | None  # the same; None from the cloze head
-    weights: Tensor | None  # [B,T,J]: each context word's attention to the query, if asked for
+    """The result of calling a `BiDAF` model.
+
+    Attributes:
+        start: The log-probability `[B,T]` that the answer starts at each context word. Padding has about -1e4.
+        end: The log-probability `[B,T]` that the answer ends at each context word, or None with `head="cloze"`.
+        weights: Each context word's attention over the query `[B,T,J]`, or None without `need_weights`.
+
+    Example:
+        >>> import torch
+        >>> from fastmc.models import BiDAF
+        >>> model = BiDAF(20, 10, hidden_size=4, chars=False)
+        >>> start, end, weights = model(torch.tensor([[3, 4, 5]]), torch.tensor([[4, 6]]), need_weights=True)
+        >>> start.shape, weights.shape
+        (torch.Size([1, 3]), torch.Size([1, 3, 2]))
+    """
+
+    start: Tensor
+    end: Tensor | None
+    weights: Tensor | None
 
 
 class BiDAF(torch.nn.Module):
-    """Bidirectional attention flow (Seo et al. 2017).
+    """Bidirectional attention flow (Seo et al. 2017), which finds the answer to a question in a passage.
 
-    Word ids are below `vocab_size` and character ids below `alphabet_size`; 0 pads on the right.
-    `words`, `chars`, `c2q` and `q2c` are the paper's ablations. The "cloze" head predicts no end.
-    With `init="matching"`, a passage's words attend to the same words of the question from the first step.
+    The model reads integer ids, padded on the right with 0. `words`, `chars`, `c2q` and `q2c` switch off the parts
+    that the paper ablates.
+
+    Args:
+        vocab_size: The number of word ids, including the padding id.
+        alphabet_size: The number of character ids, including the padding id.
+        hidden_size: The width of each direction of the recurrent layers.
+        word_size: The width of the word embeddings.
+        char_filters: The number of filters in the character CNN.
+        cell: The kind of recurrent layer, `"lstm"` or `"gru"`.
+        head: `"span"` predicts the answer's start and end. `"cloze"` predicts only its start.
+        words: Whether to use word embeddings.
+        chars: Whether to use the character CNN. At least one of `words` and `chars` must be on.
+        c2q: Whether to use context-to-query attention. Without it, each context word gets the query's mean.
+        q2c: Whether to use query-to-context attention.
+        dropout: The probability of dropping a feature. All the steps of a sequence share one dropout mask.
+        init: The initial weights. `"torch"` keeps the layers' own. With `"matching"`, each context word attends
+            to the same word in the query from the first training step.
+
+    Example:
+        >>> import torch
+        >>> from fastmc.models import BiDAF
+        >>> model = BiDAF(20, 10, hidden_size=4, word_size=4, char_filters=4)
+        >>> context, query = torch.randint(1, 20, (2, 7)), torch.randint(1, 20, (2, 3))
+        >>> context_chars, query_chars = torch.randint(1, 10, (2, 7, 5)), torch.randint(1, 10, (2, 3, 5))
+        >>> model(context, query, context_chars, query_chars).start.shape
+        torch.Size([2, 7])
     """
 
     def __init__(
@@ -56,12 +99,10 @@ class BiDAF(torch.nn.Module):
         if not (words or chars):
             raise ValueError("BiDAF: words and chars are both off, but it needs one to read with")
         self.c2q, self.q2c, self.dropout = c2q, q2c, dropout
-        rnn, embedded, width = (
-            nn.LSTM if cell == "lstm" else nn.GRU,
-            word_size * words + char_filters * chars,
-            2 * hidden_size,
-        )
-        flow = (4 if q2c else 3) * width
+        rnn = nn.LSTM if cell == "lstm" else nn.GRU
+        embedded = word_size * words + char_filters * chars
+        width = 2 * hidden_size  # the output of a bidirectional layer
+        flow = (4 if q2c else 3) * width  # the attention's output: [h; c2q; h * c2q; h * q2c]
 
         def layer(input_size: int) -> nn.LSTM | nn.GRU:
             return rnn(input_size, hidden_size, batch_first=True, bidirectional=True)
@@ -76,21 +117,21 @@ class BiDAF(torch.nn.Module):
         self.end_rnn = layer(flow + 3 * width) if head == "span" else None
         self.end = torch.nn.Linear(flow + width, 1, bias=False) if head == "span" else None
         if self.attention is not None:
-            # Start near a dot product, under which equal words score highest.
+            # The similarity starts close to a dot product, under which equal words score highest.
             self.attention.weight.detach()[2 * width :] += (64 if init == "matching" else 32) / width
         if init == "matching":
             self._keep_words_distinct()
 
     @torch.no_grad()
     def _keep_words_distinct(self) -> None:
-        """Start the contextual layer as an encoding of the current word, so that dot products find equal words.
+        """Initialise the contextual layer to encode mainly the current word, so that dot products find equal words.
 
-        From torch's weights, each highway layer halves the embeddings and the contextual layer's biases
-        outweigh what is left. All words then look alike, and attention starts uniform.
+        With torch's initial weights, each highway layer halves the embeddings, and the contextual layer's biases
+        outweigh what is left. All words then look alike, and the attention starts uniform.
         """
         for name, value in self.highway.named_parameters():
             if name.endswith("bias"):
-                value.chunk(2)[0].fill_(-3)  # The gate carries its input through.
+                value.chunk(2)[0].fill_(-3)  # A nearly closed gate passes the layer's input through.
         # An LSTM's blocks are input, forget, candidate and output; a GRU's are reset, update and candidate.
         biases = (1, -1, 0, 1) if isinstance(self.context_rnn, nn.LSTM) else (0, -1, 0)
         for name, value in self.context_rnn.named_parameters():
@@ -110,41 +151,90 @@ class BiDAF(torch.nn.Module):
         *,
         need_weights: bool = False,
     ) -> BiDAFOutput:
-        """`context` is [B,T] and `query` [B,J]; their characters are [B,T,C] and [B,J,C]."""
+        """Score each context word as the start and as the end of the answer.
+
+        Args:
+            context: The passage's word ids `[B,T]`.
+            query: The question's word ids `[B,J]`.
+            context_chars: The passage's character ids `[B,T,C]`. A model with `chars=False` does not need them.
+            query_chars: The question's character ids `[B,J,C]`, likewise.
+            need_weights: Whether to return the context-to-query attention weights.
+
+        Returns:
+            A `BiDAFOutput` with `start` `[B,T]`, `end` `[B,T]` or None, and `weights` `[B,T,J]` or None.
+
+        Example:
+            >>> import torch
+            >>> from fastmc.models import BiDAF
+            >>> model = BiDAF(20, 10, hidden_size=4, chars=False)
+            >>> output = model(torch.tensor([[3, 4, 5, 0]]), torch.tensor([[4, 6]]))
+            >>> (output.start.exp() > 0).tolist()  # The padding gets no probability.
+            [[True, True, True, False]]
+        """
         check_ids("BiDAF", context=(context, "[B,T]"), query=(query, "[B,J]"))
         mask, query_mask = context != 0, query != 0
         passage, question = self._encode("context", context, context_chars), self._encode("query", query, query_chars)
         flow, weights = self._attend(passage, question, mask, query_mask, need_weights)
-        modelled = flow = self._drop(flow)
+        modelled = flow = self._variational_dropout(flow)
         for rnn in self.modelling_rnns:
-            modelled = self._drop(rnn(modelled, mask=mask)[0])
-        start = _point(self.start, flow, modelled, mask)
+            modelled = self._variational_dropout(rnn(modelled, mask=mask)[0])
+        start = _position_log_probs(self.start, flow, modelled, mask)
         if self.end_rnn is None or self.end is None:
             return BiDAFOutput(start, None, weights)
         summary = start.exp().to(modelled.dtype)[:, None] @ modelled
         features = torch.cat([flow, modelled, summary.expand_as(modelled), modelled * summary], 2)
-        return BiDAFOutput(
-            start, _point(self.end, flow, self._drop(self.end_rnn(features, mask=mask)[0]), mask), weights
-        )
+        end = _position_log_probs(self.end, flow, self._variational_dropout(self.end_rnn(features, mask=mask)[0]), mask)
+        return BiDAFOutput(start, end, weights)
 
     @staticmethod
     def best_span(start: Tensor, end: Tensor, *, max_length: int = 30) -> tuple[Tensor, Tensor]:
-        """The first and last positions [B] of the likeliest span of up to `max_length` words."""
+        """Find the most likely answer span of each sample.
+
+        Args:
+            start: The start log-probabilities `[B,T]`.
+            end: The end log-probabilities `[B,T]`.
+            max_length: The most words that a span may have.
+
+        Returns:
+            The positions of the span's first word `[B]` and last word `[B]`. The span includes both.
+
+        Example:
+            >>> import torch
+            >>> from fastmc.models import BiDAF
+            >>> start, end = torch.tensor([[0.1, 0.8, 0.1]]).log(), torch.tensor([[0.5, 0.1, 0.4]]).log()
+            >>> BiDAF.best_span(start, end)
+            (tensor([1]), tensor([2]))
+        """
         check_sizes("BiDAF", max_length=max_length)
-        reach = max_length if tracing.is_recording() else min(max_length, start.shape[1])
-        best = (start[:, :, None] + _windows(end, reach, -torch.inf)).flatten(1).argmax(1)
-        return best // reach, best // reach + best % reach
+        # An exported graph must serve longer contexts than its example, so it keeps the whole window.
+        window = max_length if tracing.is_recording() else min(max_length, start.shape[1])
+        best = (start[:, :, None] + _windows(end, window, -torch.inf)).flatten(1).argmax(1)
+        return best // window, best // window + best % window
 
     @staticmethod
     def candidate_scores(start: Tensor, mentions: Tensor, candidates: int) -> Tensor:
-        """Log-probabilities [B,candidates]: each candidate's share of the start probability of all mentions.
+        """Score the candidates of a cloze question, by summing the start probabilities of each one's mentions.
 
-        `mentions` [B,T] holds `c + 1` where candidate `c` is named, and 0 elsewhere.
+        Args:
+            start: The start log-probabilities `[B,T]`.
+            mentions: Integers `[B,T]` that are `c + 1` where the context names candidate `c`, and 0 elsewhere.
+            candidates: The number of candidates.
+
+        Returns:
+            Log-probabilities `[B,candidates]`, normalised over the candidates.
+
+        Example:
+            >>> import torch
+            >>> from fastmc.models import BiDAF
+            >>> start = torch.tensor([[0.1, 0.2, 0.5, 0.2]]).log()
+            >>> BiDAF.candidate_scores(start, torch.tensor([[1, 2, 1, 0]]), 2).exp()
+            tensor([[0.7500, 0.2500]])
         """
         named = mentions[:, None] == torch.arange(1, candidates + 1, device=mentions.device)[:, None]
-        return torch.where(named, start[:, None], _NEVER).logsumexp(2).log_softmax(1)
+        return torch.where(named, start[:, None], _MASKED_LOGIT).logsumexp(2).log_softmax(1)
 
     def _encode(self, name: str, words: Tensor, chars: Tensor | None) -> Tensor:
+        """Embed the context or the query, and run the highway and contextual layers. Errors mention `name`."""
         parts = [] if self.word_embedding is None else [self.word_embedding(words)]
         if self.char_cnn is not None:
             check_ids("BiDAF", **{f"{name}_chars": (chars, "[B,words,C]")})
@@ -155,30 +245,31 @@ class BiDAF(torch.nn.Module):
         for layer in self.highway:
             gate, new = layer(x).chunk(2, 2)
             x = x + gate.sigmoid() * (new.relu() - x)
-        states: Tensor = self.context_rnn(self._drop(x), mask=words != 0)[0]
+        states: Tensor = self.context_rnn(self._variational_dropout(x), mask=words != 0)[0]
         return states
 
     def _attend(
         self, passage: Tensor, question: Tensor, mask: Tensor, query_mask: Tensor, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
+        """Return the attention layer's output, less any ablated part, and the attention weights if they are needed."""
         width, flow, weights = passage.shape[2], passage, None
         if self.attention is not None:
             result = self.attention(passage, question, mask, query_mask, need_weights=need_weights)
             flow, weights = result if need_weights else (result, None)
-        if not self.c2q:  # every context word gets the query's mean
-            even = (query_mask / query_mask.sum(1, keepdim=True).clamp(min=1)).to(question.dtype)[:, None]
-            mean = (even @ question).expand_as(passage)
+        if not self.c2q:  # Every context word gets the query's mean.
+            uniform = (query_mask / query_mask.sum(1, keepdim=True).clamp(min=1)).to(question.dtype)[:, None]
+            mean = (uniform @ question).expand_as(passage)
             flow = torch.cat([passage, mean, passage * mean, flow[:, :, 3 * width :]], 2)
-            weights = even * mask[:, :, None] if need_weights else None
+            weights = uniform * mask[:, :, None] if need_weights else None
         return flow if self.q2c else flow[:, :, : 3 * width], weights
 
-    def _drop(self, x: Tensor) -> Tensor:
-        """One mask for all of a sequence's steps: drawing one for each would cost as much as a layer."""
+    def _variational_dropout(self, x: Tensor) -> Tensor:
+        """All the steps of a sequence share one dropout mask, since a mask for each would cost as much as a layer."""
         return x * F.dropout(torch.ones_like(x[:, :1]), self.dropout) if self.training and self.dropout else x
 
 
 class CharCNN(torch.nn.Module):
-    """[B,T,C] character ids to [B,T,filters]: each filter's best window."""
+    """A convolution over each word's characters with max pooling, from ids [B,T,C] to features [B,T,filters]."""
 
     def __init__(self, alphabet_size: int, filters: int) -> None:
         super().__init__()
@@ -187,16 +278,16 @@ class CharCNN(torch.nn.Module):
 
     def forward(self, chars: Tensor) -> Tensor:
         windows = _windows(chars, _CHAR_WINDOW, 0)
-        if not tracing.is_recording():  # the others all run past their word
+        if not tracing.is_recording():  # The later windows would run past the end of every word.
             windows = windows[:, :, : max(1, chars.shape[2] - _CHAR_WINDOW + 1)]
-        # A window that runs past its word repeats the first, so that padding cannot win the maximum.
+        # A window that runs past its word is replaced by the word's first, so that padding cannot win the maximum.
         windows = torch.where(windows[..., -1:] != 0, windows, windows[:, :, :1])
         scores: Tensor = self.filters(self.embedding(windows).flatten(3))
         return scores.max(2).values.relu()
 
 
 def _windows(x: Tensor, size: int, padding: float) -> Tensor:
-    """[...,T] as [...,T,size]: the entries from each position on."""
+    """Return the sliding windows [...,T,size] of `x` [...,T], filled with `padding` past its end."""
     padded = F.pad(x, (0, size - 1), value=padding)
     if not tracing.is_recording():
         return padded.unfold(-1, size, 1)
@@ -204,8 +295,8 @@ def _windows(x: Tensor, size: int, padding: float) -> Tensor:
     return padded[..., torch.arange(x.shape[-1], device=x.device)[:, None] + torch.arange(size, device=x.device)]
 
 
-def _point(layer: torch.nn.Linear, flow: Tensor, modelled: Tensor, mask: Tensor) -> Tensor:
-    """The log-softmax of `layer([flow; modelled])`, without building the concatenation."""
+def _position_log_probs(layer: torch.nn.Linear, flow: Tensor, modelled: Tensor, mask: Tensor) -> Tensor:
+    """Return the log-softmax over positions of `layer([flow; modelled])`, without building the concatenation."""
     on_flow, on_modelled = layer.weight[0].split([flow.shape[2], modelled.shape[2]])
     scores: Tensor = flow @ on_flow + modelled @ on_modelled
-    return scores.masked_fill(~mask, _NEVER).log_softmax(1)
+    return scores.masked_fill(~mask, _MASKED_LOGIT).log_softmax(1)

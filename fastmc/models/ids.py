@@ -12,7 +12,7 @@ def check_sizes(model: str, **sizes: int) -> None:
 
 
 def check_ids(model: str, **arguments: tuple[Tensor | None, str]) -> None:
-    """Each argument is a tensor and its layout, such as "[B,words]". All share one batch size."""
+    """Check each argument, given as a tensor and its layout, such as "[B,words]". All must have one batch size."""
     batch = None
     for name, (ids, layout) in arguments.items():
         if not isinstance(ids, Tensor) or ids.dtype not in (torch.int64, torch.int32):

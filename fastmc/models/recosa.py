@@ -1,8 +1,8 @@
-"""`ReCoSa`."""
+"""ReCoSa, which writes the next turn of a dialogue."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,20 +13,43 @@ from fastmc.models import decoding
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.unpadded import RowAttention, Rows, attention_obstacle, can_gather, dropped, multihead, with_zero_padding
 
-Caches = tuple[nn.KVCache, nn.KVCache]  # of the response, and of the context
+
+class BlockCaches(NamedTuple):
+    """The cached keys and values of one response block's two attention layers."""
+
+    response: nn.KVCache
+    context: nn.KVCache
 
 
 class ReCoSa(torch.nn.Module):
-    """Relevant contexts with self-attention (Zhang et al. 2019): a dialogue's next turn.
+    """Relevant contexts with self-attention (Zhang et al. 2019), which writes the next turn of a dialogue.
 
-    Ids are below `vocab_size`, and 0 pads on the right. A response ends with `end_id`. `head_size`
-    is by default `hidden_size / heads`, rounded up.
+    An LSTM encodes each turn as one vector, a Transformer encoder relates the turns, and a Transformer decoder
+    writes the response. The model reads integer ids, padded on the right with 0.
 
-    With `skip_padding`, the layers run on the real turns and tokens alone, and the logits after a response's last
-    token are zeros. Shapes inside the model then depend on the ids, so it runs padded when compiled or exported.
+    Args:
+        vocab_size: The number of token ids, including the padding id and `end_id`.
+        hidden_size: The model's width.
+        heads: The number of attention heads, which need not divide `hidden_size`.
+        head_size: The width of a head. The default is `hidden_size / heads`, rounded up.
+        blocks: The number of Transformer blocks in the encoder, and also in the decoder.
+        feedforward_size: The width inside each feed-forward layer.
+        dropout: The probability of dropping an attention weight, or a feature of a residual branch.
+        end_id: The id that ends a response. It is also the decoder's first input.
+        skip_padding: Whether `forward` runs its layers only on the turns and tokens that are not padding. The
+            logits after a response's last token are then zeros. Since the inner shapes depend on the ids, a
+            compiled or exported model still computes on the padding, and gives the same result.
+
+    Example:
+        >>> import torch
+        >>> from fastmc.models import ReCoSa
+        >>> model = ReCoSa(30, hidden_size=8, heads=2, blocks=1, feedforward_size=16)
+        >>> context, response = torch.randint(3, 30, (2, 4, 6)), torch.randint(3, 30, (2, 5))
+        >>> model(context, response).shape
+        torch.Size([2, 5, 30])
     """
 
-    skip_padding = False  # for models that were pickled without the attribute
+    skip_padding = False  # Models pickled before this option existed have no such attribute.
 
     def __init__(
         self,
@@ -55,26 +78,62 @@ class ReCoSa(torch.nn.Module):
         self.response_blocks = torch.nn.ModuleList(Block(*sizes, reads_context=True) for _ in range(blocks))
         self.turn_norm, self.context_norm, self.response_norm = (torch.nn.LayerNorm(hidden_size) for _ in range(3))
         self.output = torch.nn.Linear(hidden_size, vocab_size)
-        self.embedding.weight.detach().mul_(hidden_size**-0.5)  # scaled back in `_embed`, so that Adam moves it faster
+        # `_embed` scales these small weights back up, so that each of Adam's updates changes an embedding more.
+        self.embedding.weight.detach().mul_(hidden_size**-0.5)
 
     def forward(self, context: Tensor, response: Tensor) -> Tensor:
-        """Logits [B,L,vocab_size] for each token of `response` [B,L], given those before it.
+        """Predict each token of a response from the context and the tokens before it.
 
-        `context` is [B,turns,words], the oldest turn first.
+        The model shifts `response` itself, so the same tensor is the target of the loss.
+
+        Args:
+            context: The ids `[B,turns,words]` of the dialogue so far, with the oldest turn first.
+            response: The ids `[B,L]` of the response, ending with `end_id`.
+
+        Returns:
+            The logits `[B,L,vocab_size]`.
+
+        Example:
+            >>> import torch
+            >>> import torch.nn.functional as F
+            >>> from fastmc.models import ReCoSa
+            >>> model = ReCoSa(30, hidden_size=8, heads=2, blocks=1, feedforward_size=16)
+            >>> context, response = torch.tensor([[[5, 6], [7, 0]]]), torch.tensor([[8, 9, 2, 0]])
+            >>> logits = model(context, response)
+            >>> F.cross_entropy(logits.mT, response, ignore_index=0).backward()
+            >>> logits.shape
+            torch.Size([1, 4, 30])
         """
-        tokens = self._shifted(context, response)
+        tokens = self._decoder_input(context, response)
         kept = _up_to_the_last_token(response) if self.skip_padding else None
         if kept is not None and self._can_skip_padding(context, response):
             return self._logits_on_rows(context, tokens, Rows(kept))
-        logits: Tensor = self.output(self._respond(tokens, *self._read(context))[0])
+        logits: Tensor = self.output(self._decode(tokens, *self._encode_context(context))[0])
         return logits if kept is None else with_zero_padding(logits, kept)
 
     def relevance(self, context: Tensor, response: Tensor) -> Tensor:
-        """Each turn's share [B,turns] of the response's attention, averaged over blocks, heads and tokens."""
-        tokens = self._shifted(context, response)
-        weights = torch.stack(self._respond(tokens, *self._read(context), need_weights=True)[1]).mean(0)
-        real = (response != 0)[:, :, None]
-        return (weights * real).sum(1) / real.sum(1).clamp(min=1)
+        """Measure how much a response attends to each turn of its context.
+
+        Args:
+            context: The ids `[B,turns,words]` of the dialogue so far, with the oldest turn first.
+            response: The ids `[B,L]` of the response.
+
+        Returns:
+            The attention weights `[B,turns]`, averaged over the blocks, the heads and the response's tokens.
+            In evaluation mode each row sums to 1. A turn that is padding gets 0.
+
+        Example:
+            >>> import torch
+            >>> from fastmc.models import ReCoSa
+            >>> model = ReCoSa(30, hidden_size=8, heads=2, blocks=1, feedforward_size=16).eval()
+            >>> context = torch.tensor([[[5, 6], [7, 0], [0, 0]]])  # The third turn is padding.
+            >>> (model.relevance(context, torch.tensor([[8, 2]])) > 0).tolist()
+            [[True, True, False]]
+        """
+        tokens = self._decoder_input(context, response)
+        weights = torch.stack(self._decode(tokens, *self._encode_context(context), need_weights=True)[1]).mean(0)
+        kept = (response != 0)[:, :, None]
+        return (weights * kept).sum(1) / kept.sum(1).clamp(min=1)
 
     @torch.no_grad()
     def generate(
@@ -88,9 +147,29 @@ class ReCoSa(torch.nn.Module):
         cache: bool = True,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Responses [B,L], padded after `end_id`: greedy, sampled at a `temperature`, or by beam search.
+        """Write a response to each context, greedily, by sampling or by beam search.
 
-        The ids in `exclude` are never chosen. Without the `cache`, each step reads the whole response again.
+        Call `eval()` first, to turn dropout off. This method cannot be exported.
+
+        Args:
+            context: The ids `[B,turns,words]` of the dialogue so far, with the oldest turn first.
+            max_length: The most tokens in a response.
+            beams: The number of beams. More than 1 selects beam search.
+            temperature: The temperature for sampling. It is 0 for greedy decoding, and must be 0 with beams.
+            exclude: Ids never to choose, such as that of the unknown word.
+            cache: Whether to cache keys and values. Without the cache, each step reads the whole response again.
+            generator: The random number generator for sampling.
+
+        Returns:
+            The responses' ids `[B,L]`, with `L` at most `max_length`, padded with 0 after `end_id`.
+
+        Example:
+            >>> import torch
+            >>> from fastmc.models import ReCoSa
+            >>> model = ReCoSa(30, hidden_size=8, heads=2, blocks=1, feedforward_size=16).eval()
+            >>> context = torch.randint(3, 30, (2, 4, 6))
+            >>> model.generate(context, max_length=5, beams=3, exclude=[model.end_id]).shape
+            torch.Size([2, 5])
         """
         if tracing.exporter():
             raise NotImplementedError(
@@ -101,18 +180,19 @@ class ReCoSa(torch.nn.Module):
         check_sizes("ReCoSa", max_length=max_length, beams=beams)
         if not 0 <= temperature < math.inf or (temperature and beams > 1):
             raise ValueError(f"ReCoSa: temperature is {temperature}, but must be 0 with beams, and else 0 or more")
-        turns, padding = (x.repeat_interleave(beams, 0) for x in self._read(context))
-        caches = [(nn.KVCache(max_length), nn.KVCache(turns.shape[1])) for _ in self.response_blocks] if cache else None
-        never = torch.tensor([0, *exclude], device=context.device)
+        turns, padding = (x.repeat_interleave(beams, 0) for x in self._encode_context(context))
+        blocks = self.response_blocks if cache else ()
+        caches = [BlockCaches(response=nn.KVCache(max_length), context=nn.KVCache(turns.shape[1])) for _ in blocks]
+        banned = torch.tensor([0, *exclude], device=context.device)
 
         def step(tokens: Tensor) -> Tensor:
             offset = tokens.shape[1] - 1 if cache else 0
-            logits: Tensor = self.output(self._respond(tokens[:, offset:], turns, padding, offset, caches)[0][:, -1])
-            return logits.index_fill_(1, never, -torch.inf)
+            logits: Tensor = self.output(self._decode(tokens[:, offset:], turns, padding, offset, caches)[0][:, -1])
+            return logits.index_fill_(1, banned, -torch.inf)
 
         def reorder(parents: Tensor) -> None:
-            for response_cache, _ in caches or ():  # a sample's beams share one context
-                response_cache.reorder(parents)
+            for block_caches in caches:  # A sample's beams share one context, so its cache needs no reordering.
+                block_caches.response.reorder(parents)
 
         start = torch.full((len(turns), 1), self.end_id, device=context.device)
         if beams > 1:
@@ -122,49 +202,57 @@ class ReCoSa(torch.nn.Module):
     def _embed(self, ids: Tensor) -> Tensor:
         return F.embedding(ids, self.embedding.weight, 0) * math.sqrt(self.embedding.embedding_dim)
 
-    def _summaries(self, turns: Tensor) -> Tensor:
-        """A vector for each row of ids."""
-        summaries: Tensor = self.turn_rnn(self._embed(turns), mask=turns != 0)[1][0][0]
-        return summaries
+    def _encode_turns(self, turns: Tensor) -> Tensor:
+        """Return the LSTM's final state [N,hidden_size] for each row of `turns` [N,words]."""
+        _, (h_n, _) = self.turn_rnn(self._embed(turns), mask=turns != 0)
+        final_state: Tensor = h_n[0]
+        return final_state
 
-    def _read(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        """A vector for each turn, and which turns are padding."""
-        real = (context != 0).any(2)
-        turns = self._summaries(context.flatten(0, 1)).view(*context.shape[:2], self.embedding.embedding_dim)
-        turns, padding = self.turn_norm(turns) + _sinusoids(_ages(real), turns), ~real
+    def _encode_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the encoded turns [B,turns,hidden_size], and a mask [B,turns] that is True for padding."""
+        kept = (context != 0).any(2)
+        turns = self._encode_turns(context.flatten(0, 1)).view(*context.shape[:2], self.embedding.embedding_dim)
+        turns, padding = self.turn_norm(turns) + _sinusoids(_turn_positions(kept), turns), ~kept
         for block in self.context_blocks:
             turns = block(turns, {"key_padding_mask": padding})[0]
         return self.context_norm(turns), padding
 
-    def _shifted(self, context: Tensor, response: Tensor) -> Tensor:
-        """The token before each one of the response, once both arguments have been checked."""
+    def _decoder_input(self, context: Tensor, response: Tensor) -> Tensor:
+        """Check both arguments, and shift the response right by one token, with `end_id` in front."""
         check_ids("ReCoSa", context=(context, "[B,turns,words]"), response=(response, "[B,L]"))
         return F.pad(response[:, :-1], (1, 0), value=self.end_id)
 
-    def _respond(
+    def _decode(
         self,
         tokens: Tensor,
         turns: Tensor,
         padding: Tensor,
         offset: int = 0,
-        caches: Sequence[Caches] | None = None,
+        caches: Sequence[BlockCaches] | None = None,
         need_weights: bool = False,
     ) -> tuple[Tensor, list[Tensor]]:
+        """Return the decoder's output for `tokens`, and each block's attention to the turns.
+
+        With `caches`, `tokens` holds only the new tokens, and `offset` counts the earlier ones.
+        """
         length, x, weights = tokens.shape[1], self._embed(tokens), []
         x = x + _sinusoids(torch.arange(offset, offset + length, device=x.device), x)
         for index, block in enumerate(self.response_blocks):
-            own: dict[str, Any] = {"is_causal": True}
-            other: dict[str, Any] = {"key_padding_mask": None if offset else padding, "need_weights": need_weights}
+            self_options: dict[str, Any] = {"is_causal": True}
+            cross_options: dict[str, Any] = {
+                "key_padding_mask": None if offset else padding,
+                "need_weights": need_weights,
+            }
             if caches:
-                own["cache"], other["cache"] = caches[index]
-            else:  # torch's own layer, if swapped in, needs the mask too
-                own["attn_mask"] = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
-            x, attended = block(x, own, turns, other)
+                self_options["cache"], cross_options["cache"] = caches[index]
+            else:  # If a user swaps in torch's attention layer, it needs a mask beside `is_causal`.
+                self_options["attn_mask"] = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+            x, attended = block(x, self_options, turns, cross_options)
             weights.append(attended)
         return self.response_norm(x), weights
 
     def _can_skip_padding(self, *ids: Tensor) -> bool:
-        """A hook on a layer expects that layer to be called, and with padded tensors."""
+        """Skipping bypasses the layers' `forward`, so it is unsafe if a layer has a hook or a replaced `forward`."""
         if not all(map(can_gather, ids)):
             return False
         layers = [layer for layer in private.all_modules(self) if layer is not self]
@@ -173,23 +261,24 @@ class ReCoSa(torch.nn.Module):
         return not any(attention_obstacle(layer.attention) for layer in layers if isinstance(layer, Attention))
 
     def _logits_on_rows(self, context: Tensor, tokens: Tensor, token_rows: Rows) -> Tensor:
-        """What `_read`, `_respond` and `output` give, from the real turns and the kept tokens alone."""
+        """Compute the same logits as the padded path, from the kept turns and tokens alone."""
         turn_rows = Rows((context != 0).any(2))
-        turns = self._summaries(turn_rows.gather(context))
-        turns = self.turn_norm(turns) + _sinusoids(turn_rows.gather(_ages(turn_rows.kept)), turns)
+        turns = self._encode_turns(turn_rows.gather(context))
+        turns = self.turn_norm(turns) + _sinusoids(turn_rows.gather(_turn_positions(turn_rows.kept)), turns)
         block: Any
         for block in self.context_blocks:
             turns = block.on_rows(turns, RowAttention(turn_rows, turn_rows))
         turns, x = self.context_norm(turns), self._embed(token_rows.gather(tokens))
         x = x + _sinusoids(token_rows.gather(token_rows.kept.cumsum(1) - 1), x)
-        own, other = RowAttention(token_rows, token_rows, is_causal=True), RowAttention(token_rows, turn_rows)
+        to_response = RowAttention(token_rows, token_rows, is_causal=True)
+        to_context = RowAttention(token_rows, turn_rows)
         for block in self.response_blocks:
-            x = block.on_rows(x, own, turns, other)
+            x = block.on_rows(x, to_response, turns, to_context)
         return token_rows.scatter(self.output(self.response_norm(x)))
 
 
 class Attention(torch.nn.Module):
-    """A residual attention layer, whose heads together may be wider or narrower than the model."""
+    """A pre-norm residual attention layer. Two extra projections let its heads total another width than the model."""
 
     def __init__(self, size: int, heads: int, head_size: int, dropout: float, *, cross: bool) -> None:
         super().__init__()
@@ -206,17 +295,18 @@ class Attention(torch.nn.Module):
         if source is None:
             source = query
         elif "cache" in options and options["cache"].steps:
-            source = None  # projected at the first step
+            source = None  # The first step has already cached the context's keys and values.
         attended, weights = self.attention(query, source, source, need_weights=need_weights, **options)
         return x + self.dropout(self.out_of(attended)), weights
 
     def on_rows(self, x: Tensor, attention: RowAttention, source: Tensor | None = None) -> Tensor:
+        """Do what `forward` does, on the kept rows alone."""
         attended = multihead(self.attention, attention, self.into(self.norm(x)), source)
         return dropped(self.dropout, self.out_of(attended), residual=x)
 
 
 class Block(torch.nn.Module):
-    """Self-attention, then attention to the context if it reads one, then a feed-forward layer."""
+    """A Transformer block: self-attention, then in the decoder attention to the context, then a feed-forward layer."""
 
     def __init__(
         self, size: int, heads: int, head_size: int, feedforward_size: int, dropout: float, *, reads_context: bool
@@ -233,20 +323,25 @@ class Block(torch.nn.Module):
         )
 
     def forward(
-        self, x: Tensor, own: dict[str, Any], context: Tensor | None = None, other: dict[str, Any] | None = None
+        self,
+        x: Tensor,
+        self_options: dict[str, Any],
+        context: Tensor | None = None,
+        cross_options: dict[str, Any] | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """`own` and `other` are the options of the two attention layers. The weights are the second's."""
-        x, weights = self.self_attention(x, **own)
+        """Return the block's output, and the weights of its last attention layer if that layer's options ask."""
+        x, weights = self.self_attention(x, **self_options)
         if self.context_attention is not None:
-            x, weights = self.context_attention(x, context, **other or {})
+            x, weights = self.context_attention(x, context, **cross_options or {})
         return x + self.feed_forward(x), weights
 
     def on_rows(
-        self, x: Tensor, own: RowAttention, context: Tensor | None = None, other: RowAttention | None = None
+        self, x: Tensor, to_self: RowAttention, context: Tensor | None = None, to_context: RowAttention | None = None
     ) -> Tensor:
-        x = self.self_attention.on_rows(x, own)
-        if self.context_attention is not None and other is not None:
-            x = self.context_attention.on_rows(x, other, context)
+        """Do what `forward` does, on the kept rows alone."""
+        x = self.self_attention.on_rows(x, to_self)
+        if self.context_attention is not None and to_context is not None:
+            x = self.context_attention.on_rows(x, to_context, context)
         *layers, dropout = self.feed_forward
         change = x
         for layer in layers:
@@ -254,17 +349,18 @@ class Block(torch.nn.Module):
         return dropped(dropout, change, residual=x)
 
 
-def _ages(real: Tensor) -> Tensor:
-    """Each turn's position, where the latest is at 0 however many there are."""
-    return real.sum(1, keepdim=True) - real.long().cumsum(1)
+def _turn_positions(kept: Tensor) -> Tensor:
+    """Count each turn's position back from the latest, which is at 0 however long the dialogue is."""
+    return kept.sum(1, keepdim=True) - kept.long().cumsum(1)
 
 
 def _up_to_the_last_token(ids: Tensor) -> Tensor:
-    """The positions before a row's trailing zeros. A zero between tokens stays, since later tokens attend to it."""
+    """Keep the positions before a row's trailing zeros. A zero between tokens is kept, as later tokens attend to it."""
     return (ids != 0).long().flip(1).cumsum(1).flip(1) > 0
 
 
 def _sinusoids(positions: Tensor, like: Tensor) -> Tensor:
+    """Return the Transformer's sinusoidal encodings of `positions`, with the width, dtype and device of `like`."""
     size = like.shape[-1]
     feature = torch.arange(size, device=like.device, dtype=torch.promote_types(like.dtype, torch.float32))
     angles = positions[..., None] * 1e4 ** (-(feature - feature % 2) / size)

@@ -1,4 +1,4 @@
-"""What `fastmc.load` returns."""
+"""Predictions from a trained run, for `fastmc.load` and for `fastmc predict`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -10,13 +10,27 @@ from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.console import say
 from fastmc.recipes.processes import choose_device
 from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS
-from fastmc.recipes.recipe import Prediction
+from fastmc.recipes.recipe import Prediction, Recipe
 
-_CHUNK = 4096  # Examples are sorted into batches this many at a time, so that a file's predictions are not all held.
+_CHUNK = 4096  # This many examples are predicted at a time, so that a large file's results are never all in memory.
 
 
 class Predictor:
-    """A trained run. `model` is its network, with the weights of the best validation, in evaluation mode."""
+    """A trained run that makes predictions from text. `fastmc.load` returns one.
+
+    Args:
+        folder: The run's folder, as given to `fastmc train --out`.
+        device: Where to run the model. The default is a GPU if there is one, and otherwise the CPU.
+
+    Attributes:
+        model: The `BiDAF`, `DMN` or `ReCoSa` network, in evaluation mode, with the weights of the best validation.
+
+    Example:
+        >>> import fastmc
+        >>> run = fastmc.load("runs/dmn")  # doctest: +SKIP
+        >>> type(run.model).__name__  # doctest: +SKIP
+        'DMN'
+    """
 
     def __init__(self, folder: Path, device: torch.device | str | None = None) -> None:
         saved = Checkpoint(folder)
@@ -26,50 +40,85 @@ class Predictor:
             say(f"{folder} has not finished an epoch, so these are its untrained weights.")
 
     def predict(self, *texts: str, **decoding: Any) -> Prediction:
-        """Answer a passage or story and then a question, or respond to a dialogue's turns.
+        """Answer one question, or respond to one dialogue.
 
-        The result is what `fastmc predict --json` prints. ReCoSa takes `beams`, or `temperature` and `generator`.
+        Args:
+            *texts: For BiDAF and the DMN, a passage or story, and then the question. For ReCoSa, the dialogue's
+                turns, with the oldest first.
+            **decoding: For ReCoSa alone, `beams`, or `temperature` and `generator`, as in `ReCoSa.generate`.
+
+        Returns:
+            The dict that `fastmc predict --json` prints.
+
+            - BiDAF gives the `answer`, its character offsets `start` and `end` in the passage, and its
+              probability as `score`.
+            - The DMN gives the `answer`, the `facts` that it read, and its `gates` as lists `[passes][facts]`.
+            - ReCoSa gives the `response`, the `turns` that it read, and the `relevance` of each turn.
+
+        Example:
+            >>> import fastmc
+            >>> run = fastmc.load("runs/dmn")  # doctest: +SKIP
+            >>> run.predict("Mary went to the garden.", "Where is Mary?")["answer"]  # doctest: +SKIP
+            'garden'
         """
-        return next(self.stream([self.example(texts)], **decoding))
+        return next(predictions(self.recipe, [parse_texts(self.recipe, texts)], **decoding))
 
     def predict_many(self, examples: Iterable[Sequence[str] | Mapping[str, Any]], **decoding: Any) -> list[Prediction]:
-        """`predict` for each example, in batches and in the order given.
+        """Make a prediction for each of many examples, in batches.
 
-        An example is the texts that `predict` takes, or a row with a "context", a "question" unless it is
-        a dialogue, and perhaps an "id", which its result repeats.
+        Args:
+            examples: Each is a sequence of the texts that `predict` takes, or a mapping with a `"context"`, a
+                `"question"` and optionally an `"id"`. For ReCoSa, a mapping has no question, and its context is a
+                list of turns.
+            **decoding: For ReCoSa alone, `beams`, or `temperature` and `generator`, as in `ReCoSa.generate`.
+
+        Returns:
+            A list of the dicts that `predict` returns, in the examples' order. A result repeats its example's `"id"`.
+
+        Example:
+            >>> import fastmc
+            >>> run = fastmc.load("runs/dmn")  # doctest: +SKIP
+            >>> row = {"id": "q2", "context": "John ran to the office.", "question": "Where is John?"}
+            >>> results = run.predict_many([("Mary went to the garden.", "Where is Mary?"), row])  # doctest: +SKIP
+            >>> [(result.get("id"), result["answer"]) for result in results]  # doctest: +SKIP
+            [(None, 'garden'), ('q2', 'office')]
         """
-        parsed, names = [], []
+        parsed, ids = [], []
         for index, example in enumerate(examples):
             try:
-                parsed.append(self.example(self._texts(example) if isinstance(example, Mapping) else example))
+                texts = self._row_texts(example) if isinstance(example, Mapping) else example
+                parsed.append(parse_texts(self.recipe, texts))
             except (TypeError, ValueError) as error:
                 raise type(error)(f"example {index}: {error}") from None
-            names.append(example.get("id") if isinstance(example, Mapping) else None)
-        return [with_id(name, result) for name, result in zip(names, self.stream(parsed, **decoding), strict=True)]
+            ids.append(example.get("id") if isinstance(example, Mapping) else None)
+        return list(map(with_id, ids, predictions(self.recipe, parsed, **decoding)))
 
-    def example(self, texts: Sequence[str]) -> Any:
-        """The recipe's example for these texts."""
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-            raise TypeError('the texts must be separate strings, such as ("Mary went home.", "Where is Mary?")')
-        if sum(map(len, texts)) > MAX_PASSAGE_CHARACTERS:
-            raise ValueError(f"the text is longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters")
-        if not any(text.strip() for text in texts):
-            raise ValueError("the text is empty")
-        return self.recipe.parse(texts)
-
-    def stream(self, examples: Sequence[Any], **decoding: Any) -> Iterator[Prediction]:
-        """A prediction for each of the recipe's examples, in order."""
-        if decoding and self.recipe.name != "recosa":
-            raise ValueError(f"{next(iter(decoding))} is for recosa, but this is a {self.recipe.name} run")
-        for start in range(0, len(examples), _CHUNK):
-            yield from self.recipe.predict(examples[start : start + _CHUNK], **decoding)
-
-    def _texts(self, row: Mapping[str, Any]) -> list[str]:
+    def _row_texts(self, row: Mapping[str, Any]) -> list[str]:
         keys = ["context"] if self.recipe.name == "recosa" else ["context", "question"]
         if missing := [key for key in keys if key not in row]:
             raise ValueError(f'the row has no "{missing[0]}"')
         return [text for key in keys for text in (row[key] if isinstance(row[key], (list, tuple)) else [row[key]])]
 
 
-def with_id(name: Any, prediction: Prediction) -> Prediction:
-    return prediction if name in (None, "") else {"id": name, **prediction}
+def parse_texts(recipe: Recipe[Any, Any], texts: Sequence[str]) -> Any:
+    """Check the texts that a user gave, and turn them into one of the recipe's examples."""
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise TypeError('the texts must be separate strings, such as ("Mary went home.", "Where is Mary?")')
+    if sum(map(len, texts)) > MAX_PASSAGE_CHARACTERS:
+        raise ValueError(f"the text is longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters")
+    if not any(text.strip() for text in texts):
+        raise ValueError("the text is empty")
+    return recipe.parse(texts)
+
+
+def predictions(recipe: Recipe[Any, Any], examples: Sequence[Any], **decoding: Any) -> Iterator[Prediction]:
+    """Yield a prediction for each of the recipe's examples, in order."""
+    if decoding and recipe.name != "recosa":
+        raise ValueError(f"{next(iter(decoding))} is for recosa, but this is a {recipe.name} run")
+    for start in range(0, len(examples), _CHUNK):
+        yield from recipe.predict(examples[start : start + _CHUNK], **decoding)
+
+
+def with_id(example_id: Any, prediction: Prediction) -> Prediction:
+    """Put the example's id, if it has one, in front of its prediction."""
+    return prediction if example_id in (None, "") else {"id": example_id, **prediction}
