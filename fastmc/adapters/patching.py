@@ -55,21 +55,45 @@ def patch(
     example: Callable[[Any], object] | None = None,
     skip_padding: bool = False,
 ) -> PatchReport:
-    """Swap the modules of `model` that fastmc knows for fused ones, in place, and say what was done.
+    """Swap the modules of `model` that fastmc recognises for fused ones, in place.
 
     A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
-    `state_dict`, hooks and mode stay as they are. Each is first compared with its replacement on a small
-    probe, outputs and gradients, and left alone if they differ. The random state is not disturbed.
+    `state_dict`, hooks and training mode do not change. Each recurrent or attention module is first compared with its
+    replacement on small random inputs, and is left alone if their outputs or gradients differ. The random number
+    generators are not disturbed. Call `patch` before wrapping the model in `torch.compile` or
+    `DistributedDataParallel`.
 
     Args:
-        include: glob patterns for the names in `model.named_modules()`. Only the modules that match, and those
-            inside them, are swapped.
-        exclude: patterns for modules to leave alone, with all that is inside them.
-        example: a function that runs the model once, as `example(model)`. Each swap is then compared and timed on
-            the inputs that its module really gets, and kept only if it is right, no slower, and leaves the example's
-            result as it was. The function is called several times. That leaves no gradient and moves none of the
-            model's state, and if it raises nothing is swapped.
-        skip_padding: run Transformer stacks on the kept positions alone, and write zeros in the padding.
+        model: The module to patch, together with all the modules inside it.
+        include: One or more glob patterns for the names in `model.named_modules()`. Only the modules that match, and
+            those inside them, are swapped. By default every module is included.
+        exclude: Patterns for the modules to leave alone, with all that is inside them. It overrides `include`.
+        example: A function that runs the model once when called as `example(model)`. Each swap is then compared and
+            timed on the inputs that its module really gets. It stays only if it gives the same results, is no slower,
+            and does not change the example's result. The function is called several times, and the model's weights,
+            buffers and gradients are restored after each call. If it raises an error, nothing is swapped.
+        skip_padding: Whether Transformer stacks run only on the positions that their padding masks keep. Their
+            outputs then hold zeros in the padding.
+
+    Returns:
+        A `PatchReport` that says which modules were swapped, and why others were not. Print it for a summary.
+
+    Raises:
+        TypeError: If `model` is not a module, `example` is not a function, or a pattern is not a string.
+        ValueError: If `example` is given for a model whose weights are lazy or on the meta device.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> model = torch.nn.ModuleDict({"rnn": torch.nn.GRU(4, 8), "head": torch.nn.Linear(8, 2)})
+        >>> x = torch.ones(5, 3, 4)
+        >>> before, _ = model["rnn"](x)
+        >>> fastmc.patch(model)
+        fastmc.patch: 1 swapped, 0 left alone
+          swapped rnn: torch.nn.GRU
+        >>> after, _ = model["rnn"](x)
+        >>> torch.allclose(after, before, atol=1e-5)
+        True
     """
     _check_model("patch", model)
     if example is not None:
@@ -89,7 +113,24 @@ def patch(
 
 
 def unpatch(model: Module) -> None:
-    """Give each module that `patch` swapped its old class again, in place. Layers built from `fastmc.nn` stay."""
+    """Undo `patch` in place, by giving each swapped module its original class again.
+
+    The modules keep their current parameters. Layers that were constructed from `fastmc.nn` are not changed.
+
+    Args:
+        model: A patched module, or a copy of one, or one that was loaded from a pickle.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> rnn = torch.nn.LSTM(4, 8)
+        >>> report = fastmc.patch(rnn)
+        >>> type(rnn) is torch.nn.LSTM
+        False
+        >>> fastmc.unpatch(rnn)
+        >>> type(rnn) is torch.nn.LSTM
+        True
+    """
     _check_model("unpatch", model)
     for module in model.modules():
         _take_off_swap(module)

@@ -1,21 +1,35 @@
-"""`PatchReport`."""
+"""The report that `patch` returns, and how it is printed."""
 
 from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """What `patch` did. Keys are names from `model.named_modules()`, so the model's own is "".
+    """What a call of `patch` did. Printing it gives a line for each module.
+
+    The keys of its dictionaries are names from `model.named_modules()`, so the key for the model itself is `""`.
 
     Attributes:
-        swapped: the family of each module that was swapped.
-        left: the reason for each module that resembles a known one but was left alone.
-        unsupported: the reason for each recurrent layer that has no kernel.
-        notes: what else there is to know about a module, such as why it cannot skip its padding.
-        speedups: with an example, the time before the swap over the time after it, whether or not the swap was kept.
-            A module that was swapped as a part of a larger one has that one's ratio.
-        shares: with an example, the part of its time that each module now takes, if it was timed by itself.
-        step_seconds: with an example, the time of one run of it before `patch` and after.
+        swapped: For each module that was swapped, the name of its family, such as `"torch.nn.GRU"`.
+        left: For each module that resembles a known family but was left alone, the reason.
+        unsupported: For each recurrent layer or cell that has no kernel, the reason.
+        notes: Anything else worth knowing about a module, such as why it cannot skip its padding.
+        speedups: With an `example`, each timed module's time before its swap divided by its time after, even if the
+            swap was then rejected. A module that was swapped as part of a larger one has the larger one's ratio.
+        shares: With an `example`, the fraction of the example's time that each module now takes. Only the modules
+            that were timed by themselves are listed.
+        step_seconds: With an `example`, the seconds that one run of it took before `patch` and after. It is None
+            without an `example`, or if there was nothing to swap.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> model = torch.nn.ModuleDict({"first": torch.nn.GRU(4, 8), "second": torch.nn.GRU(8, 8)})
+        >>> report = fastmc.patch(model, exclude="second")
+        >>> report.swapped
+        {'first': 'torch.nn.GRU'}
+        >>> report.left
+        {'second': 'it is excluded'}
     """
 
     swapped: dict[str, str] = field(default_factory=dict)
