@@ -14,6 +14,14 @@ The pooled vectors feed every row, so their gradient is summed first, by `max_po
 `coattention_pool_backward`. Then `attend_backward` gives all other gradients in one pass over the rows.
 A softmax's gradient subtracts the weighted mean of the gradients in its row; when a row has several tiles,
 `mean_weight_grads` finds that beforehand.
+
+When the inputs lie far from zero, the gradients in a softmax's row share a large part, which subtracting their mean
+has to cancel. An error that is small beside that part can be larger than the result, so three precautions are taken:
+
+- Recomputed scores may round differently from forward's, and then A does not add up to 1. Means are therefore divided
+  by the actual sum of A.
+- The mean of d A is taken a second time, after the first has been subtracted, which recovers its rounding error.
+- The mean of d P is `pooled . d pooled`. A pooled vector is subtracted from C and from `pooled` before the products.
 """
 
 from typing import Any, NamedTuple
@@ -22,7 +30,7 @@ import triton
 import triton.language as tl
 
 from fastmc._kernels.bi_attention import Operands, Outputs, Saved, load_context, pooling_place, row_weights
-from fastmc._kernels.softmax import load_normaliser, normalised
+from fastmc._kernels.softmax import load_normaliser, normalised, reciprocal
 from fastmc._kernels.tiles import (
     Rows,
     View,
@@ -101,6 +109,14 @@ def _load_pool(pools: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr)
 
 
 @triton.jit
+def _load_first_pool(pools: View, queries: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Coattention's pooled vector [1,C] for the first kept query of the tile, or zeros if the tile keeps none."""
+    first = tl.min(tl.where(queries.kept, queries.positions, queries.length), 0)
+    addresses = row_start(pools, queries.sample, first, WIDTH) + columns[None, :]
+    return tl.load(addresses, (columns < WIDTH)[None, :] & (first < queries.length), other=0.0)
+
+
+@triton.jit
 def _weight_grads(
     operands: Operands, saved: Saved, upstream: Upstream, rows: Rows, queries: Rows, PLAN: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -122,6 +138,8 @@ def _weight_grads(
             pooled_grad = load(upstream.pooled, queries, columns, WIDTH).to(context.dtype)
             q2c_grad = _q2c_grad(upstream.outputs, rows, columns, context, PLAN)
             weight_grad = product(q2c_grad, tl.trans(pooled), weight_grad, PLAN)
+            centre = _load_first_pool(saved.pooled, queries, columns, WIDTH)
+            context, pooled = context - centre, pooled - centre
             pool_weights_grad = product(context, tl.trans(pooled_grad), pool_weights_grad, PLAN)
             mean_terms += pooled.to(tl.float32) * pooled_grad
         else:
@@ -199,12 +217,16 @@ def mean_weight_grads(
     """Fill `upstream.row_means`. One program for each tile of context rows."""
     sample, tile = split_index(tl.program_id(0), tl.cdiv(context_len, PLAN.rows))
     rows = select(operands.computed_mask, sample, tile * PLAN.rows, context_len, PLAN.rows)
-    mean = zeros(PLAN.rows)
+    mean, total = zeros(PLAN.rows), zeros(PLAN.rows)
     for start in range(0, query_len, PLAN.queries):
         queries = select(operands.query_mask, sample, start, query_len, PLAN.queries)
         _, weights = _recompute(operands, saved, rows, queries, (), PLAN)
         weight_grad, _centred = _weight_grads(operands, saved, upstream, rows, queries, PLAN)
-        mean += tl.sum(weights * weight_grad, 1)
+        earlier_mean, earlier_total = mean, total
+        total += tl.sum(weights, 1)
+        for _round in tl.static_range(2):  # The second round corrects the rounding error of the first.
+            excess = earlier_total * (earlier_mean - mean) + tl.sum(weights * (weight_grad - mean[:, None]), 1)
+            mean += excess * reciprocal(total)
     store_entries(upstream.row_means, rows, mean)
 
 
@@ -276,7 +298,12 @@ def attend_backward(
             pool_weights = _pool_weights(operands, saved, rows, queries, start, scores, PLAN)
             weight_grad, pool_weights_grad = _weight_grads(operands, saved, upstream, rows, queries, PLAN)
 
-            mean = tl.sum(weights * weight_grad, 1) if PLAN.one_tile else load_entries(upstream.row_means, rows)
+            if PLAN.one_tile:
+                weights *= reciprocal(tl.sum(weights, 1))[:, None]
+                weight_grad -= tl.sum(weights * weight_grad, 1)[:, None]
+                mean = tl.sum(weights * weight_grad, 1)  # what rounding left of the mean
+            else:
+                mean = load_entries(upstream.row_means, rows)
             through_pool = pool_weights * pool_weights_grad
             if PLAN.coattention:
                 pool_weights = pool_weights.to(dtype)

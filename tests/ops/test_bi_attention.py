@@ -91,6 +91,16 @@ def test_the_bound_holds_far_from_zero(target, mode, offsets):
         agrees(target, bi_attention, context + offsets[0], query + offsets[1], weight, **masks, mode=mode)
 
 
+@pytest.mark.parametrize(
+    ("offset", "query_len", "tied"), [(-5, 4, True), (-5, 40, True), (100, 4, True), (100, 4, False)], ids=str
+)
+def test_softmax_gradients_cancel_far_from_zero(target, mode, offset, query_len, tied):
+    # Equal weights make the scores large. With identical queries, the c2q weights' gradient is all in its mean.
+    context, query, _ = flow_operands(1, 12, query_len, 33)
+    query = (query[:, :1] + offset).expand_as(query) if tied else query + offset
+    agrees(target, bi_attention, context + offset, query, torch.full((99,), -0.1543), mode=mode, neighbours=8)
+
+
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("variant", ["plain", "split", "offset"])
 def test_a_sample_too_large_for_the_cache(target, mode, variant):

@@ -39,6 +39,8 @@ SHORT, MEDIUM, LONG = Bucket(32, True), Bucket(64, True), Bucket(32, False)
 # A table for the cards that use `mma.sync` at any size, and one for sm_90 and sm_100. Without tensor cores a product
 # keeps its operands in registers, so its sums must be short. Backward's loops over several query tiles keep many
 # addresses in registers, which leaves few for the tiles.
+# In IEEE float32 all three kernels must have the same depth. They then add up a score in the same order, so the scores
+# that backward recomputes match the maxima and sums that forward saved, however large they are.
 # fmt: off
 _AMPERE = {
     #                  attend                          pool                      backward
@@ -47,8 +49,8 @@ _AMPERE = {
     ("half", LONG):   (Tiles(32, 64, 128, 8),          Tiles(32, 64, 128, 8),    Tiles(16, 32, 32, 8, 1)),
     ("tf32", SHORT):  (Tiles(32, 32, 64, 4, 2, None),  Tiles(32, 32, 128, 8),    Tiles(32, 16, 32, 8)),
     ("tf32", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 32, 128, 8),    Tiles(16, 16, 32, 8, 1)),
-    ("ieee", SHORT):  (Tiles(32, 32, 64, 4, 2, None),  Tiles(32, 32, 128, 8),    Tiles(32, 16, 32, 8)),
-    ("ieee", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 32, 128, 8),    Tiles(32, 16, 32, 8)),
+    ("ieee", SHORT):  (Tiles(32, 16, 64, 4, 2, None),  Tiles(32, 16, 128, 8),    Tiles(32, 16, 32, 8)),
+    ("ieee", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 16, 128, 8),    Tiles(32, 16, 32, 8)),
 }
 _HOPPER = _AMPERE | {
     ("half", SHORT):  (Tiles(32, 64, 64, 4),           Tiles(32, 64, 128, 8),    Tiles(32, 32, 32, 4)),
