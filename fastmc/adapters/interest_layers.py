@@ -171,7 +171,7 @@ def _scores(attention: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Ten
         padded, allowed = network(query.unsqueeze(1), keys).squeeze(2), _kept(lengths, steps)
         return softmax(padded, allowed, 1) if attention.weight_normalization else zeroed(padded, allowed)
     rows = _kept_rows(lengths, steps)
-    if any(isinstance(layer, torch.nn.BatchNorm1d) for layer in network.modules()):
+    if any(isinstance(layer, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)) for layer in network.modules()):
         kept = _take(network(query.unsqueeze(1), keys), rows)  # Dice's statistics include the padding
     else:
         kept = network(query.index_select(0, rows // steps).unsqueeze(1), _take(keys, rows).unsqueeze(1))

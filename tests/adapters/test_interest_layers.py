@@ -40,6 +40,13 @@ def test_evolving_layer(launches, layers, gru_type, activation, normalise):
     assert_trained_fused(launches, "gated_gru" if gru_type in ("AUGRU", "AGRU") else "recurrent")
 
 
+def test_dice_converted_to_sync_batch_norm_still_counts_the_padding(layers):
+    stock = randomised(layers.InterestEvolving(6, "AUGRU", att_hidden_size=(8, 4), att_activation="dice"))
+    fused, stock = map(torch.nn.SyncBatchNorm.convert_sync_batchnorm, (patched_copy(stock), stock))
+    assert_same_results(fused, stock, torch.randn(5, 6), torch.randn(4, 8, 6), LENGTHS)
+    assert_close(fused.state_dict(), stock.state_dict())
+
+
 def test_batch_without_any_history_gets_the_original_s_result(layers):
     stock, keys = layers.InterestExtractor(6), torch.randn(5, 8, 6)
     assert_close(patched_copy(stock)(keys, 0 * LENGTHS), stock(keys, 0 * LENGTHS))
