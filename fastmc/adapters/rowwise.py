@@ -84,7 +84,12 @@ class LayerKind(ABC):
                 copy = stand_in(layer, _CPU, torch.float32)
                 for training in (False, True):
                     _set_mode_without_dropout(copy, training)
-                    got, expected = self.unpadded(copy, rows.gather(x), rows), self.padded(copy, x, kept)[kept]
+                    random_state = torch.get_rng_state()
+                    expected = self.padded(copy, x, kept)[kept]
+                    # Stochastic depth at a low rate may drop nothing here, so equal values would prove nothing.
+                    if not torch.get_rng_state().equal(random_state):
+                        return "draws random numbers outside torch.nn.Dropout"
+                    got = self.unpadded(copy, rows.gather(x), rows)
                     if not (got - expected).abs().max() <= _TOLERANCE * expected.abs().max():
                         return "gives other values without its padding"
                 before = Snapshot(copy)

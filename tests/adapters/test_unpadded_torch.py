@@ -237,6 +237,26 @@ def test_what_may_read_the_padding_runs_padded(reason):
     assert_close(edited_later(x, None, HOLES), expected * ~HOLES[..., None])
 
 
+class DropPath(nn.Module):
+    """Stochastic depth, which drops whole samples. On gathered rows it would drop single positions."""
+
+    def __init__(self, p):
+        super().__init__()
+        self.keep = 1 - p
+
+    def forward(self, x):
+        if not self.training:
+            return x
+        return x * x.new_empty(len(x), *[1] * (x.dim() - 1)).bernoulli_(self.keep) / self.keep
+
+
+@pytest.mark.parametrize("p", [0.01, 0.05, 0.1])
+def test_stochastic_depth_runs_padded_even_if_it_seldom_drops_a_sample(p):
+    model = encoder()
+    model.layers[1].dropout1 = DropPath(p)
+    assert "see layers.1.dropout1" in fastmc.patch(model, skip_padding=True).notes.get("", "")
+
+
 def test_a_subclass_of_the_stack():
     class Scaled(nn.TransformerEncoder):
         def forward(self, src, *args):
