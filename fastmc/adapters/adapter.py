@@ -84,7 +84,7 @@ class OutsideAdapter(Adapter):
     def layer_obstacle(self, module: Any) -> str | None:
         """Checked at every call too, since hooks, pruning and quantisation can come after the swap."""
         for name, child in module.named_children():
-            if name not in self.called_children and any(_is_hooked(layer) for layer in child.modules()):
+            if name not in self.called_children and any(is_hooked(layer) for layer in child.modules()):
                 return f"{name} has hooks, which would no longer run"
         for path in self.linears:
             if type(module.get_submodule(path)).forward is not Linear.forward:
@@ -134,5 +134,6 @@ def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
     return list(inspect.signature(forward).parameters.values())[1:]
 
 
-def _is_hooked(layer: Module) -> bool:
+def is_hooked(layer: Module) -> bool:
+    """Whether a call of `layer` runs a user's code: a hook, or a `forward` that was set on the instance."""
     return private.has_call_hooks(layer) or "forward" in layer.__dict__

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import nn, private, tracing
-from fastmc.adapters.adapter import Adapter, Arguments
+from fastmc.adapters.adapter import Adapter, Arguments, is_hooked
 from fastmc.adapters.samples import Samples
 
 _HIDES = -1e4  # a float mask's entry at or below this leaves a key no weight, in any dtype
@@ -42,8 +42,8 @@ def additive(mask: _Mask, dtype: torch.dtype) -> _Mask:
 
 
 def _takes_bool_masks(attention: Module) -> bool:
-    """Code that wraps our attention expects the float masks that torch would hand it."""
-    return type(attention).forward is nn.MultiheadAttention.forward and "forward" not in vars(attention)
+    """Whether only our own code sees the masks. A user's code expects torch's float masks, and may add to them."""
+    return type(attention).forward is nn.MultiheadAttention.forward and not is_hooked(attention)
 
 
 class EncoderLayer(torch.nn.TransformerEncoderLayer):
@@ -58,7 +58,7 @@ class EncoderLayer(torch.nn.TransformerEncoderLayer):
             return super().forward(src)
         if src.is_nested:
             raise ValueError("TransformerEncoderLayer: a nested input takes no mask and no is_causal: pad it first")
-        if not private.has_torchs_attention_block(self) or not _takes_bool_masks(self.self_attn):
+        if private.overrides_attention(self) or not _takes_bool_masks(self.self_attn):
             src_mask, src_key_padding_mask = (additive(x, src.dtype) for x in (src_mask, src_key_padding_mask))
         attend, feed_forward = private.encoder_blocks(self)
         if self.norm_first:
@@ -85,6 +85,8 @@ class Encoder(torch.nn.TransformerEncoder):
         if not all(type(layer).forward is EncoderLayer.forward for layer in self.layers):
             if not may_nest and not tracing.exporter():
                 return super().forward(src, mask, padding, is_causal)
+            mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
+        elif any(is_hooked(layer) for layer in self.layers):
             mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
         output = src
         for layer in self.layers:

@@ -102,3 +102,34 @@ def test_attention_that_is_wrapped_after_the_swap_gets_float_masks():
             *args, attn_mask=attn_mask + BIAS, **options
         )
     assert_close(ours(x, LATER), stock(x, LATER))
+
+
+def bias_by_hook(module, name):
+    module.register_forward_pre_hook(
+        lambda _, args, options: (args, options | {name: options[name] + BIAS}), with_kwargs=True
+    )
+
+
+def bias_by_method(module, name):
+    own = getattr(module, name)
+    if name == "forward":
+        module.forward = lambda x, src_mask, **options: own(x, src_mask + BIAS, **options)
+    else:
+        setattr(module, name, lambda x, mask, *args, **options: own(x, mask + BIAS, *args, **options))
+
+
+BIASED = {
+    "a hook on the attention": lambda first: bias_by_hook(first.self_attn, "attn_mask"),
+    "a hook on the layer": lambda first: bias_by_hook(first, "src_mask"),
+    "the layer's forward": lambda first: bias_by_method(first, "forward"),
+    "the layer's attention block": lambda first: bias_by_method(first, "_sa_block"),
+}
+
+
+@pytest.mark.parametrize("way", BIASED)
+def test_code_on_an_instance_that_adds_a_bias_to_the_mask_gets_float_masks(way):
+    stock, x = MODELS["stack"](), torch.randn(2, 6, 8)
+    ours = patched_copy(stock)
+    for model in (ours, stock):
+        BIASED[way](model.layers[0])
+    assert_close(ours(x, LATER, None, False), stock(x, LATER, None, False))
