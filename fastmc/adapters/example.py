@@ -141,7 +141,8 @@ class Example:
         # A sum may cancel to rounding noise, as that of a layer norm's output does. Then its terms decide.
         only_scalars = all(isinstance(x, Tensor) and x.dim() == 0 for x in old.result)
         if old.output and only_scalars and (found or not old.result):
-            found = values_differ(old.output, new.output, masks, tolerance)
+            # A scalar that has changed may have read the padding, so the padding is then compared too.
+            found = values_differ(old.output, new.output, [] if found else masks, tolerance)
         if found:
             return f"the example's results {found}"
         # Every gradient is noise if the example sums a softmax, so the weights give a scale too.

@@ -277,6 +277,19 @@ def test_skipping_the_padding_is_undone_if_the_model_reads_it(reads_padding):
     assert model.encoder(x, src_key_padding_mask=PADDING)[PADDING].any() == reads_padding
 
 
+@pytest.mark.parametrize("reads_padding", [False, True])
+def test_skipping_the_padding_is_undone_if_a_loss_without_a_backward_pass_reads_it(reads_padding):
+    def loss(model):
+        output = model(x, src_key_padding_mask=PADDING)
+        return (output if reads_padding else output[~PADDING]).square().mean()
+
+    model, x = encoder(), torch.randn(3, 5, 8)
+    expected = loss(model)
+    report = patch_with(model, loss, skip_padding=True)
+    assert_close(loss(model), expected)
+    assert ("without padding" in report.swapped[""]) != reads_padding
+
+
 @pytest.mark.parametrize("form", weight_drop.FORMS)
 def test_weight_dropout(form):
     model, x = form(), torch.randn(5, 2, 4)
