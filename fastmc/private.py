@@ -1,6 +1,6 @@
 """Every use of a private torch or Triton API, so that an upgrade of either has one place to check.
 
-Each has a slower public route, which is taken when the private name is missing.
+Where a public API can do the same job more slowly, it is the fallback when the private name is missing.
 """
 
 import sys
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.nn import Module, RNNBase, TransformerDecoderLayer, TransformerEncoderLayer
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only
 
-# Torch's documentation extends it through these names, though their modules are marked private.
+# Torch's own documentation uses these names to extend it, although their modules are marked private.
 __all__ = ["DispatchMode", "TreeSpec", "tree_flatten", "tree_leaves", "tree_map", "tree_map_only"]
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -33,7 +33,7 @@ def _has(owner: object, *paths: str) -> bool:
     return True
 
 
-# What is watching or transforming torch's calls.
+# Detecting the modes and transforms that intercept torch's operators.
 
 _SEES_MODES = _has(_C, "_len_torch_dispatch_stack", "_is_tracing")
 _SEES_TRANSFORMS = _has(_C, "_are_functorch_transforms_active") and hasattr(forward_ad, "_current_level")
@@ -44,7 +44,7 @@ _SEES_LAZY_ZEROS = _has(Tensor, "_is_zerotensor")
 def is_intercepted() -> bool:
     """Whether a dispatch mode, `torch.jit.trace`, `torch.func` or forward-mode differentiation may be active."""
     if not (_SEES_MODES and _SEES_TRANSFORMS):
-        return True  # so every call goes through the dispatcher
+        return True  # This is the safe answer, since every call then goes through the dispatcher.
     return bool(
         _C._len_torch_dispatch_stack()
         or _C._is_tracing()
@@ -65,7 +65,7 @@ def is_transformed(values: Iterable[object]) -> bool:
 
 
 def is_making_a_graph() -> bool:
-    """Whether `make_fx` is recording torch's calls, or they give fake tensors."""
+    """Whether `make_fx` is recording torch's operators, or a fake tensor mode is active."""
     if not _has(_C, "_get_dispatch_mode", "_TorchDispatchModeKey.PROXY", "_TorchDispatchModeKey.FAKE"):
         return is_intercepted()
     keys = _C._TorchDispatchModeKey
@@ -90,7 +90,7 @@ def is_lazy_zero(x: Tensor) -> bool:
     return type(x) is Tensor and not x.is_meta and x.numel() > 0 and x.data_ptr() == 0
 
 
-# Without the test, every call is labelled for the profiler.
+# If torch cannot say whether a profiler is running, we assume that one is, and label every call.
 is_profiling: Callable[[], bool] = (
     _C._autograd._profiler_enabled if _has(_C, "_autograd._profiler_enabled") else lambda: True
 )
@@ -100,7 +100,7 @@ _UNLABELLED = nullcontext()
 
 
 def profiled(label: str) -> AbstractContextManager[Any]:
-    """Names a region for the profiler. That takes microseconds, so it is done only while one is running."""
+    """Label a region for the profiler. That takes microseconds, so it is done only while a profiler is running."""
     return torch.profiler.record_function(label) if is_profiling() else _UNLABELLED
 
 
@@ -120,7 +120,7 @@ def writes_an_argument(operator: Any) -> bool:
 
 
 def constant_while_compiling(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, which would cost every user a second to import Dynamo.
+    """Do what `torch.compiler.assume_constant_result` does, without the second that it takes to import Dynamo.
 
     The compiler calls a marked function instead of tracing it, so imports and warnings work inside.
     """
@@ -129,7 +129,7 @@ def constant_while_compiling(function: _Function) -> _Function:
 
 
 def may_have_compiled() -> bool:
-    """False if nothing in this process can have been compiled yet. It spares a caller the slow import of Dynamo."""
+    """Whether anything in this process may have been compiled. If not, a caller can skip importing Dynamo."""
     return "torch._dynamo" in sys.modules
 
 
@@ -145,7 +145,7 @@ def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
             if isinstance(counter := getattr(mode, "counter", None), module.FlopCounterMode):
                 for op, formula in formulas.items():
                     counter.flop_registry.setdefault(op, formula)
-    else:  # this serves the counters that are made from now on
+    else:  # The public function affects only the counters that are made from now on.
         for op in formulas.keys() - module.flop_registry.keys():
             module.register_flop_formula(op, get_raw=True)(formulas[op])
 
@@ -158,14 +158,14 @@ _HAS_SCAN = _has(torch.ops.higher_order, "scan")
 def scan(
     body: Callable[..., list[Tensor]], state: Tensor, sequences: Sequence[Tensor], constants: Sequence[Tensor]
 ) -> list[Tensor]:
-    """A loop over the sequences' first dimension that `torch.export` keeps as a loop, and ONNX gets as a `Scan`.
+    """Loop over the sequences' first dimension, in a form that `torch.export` keeps as a loop and ONNX gets as `Scan`.
 
-    `body(state, *steps, *constants)` gives the next state and any other outputs. The result is the last state and
-    those outputs, stacked. Torch's own wrapper of this operator would spend seconds in Dynamo.
+    `body(state, *steps, *constants)` returns the next state and any other outputs. The result is the last state,
+    followed by those outputs, stacked. Torch's own wrapper of this operator would spend seconds in Dynamo.
     """
     if _HAS_SCAN:
         return list(torch.ops.higher_order.scan(body, [state], list(sequences), tuple(constants)))
-    history = []  # this is unrolled, so the exporter refuses a dynamic length
+    history = []  # An exporter unrolls this fallback, and so refuses a dynamic length.
     for steps in zip(*sequences, strict=True):
         state, *outputs = body(state, *steps, *constants)
         history.append(outputs)
@@ -176,42 +176,45 @@ def scan(
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without its Python wrapper, which only `torch.func` needs."""
+    """Return `function.apply` without its Python wrapper, which only `torch.func` needs."""
     native = vars(_C._FunctionBase).get("apply") if _has(_C, "_FunctionBase") else None
     return function.apply if native is None else native.__get__(None, function)  # type: ignore[no-any-return]
 
 
-# Takes exact tuples of sizes and strides, and a dtype. It skips the dispatcher, and so the fill of deterministic mode.
+# A faster `torch.empty_strided` for a CPU, whose sizes and strides must be plain tuples. It skips the dispatcher, so
+# deterministic mode does not fill the new tensor.
 empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = (
     _C._dynamo.guards._empty_strided_cpu
     if _has(_C, "_dynamo.guards._empty_strided_cpu")
     else lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
 )
 
-# False only if there is no autocast region on a CPU.
+# A quick test for autocast. If it returns False, autocast is certainly off on the CPU.
 may_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
+    """Return a context manager that switches autocast off, more cheaply than `torch.autocast` where it can."""
     if _has(_C, "_DisableAutocast") and not torch.compiler.is_compiling():
         return _C._DisableAutocast()  # type: ignore[no-any-return]
     return torch.autocast(device.type, enabled=False)
 
 
-# The handle of a GPU's current stream, without the cost of a `Stream` object.
+# This maps a GPU's index to the handle of its current stream, without the cost of a `Stream` object.
 current_stream: Callable[[int], int] = getattr(
     _C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream
 )
 
 
 def allows_tf32() -> bool:
+    """Whether torch's settings let float32 matrix products on a GPU use TF32."""
     if hasattr(_C, "_get_fp32_precision_getter"):
         return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """One launch on a GPU, if the tensors are dense and of one dtype."""
+    """Copy each source into its target. On a GPU that is one launch, if the tensors are dense and of one dtype."""
     if hasattr(torch, "_foreach_copy_"):
         torch._foreach_copy_(targets, sources)
     else:
@@ -228,14 +231,15 @@ def lerp_each(targets: list[Tensor], ends: list[Tensor], weight: float) -> None:
 
 
 def torch_library() -> str:
-    """A shared library through which torch's stable C functions can be found."""
+    """Return the path of a shared library through which torch's stable C functions can be found."""
     return str(_C.__file__)
 
 
 def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, ...]], None] | None:
-    """A function of a stream and the arguments that launches a compiled kernel, with addresses for its tensors.
+    """Return a function `(stream, args)` that launches a compiled Triton kernel, with addresses in place of tensors.
 
-    It skips Triton's search for the kernel. With None, launch through `kernel[grid]`, as the interpreter needs.
+    That function skips Triton's lookup of the kernel. If the result is None, as under the interpreter, the caller must
+    launch through `kernel[grid]`.
     """
     if not _has(compiled, "run", "function", "packed_metadata"):
         return None
@@ -243,31 +247,34 @@ def triton_launcher(compiled: Any, programs: int) -> Callable[[int, tuple[Any, .
     return lambda stream, args: run(programs, 1, 1, stream, function, metadata, None, None, None, *args)
 
 
-# The insides of torch's modules.
+# The internals of torch's modules, and of those from transformers.
 
 
 def read_attributes(module: Module, names: tuple[str, ...]) -> tuple[Any, ...]:
-    """Two or more attributes. Plain parameters are fetched together, since `Module.__getattr__` is slow."""
+    """Get two or more attributes. Plain parameters are fetched together, since `Module.__getattr__` is slow."""
     if torch.compiler.is_compiling():
         return tuple([getattr(module, name) for name in names])
     state = vars(module)
     if state.keys().isdisjoint(names):
         try:
             return itemgetter(*names)(state["_parameters"])  # type: ignore[no-any-return]
-        except KeyError:  # pruning and parametrizations take a weight out of that table
+        except KeyError:  # Pruning and parametrizations remove a weight from `_parameters`.
             pass
     return tuple([getattr(module, name) for name in names])
 
 
 def flatten_rnn_weights(module: RNNBase, weights: Sequence[Tensor]) -> None:
-    """Put weights that have been replaced into the one buffer that cuDNN wants, without reading them again."""
-    listed = getattr(module, "_flat_weights", weights)  # without it, cuDNN copies the weights on each call
+    """If any of the module's weights has been replaced, move `weights` into the single buffer that cuDNN needs.
+
+    The caller passes the weights that it has already read, so that they are not read a second time.
+    """
+    listed = getattr(module, "_flat_weights", weights)  # Without this list, cuDNN copies the weights on each call.
     if any(old is not new for old, new in zip(listed, weights, strict=True)):
         module._flat_weights = list(weights)
         module.flatten_parameters()
 
 
-# Where torch's `forward` of a recurrent module keeps its weights. The first is what it computes with.
+# The attributes in which torch's recurrent modules cache their weights. Their `forward` computes with the first.
 RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 
 
@@ -284,12 +291,12 @@ def has_torchs_attention_block(layer: TransformerEncoderLayer) -> bool:
 
 
 def encoder_blocks(layer: TransformerEncoderLayer) -> tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]:
-    """The layer's attention block and its feed-forward block, which subclasses override."""
+    """Return the layer's attention block and its feed-forward block, which subclasses may override."""
     return layer._sa_block, layer._ff_block
 
 
 def _is_overridden(layer: Module, block: str) -> bool:
-    """Whether an encoder or decoder layer has other code for a block than torch's, in its class or on the instance."""
+    """Whether a subclass or the instance has replaced torch's method `block` of an encoder or decoder layer."""
     stock = TransformerEncoderLayer if isinstance(layer, TransformerEncoderLayer) else TransformerDecoderLayer
     return hasattr(stock, block) and getattr(getattr(layer, block), "__func__", None) is not getattr(stock, block)
 
@@ -303,15 +310,15 @@ def overridden_feed_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
 
 
 def attention_implementation(config: Any) -> str | None:
-    """Of a model from transformers."""
+    """Return the name of the attention function that a transformers config selects, such as "sdpa"."""
     return getattr(config, "_attn_implementation", None)
 
 
 def checkpointing_function(layer: Any) -> Callable[..., Tensor] | None:
-    """What a layer from transformers would pass its work to in this call, if it is to be recomputed in backward."""
+    """Return a transformers layer's gradient checkpointing function, or None if this call is not checkpointed."""
     if not (getattr(layer, "gradient_checkpointing", False) and layer.training and torch.is_grad_enabled()):
         return None
-    return getattr(layer, "_gradient_checkpointing_func", None)  # without it, the activations are kept
+    return getattr(layer, "_gradient_checkpointing_func", None)  # Without it, the activations are saved.
 
 
 def is_replica(module: Module) -> bool:
@@ -323,7 +330,7 @@ _HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in nam
 
 
 def call_hooks(module: Module) -> list[Callable[..., Any]]:
-    """The hooks that run when `module` is called, or in the backward pass of that call."""
+    """List the hooks that run when `module` is called, or in the backward pass of that call."""
     tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
     return [hook for table in tables for hook in table.values()]
 
@@ -334,7 +341,7 @@ def has_call_hooks(module: Module) -> bool:
 
 
 def all_modules(module: Module) -> list[Module]:
-    """What `module.modules()` yields, in another order. That takes several times as long, since it builds names."""
+    """List what `module.modules()` yields, in another order. That method builds names, and is several times slower."""
     if not hasattr(module, "_modules"):
         return list(module.modules())
     found, seen = [module], {id(module)}
@@ -347,7 +354,7 @@ def all_modules(module: Module) -> list[Module]:
 
 
 def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]:
-    """The `__dict__` for a copy of `module` with no hooks, with `copied` applied to each attribute."""
+    """Return the `__dict__` for a copy of `module` that has no hooks, with `copied` applied to each attribute."""
     state = {name: copied(value) for name, value in vars(module).items() if name != "_compiled_call_impl"}
     for table in ("_parameters", "_buffers", "_modules"):
         state[table] = {name: copied(value) for name, value in state[table].items()}
@@ -355,5 +362,5 @@ def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]
 
 
 def edit_count(x: Tensor) -> int:
-    """A number that changes when `x` is changed in place."""
+    """Return a number that changes when `x` is changed in place."""
     return x._version if hasattr(x, "_version") else hash(tuple(x.flatten().tolist()))

@@ -1,13 +1,14 @@
 """Train a DMN on each bAbI task in a folder, and print a table of the test errors.
 
-Seeds are tried in turn until one passes validation. The run with the best validation is the only
-one that sees the test file. Finished runs are kept, so the script can be stopped and started again.
+The script tries seeds in turn until a run's validation accuracy is high enough. Only the run with the best validation
+is scored on the test file. Runs are resumed, so the script can be stopped and started again.
 """
 
 import argparse
 import shlex
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -15,14 +16,22 @@ from fastmc.cli import main as fastmc
 from fastmc.recipes.checkpoint import Checkpoint
 
 
-def train(data: Path, folder: Path, seed: int, flags: list[str]) -> tuple[tuple[float, float], Checkpoint]:
+class Run(NamedTuple):
+    """A finished run, with the scores of its best validation."""
+
+    accuracy: float
+    loss: float
+    checkpoint: Checkpoint
+
+
+def train(data: Path, folder: Path, seed: int, flags: list[str]) -> Run:
     command = ["train", "dmn", "--data", str(data), "--out", str(folder), "--seed", str(seed), "--resume", *flags]
     print(f"$ fastmc {shlex.join(command)}", file=sys.stderr)
     if status := fastmc(command):
         raise SystemExit(status)
     saved = Checkpoint(folder)
     scores = saved.progress.history[saved.progress.best_epoch - 1]["valid"]
-    return (scores["accuracy"], -scores["loss"]), saved
+    return Run(scores["accuracy"], scores["loss"], saved)
 
 
 def main() -> None:
@@ -31,8 +40,8 @@ def main() -> None:
     )
     parser.add_argument("data", type=Path, help="the folder of qaN_*_train and qaN_*_test files")
     parser.add_argument("out", type=Path, help="the folder for the runs")
-    parser.add_argument("--tasks", type=int, nargs="+", default=range(1, 21))
-    parser.add_argument("--runs", type=int, default=3, help="the most seeds for a task")
+    parser.add_argument("--tasks", type=int, nargs="+", default=range(1, 21), help="the tasks' numbers (default: all)")
+    parser.add_argument("--runs", type=int, default=3, help="the maximum number of seeds to try for a task")
     parser.add_argument("--enough", type=float, default=98, help="the validation accuracy that needs no further seed")
     args, flags = parser.parse_known_args()
     print("| Task | Runs | Epoch | Validation error | Test error |\n| --- | --- | --- | --- | --- |")
@@ -44,9 +53,9 @@ def main() -> None:
         runs = []
         for seed in range(args.runs):
             runs.append(train(data, args.out / f"qa{task}-{seed}", seed, flags))
-            if runs[-1][0][0] >= args.enough:
+            if runs[-1].accuracy >= args.enough:
                 break
-        (valid, _), best = max(runs, key=lambda run: run[0])
+        valid, _, best = max(runs, key=lambda run: (run.accuracy, -run.loss))
         recipe = best.recipe(torch.device("cpu"))
         accuracy = recipe.evaluate(recipe.read(test, recipe.settings))["accuracy"]
         print(

@@ -1,6 +1,7 @@
-"""Train ReCoSa on DailyDialog, and score it beside a bigram model and with other dialogues' contexts.
+"""Train ReCoSa on DailyDialog, and compare its test scores with three baselines.
 
-Validation and test dialogues that also occur in training are dropped first.
+The baselines are a bigram model, and the same ReCoSa with shuffled or reversed contexts. Validation and test dialogues
+that also occur in training are dropped first.
 """
 
 import argparse
@@ -20,21 +21,21 @@ from fastmc.recipes.readers.files import read_lines
 
 
 class Bigram:
-    """Interpolated Kneser-Ney, over an add-one distribution of how many different words a word follows."""
+    """A bigram model with interpolated Kneser-Ney smoothing, whose continuation counts have add-one smoothing."""
 
     def __init__(self, responses: Iterable[list[int]], vocab_size: int) -> None:
         self.pairs = Counter(pair for response in responses for pair in pairwise([0, *response]))
-        self.uses = Counter(first for first, _ in self.pairs.elements())
-        self.followers = Counter(first for first, _ in self.pairs)
-        self.leaders = Counter(second for _, second in self.pairs)
+        self.counts = Counter(first for first, _ in self.pairs.elements())
+        self.successors = Counter(first for first, _ in self.pairs)  # how many different words follow each word
+        self.predecessors = Counter(second for _, second in self.pairs)  # how many different words precede each word
         self.vocab_size = vocab_size
 
     def probability(self, first: int, second: int, discount: float) -> float:
-        fallback = (self.leaders[second] + 1) / (len(self.pairs) + self.vocab_size)
-        if not self.uses[first]:
-            return fallback
-        kept = max(self.pairs[first, second] - discount, 0)
-        return (kept + discount * self.followers[first] * fallback) / self.uses[first]
+        continuation = (self.predecessors[second] + 1) / (len(self.pairs) + self.vocab_size)
+        if not self.counts[first]:
+            return continuation
+        discounted = max(self.pairs[first, second] - discount, 0)
+        return (discounted + discount * self.successors[first] * continuation) / self.counts[first]
 
     def perplexity(self, responses: Iterable[list[int]], discount: float) -> float:
         pairs = [pair for response in responses for pair in pairwise([0, *response])]
@@ -42,15 +43,16 @@ class Bigram:
 
 
 def unseen_files(data: Path, out: Path) -> dict[str, Path]:
+    """Write the validation and test files without the dialogues that occur in training. Return each split's path."""
     files = {split: next(data.glob(f"dialogues_{split}.txt*")) for split in ("train", "validation", "test")}
     lines = {split: [line.strip() for _, line in read_lines(path, MAX_BYTES)] for split, path in files.items()}
     seen = set(lines["train"])
     out.mkdir(parents=True, exist_ok=True)
     for split in ("validation", "test"):
-        kept = [line for line in lines[split] if line not in seen]
-        print(f"{split}: dropped {len(lines[split]) - len(kept)} dialogues that occur in training")
+        unseen = [line for line in lines[split] if line not in seen]
+        print(f"{split}: dropped {len(lines[split]) - len(unseen)} dialogues that occur in training")
         files[split] = out / f"unseen_{split}.txt"
-        files[split].write_text("\n".join(kept) + "\n", encoding="utf-8")
+        files[split].write_text("\n".join(unseen) + "\n", encoding="utf-8")
     return files
 
 
@@ -78,7 +80,7 @@ def main() -> None:
     cached, uncached = (recipe.respond(test[:1000], cache=cache) for cache in (True, False))
     print(f"Same greedy response without the cache: {sum(map(list.__eq__, cached, uncached))} of {len(cached)}")
 
-    # The bigram model predicts the very tokens that ReCoSa is scored on.
+    # The bigram model is scored on the same token ids as ReCoSa, so that the perplexities are comparable.
     ids = {split: [recipe.encode(example).arrays[1].tolist() for example in examples[split]] for split in examples}
     bigram = Bigram(ids["train"], len(recipe.vocabularies["words"]))
     discount = min((0.5, 0.6, 0.7, 0.8, 0.9), key=lambda value: bigram.perplexity(ids["validation"], value))

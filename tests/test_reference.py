@@ -1,4 +1,7 @@
-"""The oracle itself, against each sample worked out alone, without masks. SDPA and GRUCell check the rest."""
+"""Tests of the reference, against formulas that take one sample at a time with its padding removed.
+
+Other tests compare the remaining ops with torch's SDPA and GRUCell.
+"""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The "torch" backend against the reference. In float64 only the rules can make them differ."""
+"""Tests of the "torch" backend against the reference. They mostly use float64, so that rounding hides nothing."""
 
 from itertools import product
 
@@ -21,7 +21,8 @@ def device(request):
     return request.param
 
 
-def same(device, function, args, options, dtype=torch.float64, tolerance=1e-10):
+def assert_matches_reference(device, function, args, options, dtype=torch.float64, tolerance=1e-10):
+    """Compare outputs and gradients, and return the names of the operators that the "torch" backend ran."""
     inputs = tree_map(lambda x: moved(x, device, dtype), (args, options))
     with fastmc.use_backend("torch"), torch.profiler.profile() as profile:
         got = evaluate(function, *inputs)
@@ -40,7 +41,7 @@ def same(device, function, args, options, dtype=torch.float64, tolerance=1e-10):
 def test_every_op_at_any_size(device, op, sizes, form):
     function, args, masks = example(op, *sizes)
     masks = {name: {"flags": mask, "lengths": mask.sum(1), "none": None}[form] for name, mask in masks.items()}
-    same(device, function, args, masks)
+    assert_matches_reference(device, function, args, masks)
 
 
 @pytest.mark.parametrize("op", MASKED_OPS)
@@ -50,7 +51,9 @@ def test_padding_reaches_nothing_in_the_dtypes_of_the_fused_kernels(device, op, 
     options |= {"bi_attention": {"zero_padding": True}, "masked_attention": {"query_mask": holes(4, 7).flip(0)}}.get(
         op, {}
     )
-    ran = same(device, function, fill_padding(op, args, options, torch.nan), options, dtype, tolerance)
+    ran = assert_matches_reference(
+        device, function, fill_padding(op, args, options, torch.nan), options, dtype, tolerance
+    )
     kernel = {"masked_attention": "scaled_dot_product_attention", "recurrent": "lstm", "bi_attention": "baddbmm"}
     assert f"aten::{kernel.get(op, 'lerp')}" in ran
 
@@ -61,23 +64,25 @@ def test_bi_attention_options(device, mode):
     for zero_padding, concat, apart in product((False, True), repeat=3):
         options = {"mode": mode, "zero_padding": zero_padding, "concat": concat, "need_weights": True}
         options |= {"score_context": args[0] * 2, "score_query": args[1] + 1} if apart else {}
-        same(device, function, args, masks | options)
+        assert_matches_reference(device, function, args, masks | options)
 
 
 @pytest.mark.parametrize("mode", ["dmn", "agru", "augru"])
 def test_gated_gru_options(device, mode):
     args = [torch.randn(4, 6, 3), torch.rand(4, 6), *cell_weights(3, 5)]
-    same(
+    assert_matches_reference(
         device,
         fastmc.gated_gru,
         args,
         {"mask": holes(4, 6), "h0": torch.randn(4, 5), "mode": mode, "return_states": True},
     )
-    same(device, fastmc.gated_gru, args[:4], {"mode": mode})
+    assert_matches_reference(device, fastmc.gated_gru, args[:4], {"mode": mode})
 
 
 def test_dmn_plus(device):
-    same(device, remember, [torch.randn(4, 6, 5), torch.randn(4, 5), *memory_weights(5, "dmn+")], {"mask": holes(4, 6)})
+    assert_matches_reference(
+        device, remember, [torch.randn(4, 6, 5), torch.randn(4, 5), *memory_weights(5, "dmn+")], {"mask": holes(4, 6)}
+    )
 
 
 @pytest.mark.parametrize("causal", [None, "top_left", "bottom_right"])
@@ -95,14 +100,16 @@ def test_attention_under_every_mix_of_masks(device, causal, rows, dtype, toleran
     )
     for mask, padding, need_weights in product(masks, paddings, (False, True)):
         options = {"is_causal": bool(causal), "align": causal or "top_left", "need_weights": need_weights}
-        same(
+        assert_matches_reference(
             device, fastmc.masked_attention, [*args, mask], {**options, **padding, "enable_gqa": True}, dtype, tolerance
         )
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.5])
 def test_attention_at_any_scale(device, scale):
-    same(device, fastmc.masked_attention, [*torch.randn(3, 2, 2, 5, 8)], {"is_causal": True, "scale": scale})
+    assert_matches_reference(
+        device, fastmc.masked_attention, [*torch.randn(3, 2, 2, 5, 8)], {"is_causal": True, "scale": scale}
+    )
 
 
 def test_a_large_finite_bias_hides_nothing_in_half_precision():

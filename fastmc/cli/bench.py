@@ -1,4 +1,4 @@
-"""`fastmc bench`."""
+"""`fastmc bench` times each workload in `fastmc.benchmarks` against its peers, the stock PyTorch ways to compute it."""
 
 import argparse
 from collections.abc import Iterator
@@ -16,18 +16,23 @@ _LINE = "{:17} {:9} {:>9} {:>11} {:>9} {:>8}  {}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"default: all of {', '.join(WORKLOADS)}")
-    parser.add_argument("--device", choices=["cpu", "cuda"], help="default: cuda if there is one")
-    parser.add_argument("--dtype", choices=_DTYPES, help="default: float32 on a CPU, bfloat16 on a GPU")
-    parser.add_argument("--compile", action="store_true", help="add torch.compile to the peers, which takes minutes")
-    parser.add_argument("--seed", type=int, default=0, help="for the lengths and values")
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="also save a Markdown table, with every peer's time"
+        "workloads",
+        nargs="*",
+        metavar="WORKLOAD",
+        help=f"any of {', '.join(WORKLOADS)} (default: all that suit the device)",
+    )
+    parser.add_argument("--device", choices=["cpu", "cuda"], help="where to run (default: cuda if there is a GPU)")
+    parser.add_argument("--dtype", choices=_DTYPES, help="the dtype (default: float32 on a CPU, bfloat16 on a GPU)")
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile, which takes minutes")
+    parser.add_argument("--seed", type=int, default=0, help="the seed for the random lengths and values")
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="append a Markdown table with every PyTorch form's time"
     )
 
 
 def _rows(name: str, setting: Setting, limits: measure.Limits, args: argparse.Namespace) -> Iterator[list[str]]:
-    """The printed columns, then the share of the floor and all the peers."""
+    """Yield a row for each pass: the printed columns, then two more that only `--output` gets."""
     torch.manual_seed(args.seed)
     if args.compile:
         torch.compiler.reset()
@@ -56,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
     def save(line: str) -> None:
         if args.output:
-            with args.output.open("a", encoding="utf-8") as file:  # row by row, and after any earlier table
+            with args.output.open("a", encoding="utf-8") as file:  # An interrupted run keeps its rows.
                 print(line, file=file)
 
     title = f"fastmc {__version__}, torch {torch.__version__}, {dtype}, on {measure.hardware(device)}"
@@ -72,5 +77,5 @@ def run(args: argparse.Namespace) -> int:
             save(f"| {' | '.join(row)} |")
     print("\nTraining is forward and backward. The error is the largest difference from PyTorch, over max(1, |value|).")
     if not args.compile:
-        print("--compile adds torch.compile to the peers.")
+        print("Add --compile to compare with torch.compile too.")
     return 0

@@ -1,4 +1,4 @@
-"""`fastmc evaluate`."""
+"""`fastmc evaluate` scores a trained run on a data file."""
 
 import argparse
 import json
@@ -14,15 +14,15 @@ _MAX_BEAMS = 100
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
-    """Those of `predict` too."""
+    """Add the arguments that `evaluate` and `predict` share."""
     parser.add_argument("folder", type=Path, metavar="DIR", help="a folder that `fastmc train` wrote")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
-    group = parser.add_argument_group("ReCoSa's decoding", "Greedy by default.")
+    group = parser.add_argument_group("ReCoSa's decoding", "Without these flags, decoding is greedy.")
     method = group.add_mutually_exclusive_group()
-    method.add_argument("--beams", type=int, metavar="N", help="search with this many beams")
+    method.add_argument("--beams", type=int, metavar="N", help="use beam search with this many beams")
     method.add_argument("--temperature", type=float, metavar="X", help="sample at this temperature")
-    group.add_argument("--seed", type=int, metavar="N", default=0, help="the seed for sampling (%(default)s)")
+    group.add_argument("--seed", type=int, metavar="N", default=0, help="the seed for sampling (default: %(default)s)")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def decoding(args: argparse.Namespace, recipe: Recipe[Any, Any]) -> dict[str, Any]:
+    """Check the decoding flags, seed the sampling, and return the flags as options for `ReCoSa.generate`."""
     options = {name: value for name in ("beams", "temperature") if (value := getattr(args, name)) is not None}
     if options and recipe.name != "recosa":
         raise ValueError(f"--{next(iter(options))} is for recosa, but {args.folder} holds a {recipe.name} run")

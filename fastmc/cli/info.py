@@ -1,4 +1,4 @@
-"""`fastmc info`."""
+"""`fastmc info` prints the versions and the state of each backend, for example for a bug report."""
 
 import argparse
 import os
@@ -10,7 +10,7 @@ from fastmc import __version__, backends
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It takes none."""
+    """This command has no arguments."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,4 +1,4 @@
-"""`fastmc predict`."""
+"""`fastmc predict` runs a trained model on texts from the command line, or on every example in a file."""
 
 import argparse
 import importlib
@@ -17,11 +17,13 @@ from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser)
-    summary = "a passage or story and then the question, or a dialogue's turns; - reads them as lines of standard input"
+    summary = "a passage or story and then the question, or a dialogue's turns; give - to read lines of standard input"
     # With nargs="*", argparse would refuse texts that follow a flag.
     parser.add_argument("texts", nargs="+", metavar="TEXT", help=summary).required = False
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the attention as .png, .svg or .pdf")
-    parser.add_argument("--data", type=Path, metavar="FILE", help="examples in place of TEXT; they need no answers")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the attention in a .png, .svg or .pdf file")
+    parser.add_argument(
+        "--data", type=Path, metavar="FILE", help="a file of examples instead of TEXT; it needs no answers"
+    )
     parser.add_argument("--out", type=Path, metavar="FILE", help="write JSON Lines here (default: standard output)")
 
 
@@ -32,6 +34,7 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--plot draws one example: give it as texts, not as --data")
     if args.data and args.out and args.out.is_file() and args.out.samefile(args.data):
         raise ValueError(f"--out would replace --data {args.data}: choose another file")
+    # matplotlib is optional. Importing it now reports its absence before any work is done.
     plots: Any = args.plot and importlib.import_module("fastmc.recipes.plots")
     if plots:
         plots.check_path(args.plot)
@@ -58,6 +61,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _texts(arguments: list[str]) -> list[str]:
+    """Replace the argument "-" with the lines of standard input."""
     typed = sys.stdin.read(MAX_PASSAGE_CHARACTERS + 1) if "-" in arguments else ""
     if len(typed) > MAX_PASSAGE_CHARACTERS:
         raise ValueError(f"standard input is longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters")
@@ -66,5 +70,6 @@ def _texts(arguments: list[str]) -> list[str]:
 
 
 def _show(text: str) -> None:
+    """Print a text, with escapes for the characters that the terminal's encoding lacks."""
     encoding = sys.stdout.encoding or "utf-8"
     print(printable(text).encode(encoding, "backslashreplace").decode(encoding))

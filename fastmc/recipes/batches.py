@@ -1,4 +1,4 @@
-"""Batches of examples of like length, padded with zeros."""
+"""Grouping examples of similar length into batches, and padding them with zeros."""
 
 import math
 import random
@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Ids = NDArray[np.int32]
-Rows = tuple[Ids, ...]  # sentences or turns, which examples share until a batch pads them
-_POOL = 32  # batches sorted together: more would pad less, but shuffle less
+Rows = tuple[Ids, ...]  # Sentences or turns stay separate arrays, so that the examples of one story can share them.
+_POOL = 32  # This many training batches are sorted by length together. More would pad less, but shuffle less.
 
 
 class Encoded(NamedTuple):
-    arrays: tuple[Any, ...]  # Ids or Rows; the first two are the texts that the model reads
-    length: int  # what batches are grouped by
-    weight: float = 1  # the terms that it adds to the loss
+    """One example as ids."""
+
+    arrays: tuple[Any, ...]  # Each is Ids or Rows, and becomes one tensor. The first two count as the tokens.
+    length: int  # Examples are sorted into batches by this.
+    weight: float = 1  # A batch's summed loss is divided by the sum of its examples' weights.
 
 
 def ids(values: Any) -> Ids:
@@ -26,15 +28,15 @@ def ids(values: Any) -> Ids:
 
 
 def padded(rows: Sequence[Ids]) -> Ids:
-    """Ragged rows as one array, at least 1 wide."""
-    return _divided(np.concatenate(rows), [*map(len, rows)])
+    """Stack rows of different lengths into one array, with at least one column."""
+    return _split_and_pad(np.concatenate(rows), [*map(len, rows)])
 
 
-def _divided(values: Ids, lengths: list[int]) -> Ids:
-    """Consecutive runs of `values`, each padded to the longest."""
-    real = np.arange(max(1, *lengths)) < np.array(lengths)[:, None]
-    result = np.zeros(real.shape + values.shape[1:], values.dtype)
-    result[real] = values
+def _split_and_pad(values: Ids, lengths: list[int]) -> Ids:
+    """Split `values` into consecutive runs of these lengths, and stack them, padded to the longest."""
+    kept = np.arange(max(1, *lengths)) < np.array(lengths)[:, None]
+    result = np.zeros(kept.shape + values.shape[1:], values.dtype)
+    result[kept] = values
     return result
 
 
@@ -43,10 +45,11 @@ def _shape(array: Ids | Rows) -> tuple[int, ...]:
 
 
 def collate(examples: Sequence[Encoded], device: torch.device) -> list[Tensor]:
+    """Stack each of the examples' arrays into one padded int64 tensor."""
     tensors = []
     for arrays in zip(*(example.arrays for example in examples), strict=True):
         if isinstance(arrays[0], tuple):
-            batch = _divided(padded([row for rows in arrays for row in rows]), [*map(len, arrays)])
+            batch = _split_and_pad(padded([row for rows in arrays for row in rows]), [*map(len, arrays)])
         else:
             shape = [max(1, *sizes) for sizes in zip(*(array.shape for array in arrays), strict=True)]
             batch = np.zeros((len(arrays), *shape), np.int32)
@@ -57,15 +60,18 @@ def collate(examples: Sequence[Encoded], device: torch.device) -> list[Tensor]:
 
 
 def by_tokens(examples: Sequence[Encoded], size: int, tokens: int) -> list[list[int]]:
-    """Batches of up to `size` examples and `tokens` tokens, padding included. A longer example is alone."""
+    """Group indices into inference batches of at most `size` examples and `tokens` tokens, padding included.
+
+    An example with more tokens than that gets a batch to itself.
+    """
     batches: list[list[int]] = [[]]
-    shapes: list[tuple[int, ...]] = []
+    shapes: list[tuple[int, ...]] = []  # what the current batch pads each example's two texts to
     for index in _by_length(examples, range(len(examples))):
-        own = [_shape(array) for array in examples[index].arrays[:2]]
-        shapes = [tuple(map(max, new, old)) for new, old in zip(own, shapes or own, strict=True)]
+        example_shapes = [_shape(array) for array in examples[index].arrays[:2]]
+        shapes = [tuple(map(max, new, old)) for new, old in zip(example_shapes, shapes or example_shapes, strict=True)]
         if len(batches[-1]) >= min(size, tokens // sum(map(math.prod, shapes))):
             batches.append([])
-            shapes = own
+            shapes = example_shapes
         batches[-1].append(index)
     return [batch for batch in batches if batch]
 
@@ -75,6 +81,7 @@ def _by_length(examples: Sequence[Encoded], indices: Sequence[int]) -> list[int]
 
 
 def shuffled(examples: Sequence[Encoded], size: int, rng: random.Random) -> list[list[int]]:
+    """Group indices into one epoch's training batches. Resuming a stored run depends on this exact order."""
     order = rng.sample(range(len(examples)), len(examples))
     pools = (_by_length(examples, order[start : start + _POOL * size]) for start in range(0, len(order), _POOL * size))
     batches = [pool[start : start + size] for pool in pools for start in range(0, len(pool), size)]

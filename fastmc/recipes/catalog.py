@@ -1,4 +1,4 @@
-"""The recipes by name."""
+"""Each model's recipe, under the name that the command line and the checkpoints use."""
 
 from typing import Any
 

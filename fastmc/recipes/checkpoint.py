@@ -1,4 +1,8 @@
-"""A run's folder. `checkpoint.json` names the tensor files, so replacing it commits a checkpoint at once."""
+"""Writing and reading a run's folder, whose format is in `docs/files.md`.
+
+The index, `checkpoint.json`, names the current tensor files. New tensors are written under new names, so replacing
+the index switches to a new checkpoint atomically.
+"""
 
 import dataclasses
 import fcntl
@@ -30,14 +34,14 @@ _TENSOR_FILE = re.compile(r"(weights|state)-\d+\.safetensors")
 @dataclasses.dataclass
 class Progress:
     data: str  # a digest of the training and validation examples
-    step: int = 0
-    best_epoch: int = 0  # whose weights are kept; 0 before the first validation
+    step: int = 0  # the number of training steps taken
+    best_epoch: int = 0  # the epoch whose weights are stored, counted from 1; 0 before the first validation
     history: list[dict[str, Any]] = dataclasses.field(default_factory=list)  # one entry for each finished epoch
 
 
 @contextmanager
 def claim(folder: Path, resume: bool) -> Iterator[None]:
-    """Hold `folder` for one run, unless that would overwrite another's work."""
+    """Lock `folder` for one training run. Refuse it if it is in use, or if the run would overwrite earlier work."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"{folder} is a file, but --out needs a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -48,9 +52,9 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
         except BlockingIOError:
             raise ValueError(f"another run is training in {folder}: choose another --out") from None
         except OSError:
-            pass  # some network file systems have no locks
+            pass  # Some network file systems have no locks.
         if (folder / INDEX).exists():
-            # A run that failed before its first saved step, as from too large a batch, holds no work.
+            # A run that failed before it stored a training step, say from too large a batch, may be overwritten.
             if not resume and Checkpoint(folder).progress.step:
                 raise ValueError(f"{folder} already holds a run: add --resume to continue it, or choose another --out")
         elif taken := [path.name for path in _tensor_files(folder) if not path.stem.endswith("-0")]:
@@ -65,7 +69,11 @@ def claim(folder: Path, resume: bool) -> Iterator[None]:
 def save(
     folder: Path, recipe: Recipe[Any, Any], progress: Progress, files: dict[str, str], **tensors: Mapping[str, Tensor]
 ) -> None:
-    """Write new "weights" or "state" tensors, and record them in `files` beside the ones that stay."""
+    """Write a checkpoint with new `weights` or `state` tensors, or both.
+
+    `files` maps those two kinds to the current file names, and is updated in place. A kind that is not given keeps
+    its file.
+    """
     names = files | {kind: f"{kind}-{progress.step}.safetensors" for kind in tensors}
     index = {
         "format": FORMAT,
@@ -83,7 +91,7 @@ def save(
             _write_tensors(folder / names[kind], values)
         _write(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
     except (OSError, MemoryError, RuntimeError):
-        prune(folder, files)  # The last checkpoint stands, and a full disk gets its room back.
+        prune(folder, files)  # The previous checkpoint stays valid, and the new files' space is freed.
         raise
     files |= names
     prune(folder, files)
@@ -97,7 +105,7 @@ def prune(folder: Path, files: Mapping[str, str]) -> None:
 
 
 def read_losses(folder: Path, last_step: int) -> dict[int, float]:
-    """Each step's loss up to `last_step`, from the lines that are whole."""
+    """Read the loss of each training step up to `last_step`, ignoring lines that are cut short or damaged."""
     text = (folder / LOSSES).read_text(errors="replace") if (folder / LOSSES).exists() else ""
     rows = re.findall(r"^(\d{1,18}),(-?\d+(?:\.\d+)?(?:[eE][+-]?\d+)?)\n", text, re.MULTILINE)
     return {int(step): float(loss) for step, loss in rows if int(step) <= last_step}
@@ -114,17 +122,17 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """The safetensors format in float32, one tensor at a time.
+    """Write float32 tensors in the safetensors format, one at a time.
 
-    The library's `save` copies them all twice, and aborts the process if that fails. Its `save_file` makes
-    a file that only the owner can read.
+    The library's `save` copies all the tensors twice, and aborts the process if memory runs out. Its `save_file`
+    makes a file that only the owner can read.
     """
     header, end = {}, 0
     for name, value in tensors.items():
         start, end = end, end + 4 * value.numel()
         header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # This aligns the numbers.
+    text += b" " * (-len(text) % 8)  # This aligns the tensors' data to 8 bytes.
     with replacing(path) as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         for value in tensors.values():
@@ -136,7 +144,7 @@ def _tensor_files(folder: Path) -> list[Path]:
 
 
 class Checkpoint:
-    """A saved run, checked as it is read."""
+    """A stored run, checked as it is read. `kind` is its recipe's class."""
 
     def __init__(self, folder: Path) -> None:
         if not (folder / INDEX).is_file():
@@ -149,7 +157,7 @@ class Checkpoint:
         if name.expect(str) not in RECIPES:
             raise name.error(f"is {name.value!r}, but must be one of {tuple(RECIPES)}")
         self.kind = RECIPES[name.value]
-        self.settings = _filled(type(self.kind.presets["published"]), self._index["settings"])
+        self.settings = _read_settings(type(self.kind.presets["published"]), self._index["settings"])
         self.files = {kind: self._file_name(kind) for kind in ("weights", "state")}
         progress = self._index["progress"]
         history = [self._epoch(entry) for entry in progress["history"].items()]
@@ -159,7 +167,7 @@ class Checkpoint:
         self.progress = Progress(progress["data"].expect(str), step, best_epoch, history)
 
     def recipe(self, device: torch.device) -> Recipe[Any, Any]:
-        """The model with its best weights."""
+        """Build the recipe, with the weights of the best validation in its model."""
         lists, sizes = self._index["vocabularies"], self._index["sizes"]
         arguments = (
             self.settings,
@@ -167,7 +175,7 @@ class Checkpoint:
             {name: sizes[name].expect(int) for name in sizes.expect(dict)},
         )
         try:
-            with torch.device("meta"):  # nothing is allocated until the file has the same shapes
+            with torch.device("meta"):  # A damaged index must not make us allocate a huge model.
                 recipe = self.kind(*arguments)
         except (KeyError, ValueError, RuntimeError, TypeError) as error:
             raise ValueError(f"{self.folder / INDEX} does not describe a model: {error!r}") from None
@@ -176,6 +184,7 @@ class Checkpoint:
         return recipe
 
     def tensors(self, kind: str, like: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Load the "weights" or "state" file, which must have the names and shapes of the tensors in `like`."""
         path, tensors = self._read(kind)
         for name in sorted({*tensors, *like}):
             found, needed = (tuple(group[name].shape) if name in group else "nothing" for group in (tensors, like))
@@ -184,14 +193,14 @@ class Checkpoint:
         return {name: tensor.to(like[name].dtype, copy=True) for name, tensor in tensors.items()}
 
     def _read(self, kind: str) -> tuple[Path, dict[str, Tensor]]:
-        """A tensor file. If a run in training has since deleted it, the file that took its place."""
+        """Load a tensor file. If training has replaced it since the index was read, load its replacement."""
         while True:
             path = self.folder / self.files[kind]
             try:
                 return path, safetensors.torch.load_file(path)
             except SafetensorError as error:
                 raise ValueError(f"{path} is damaged or cut short ({error})") from None
-            except (FileNotFoundError, RuntimeError):  # Torch opens it a second time, and raises the latter.
+            except (FileNotFoundError, RuntimeError):  # Torch reopens the file, and raises RuntimeError if it is gone.
                 newer = Checkpoint(self.folder)
                 if newer.files[kind] == path.name:
                     raise
@@ -210,7 +219,8 @@ class Checkpoint:
         return {"loss": entry["loss"].expect(float), "valid": valid}
 
 
-def _filled(kind: Any, node: Node) -> Any:
+def _read_settings(kind: Any, node: Node) -> Any:
+    """Build the settings dataclass `kind`. A setting that is newer than the checkpoint takes its default."""
     stored = node.expect(dict)
     fields = (
         field for field in dataclasses.fields(kind) if field.name in stored or field.default is dataclasses.MISSING

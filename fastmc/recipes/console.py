@@ -1,4 +1,4 @@
-"""Messages and progress bars, on standard error and from the first process alone."""
+"""Messages and progress bars. They go to standard error, and under `torchrun` only the first process shows them."""
 
 import os
 import sys
@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 def printable(text: str) -> str:
-    """A user's text on one line, with escapes for what a terminal would act on or could not encode."""
+    """Put a user's text on one line, and escape control characters and surrogates, which are unsafe to print."""
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in " ".join(text.split()))
 
 

@@ -1,4 +1,4 @@
-"""The DMN on bAbI stories."""
+"""The recipe that trains a DMN on bAbI stories."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +20,15 @@ from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common,
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DMNSettings(Settings):
-    variant: str = setting("the original network or its successor", choices=("dmn", "dmn+"))
+    variant: str = setting("the original network (dmn) or its successor (dmn+)", choices=("dmn", "dmn+"))
     supervised: bool = setting("train the gates on the supporting facts, with an end-of-passes fact")
-    passes: int = setting("the most passes over the facts", low=1, high=100)
-    init: str = setting("how the weights start: matching learns sooner, glorot finds longer chains", choices=INITS)
-    gate_gain: float = setting("how sharp dmn+'s gates start: more learns sooner, but amplifies rounding", high=100)
-    max_facts: int = setting("read only a story's last sentences", low=1)
-    stop_at: float = setting("stop once validation accuracy reaches this; above 100 never does")
+    passes: int = setting("the maximum number of passes over the facts", low=1, high=100)
+    init: str = setting("the initial weights: matching learns sooner, and glorot finds longer chains", choices=INITS)
+    gate_gain: float = setting(
+        "the initial scale of dmn+'s gate logits: higher learns sooner, but amplifies rounding errors", high=100
+    )
+    max_facts: int = setting("read only this many sentences, from the end of a story", low=1)
+    stop_at: float = setting("stop once validation accuracy reaches this percentage; above 100 turns this off")
 
 
 PUBLISHED = DMNSettings(
@@ -106,6 +108,7 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
         return recipe
 
     def parse(self, texts: Sequence[str]) -> Story:
+        # A single text ends with its question. A question that is given as its own text is never split.
         *story, question = texts if len(texts) > 1 else sentences(texts[0])
         facts, question = [fact for text in story for fact in sentences(text)], question.strip()
         if not facts or not question:
@@ -115,7 +118,8 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
         return Story(facts, question)
 
     def unread(self, example: Story) -> Iterator[str]:
-        return self.words.unread([*example.facts, example.question], self.settings.max_facts + 1, "sentences")
+        limit = self.settings.max_facts + 1  # The question counts as a sentence too.
+        return self.words.unread([*example.facts, example.question], limit, "sentences")
 
     def tokenise(self, text: str) -> Ids:
         return ids(self.words.ids(words(text)))
@@ -157,19 +161,20 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
         rows = zip(examples, self._decode(output), output.gate_logits.cpu(), output.passes.tolist(), strict=True)
         for story, answer, logits, passes in rows:
             facts = list(story.facts[-self.settings.max_facts :])
-            if original and len(facts) == 1:
+            if original and len(facts) == 1:  # The original DMN takes the words of a single sentence as its facts.
                 facts = list(words(facts[0]))
             columns = list(range(len(facts)))
             if self.settings.supervised:
                 facts, columns = [*facts, "(end of passes)"], [*columns, -1]
-            logits = logits[: passes + 1, columns]  # the pass that chose to stop is shown too
+            logits = logits[: passes + 1, columns]  # The pass that chose to stop is shown too.
             gates = logits.sigmoid() if original and not self.settings.supervised else logits.softmax(1)
             yield {"answer": ",".join(answer), "facts": facts, "gates": gates.tolist()}
 
     def _answer_loss(self, output: DMNOutput, answer: Tensor) -> Tensor:
-        target = F.pad(answer, (0, self.model.answer_length - answer.shape[1]))  # padding is the end of the answer
+        target = F.pad(answer, (0, self.model.answer_length - answer.shape[1]))  # The padding id ends an answer.
         return F.cross_entropy(output.answer_logits.flatten(0, 1), target.flatten(), reduction="sum")
 
     def _decode(self, output: DMNOutput) -> list[list[str]]:
+        """Return each answer's most likely words, up to the first padding id."""
         rows = ([*row, 0] for row in output.answer_logits.argmax(2).tolist())
         return [[self.answers.tokens[index] for index in row[: row.index(0)]] for row in rows]

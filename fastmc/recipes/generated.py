@@ -1,4 +1,4 @@
-"""Small made-up data sets, for runs with no files. A score on them shows only that a model learns."""
+"""Small synthetic data sets, for runs without `--data`. A score on them shows only that a model can learn."""
 
 import random
 
@@ -25,7 +25,7 @@ def stories(count: int = 4000, seed: int = 0) -> list[Story]:
 
 
 def dialogues(count: int = 3000, seed: int = 0) -> list[Exchange]:
-    """One turn among small talk names a room, and the last asks for it."""
+    """One turn, mixed with small talk, says where a person is, and the last turn asks for that room."""
     rng, result = random.Random(seed), []
     for group in range(count):
         person, place, turns = rng.choice(PEOPLE), rng.choice(PLACES), rng.sample(SMALL_TALK, rng.randint(0, 2))
@@ -36,7 +36,7 @@ def dialogues(count: int = 3000, seed: int = 0) -> list[Exchange]:
 
 
 def questions(count: int = 2000, seed: int = 0, *, cloze: bool = False) -> list[Question]:
-    """People are each in a room, and the question is who is in one of them. Cloze hides the names."""
+    """Each person is in one room, and the question is who is in a given room. With `cloze`, names are @entity ids."""
     rng, result = random.Random(seed), []
     names = [f"@entity{number}" for number in range(20)] if cloze else PEOPLE
     for group in range(count):

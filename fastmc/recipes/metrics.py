@@ -33,7 +33,7 @@ def _characters(text: str) -> list[str]:
 
 
 def distinct(responses: Sequence[Sequence[str]], n: int) -> float:
-    """The share of all the responses' n-grams that are different."""
+    """Return the number of different n-grams in all the responses, as a percentage of the number of n-grams."""
     grams = [tuple(tokens[start : start + n]) for tokens in responses for start in range(len(tokens) - n + 1)]
     return 100 * len(set(grams)) / max(1, len(grams))
 
@@ -47,7 +47,7 @@ def bleu(responses: Sequence[Sequence[str]], references: Sequence[Sequence[str]]
 
 
 def at_k(scores: Sequence[float], relevant: Collection[int], k: int) -> dict[str, float]:
-    """Precision, recall and F1 of the `k` highest scores, or of all if there are fewer."""
+    """Return the precision, recall and F1 of the `k` indices with the highest scores, or of all if there are fewer."""
     chosen = sorted(range(len(scores)), key=lambda index: -scores[index])[:k]
     hits = 100 * len(set(chosen) & set(relevant))
     return {

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Atomic writing of files, so that a failure never leaves a partial one."""
 
 import os
 from collections.abc import Iterator
@@ -9,10 +9,13 @@ from typing import IO
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A stream whose content takes the place of `path` once it is complete. An error names `path`."""
+    """Open a stream whose content replaces `path` once the block ends without an error.
+
+    A pipe or a device cannot be replaced, so it is written directly. An OSError names `path`, not the temporary file.
+    """
     try:
         with path.open("wb") if path.exists() and not path.is_file() else _renamed_to(path.resolve()) as stream:
-            yield stream  # A pipe or a device cannot be replaced, so it is written directly.
+            yield stream
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 

@@ -1,4 +1,4 @@
-"""Pictures of what a model attended to."""
+"""The pictures of `fastmc predict --plot`: BiDAF's attention, the DMN's gates and ReCoSa's relevance."""
 
 import textwrap
 import warnings
@@ -25,9 +25,9 @@ except ImportError as error:
     raise ImportError("--plot needs matplotlib: pip install matplotlib") from error
 
 FORMATS = (".png", ".svg", ".pdf")
-_MAX_TOKENS = 60  # of a passage, around the answer
+_MAX_TOKENS = 60  # A plot shows this many of a passage's tokens, around the answer.
 _MAX_ROWS = 150
-_ROW = 0.27  # inches
+_ROW_INCHES = 0.27
 
 
 def check_path(path: Path) -> None:
@@ -46,25 +46,25 @@ def draw(path: Path, recipe: Recipe[Any, Any], example: Any, prediction: Predict
 
 def _attention(path: Path, example: Question, prediction: Prediction, weights: Tensor) -> None:
     places = spans(example.passage)
-    boxed = [index for index, (start, _) in enumerate(places) if prediction["start"] <= start < prediction["end"]]
-    start = max(0, min((boxed[0] + boxed[-1] - _MAX_TOKENS) // 2, len(places) - _MAX_TOKENS))
+    in_answer = [index for index, (start, _) in enumerate(places) if prediction["start"] <= start < prediction["end"]]
+    start = max(0, min((in_answer[0] + in_answer[-1] - _MAX_TOKENS) // 2, len(places) - _MAX_TOKENS))
     tokens = [example.passage[slice(*place)] for place in places[start : start + _MAX_TOKENS]]
     rows = [example.question[slice(*place)] for place in spans(example.question)[:_MAX_ROWS]]
-    title = f"{_short(example.question)}  \u2192  {_short(prediction['answer'])}"
-    with _axes(path, title, (0.2 * len(tokens), _ROW * len(rows)), [*tokens, *rows]) as axes:
-        _heat(axes, weights[start : start + _MAX_TOKENS, :_MAX_ROWS].T.tolist(), rows, "attention")
-        axes.set_xticks(range(len(tokens)), map(_short, tokens), rotation=90)
-        corner = boxed[0] - start - 0.5, -0.5
-        axes.add_patch(Rectangle(corner, len(boxed), len(rows), fill=False, edgecolor="#d95f02", linewidth=2))
+    title = f"{_label(example.question)}  \u2192  {_label(prediction['answer'])}"
+    with _axes(path, title, (0.2 * len(tokens), _ROW_INCHES * len(rows)), [*tokens, *rows]) as axes:
+        _heatmap(axes, weights[start : start + _MAX_TOKENS, :_MAX_ROWS].T.tolist(), rows, "attention")
+        axes.set_xticks(range(len(tokens)), map(_label, tokens), rotation=90)
+        corner = in_answer[0] - start - 0.5, -0.5
+        axes.add_patch(Rectangle(corner, len(in_answer), len(rows), fill=False, edgecolor="#d95f02", linewidth=2))
         part = f", tokens {start + 1} to {start + len(tokens)} of {len(places)}"
         axes.set(xlabel=f"passage{part * (len(tokens) < len(places))}; the answer is boxed", ylabel="question")
 
 
 def _gates(path: Path, question: str, prediction: Prediction) -> None:
     facts, columns = prediction["facts"][-_MAX_ROWS:], [column[-_MAX_ROWS:] for column in prediction["gates"]]
-    title = f"{_short(question)}  \u2192  {_short(prediction['answer'].replace(',', ', '))}"
-    with _axes(path, title, (0.8 * len(columns), _ROW * len(facts)), facts) as axes:
-        _heat(axes, list(zip(*columns, strict=True)), facts, "gate")
+    title = f"{_label(question)}  \u2192  {_label(prediction['answer'].replace(',', ', '))}"
+    with _axes(path, title, (0.8 * len(columns), _ROW_INCHES * len(facts)), facts) as axes:
+        _heatmap(axes, list(zip(*columns, strict=True)), facts, "gate")
         axes.set_xticks(range(len(columns)), [f"pass {number + 1}" for number in range(len(columns))])
         for x, column in enumerate(columns):
             for y, gate in enumerate(column):
@@ -74,29 +74,29 @@ def _gates(path: Path, question: str, prediction: Prediction) -> None:
 
 def _relevance(path: Path, prediction: Prediction) -> None:
     turns, shares = prediction["turns"][-_MAX_ROWS:], prediction["relevance"][-_MAX_ROWS:]
-    with _axes(path, f"\u2192  {_short(prediction['response'])}", (3, 1.3 * _ROW * len(turns)), turns) as axes:
+    with _axes(path, f"\u2192  {_label(prediction['response'])}", (3, 1.3 * _ROW_INCHES * len(turns)), turns) as axes:
         axes.bar_label(axes.barh(range(len(turns)), shares, color="#2171b5"), fmt="%.2f", padding=3)
-        axes.set_yticks(range(len(turns)), map(_short, turns))
+        axes.set_yticks(range(len(turns)), map(_label, turns))
         axes.set(xlim=(0, 1), ylim=(len(turns) - 0.5, -0.5), xlabel="share of the response's attention")
         axes.spines[["top", "right"]].set_visible(False)
 
 
-def _short(text: str) -> str:
+def _label(text: str) -> str:
     text = printable(text)
     return text if len(text) <= 70 else text[:69] + "\u2026"
 
 
-def _heat(axes: Any, values: Sequence[Sequence[float]], rows: Sequence[str], label: str) -> None:
+def _heatmap(axes: Any, values: Sequence[Sequence[float]], rows: Sequence[str], label: str) -> None:
     image = axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    axes.set_yticks(range(len(rows)), map(_short, rows))
+    axes.set_yticks(range(len(rows)), map(_label, rows))
     width = axes.figure.get_figwidth()
     axes.figure.colorbar(image, cax=axes.inset_axes((1 + 0.12 / width, 0, 0.12 / width, 1)), label=label)
 
 
 @contextmanager
 def _axes(path: Path, title: str, inches: tuple[float, float], labels: Iterable[str]) -> Iterator[Any]:
-    """Axes of a given size. The picture grows around them to hold the labels."""
-    fonts = _fonts(title + "".join(map(_short, labels)))
+    """Yield axes of the given size, then save the figure. The picture grows around the axes to fit the labels."""
+    fonts = _fonts(title + "".join(map(_label, labels)))
     style: Any = {"text.parse_math": False, "text.usetex": False, "font.family": fonts, "font.size": 9}
     with matplotlib.rc_context(style), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
@@ -109,7 +109,7 @@ def _axes(path: Path, title: str, inches: tuple[float, float], labels: Iterable[
 
 
 def _fonts(text: str) -> list[str]:
-    """The default font, and installed ones for the characters that it lacks."""
+    """Choose the default font, followed by installed fonts for the characters of `text` that it lacks."""
     chosen, missing = [], set(text)
     for font in sorted(font_manager.fontManager.ttflist, key=lambda font: (font.name != "DejaVu Sans", font.name)):
         if missing and font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name:

@@ -1,4 +1,4 @@
-"""The device, and the other processes when `torchrun` started this one."""
+"""Choosing the device, and joining the other processes when `torchrun` started this one."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 
 def choose_device(name: torch.device | str | None) -> torch.device:
-    """The named device; by default this process's GPU, or else the CPU."""
+    """Return the named device, after checking that it works. The default is this process's GPU, or else the CPU."""
     try:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         if device.type == "cuda" and device.index is None:
@@ -22,12 +22,14 @@ def choose_device(name: torch.device | str | None) -> torch.device:
 
 
 class Processes(NamedTuple):
+    """This process's device, its rank, and the number of processes that train together."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
 
     def total(self, values: Sequence[float]) -> list[float]:
-        """Each value summed over the processes."""
+        """Sum each value over all the processes."""
         if self.size == 1:
             return list(values)
         tensor = torch.tensor(values, dtype=torch.float64, device=self.device)
@@ -36,7 +38,8 @@ class Processes(NamedTuple):
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Processes]:
+def process_group(device: torch.device) -> Iterator[Processes]:
+    """Join `torchrun`'s process group for the length of the block, if there is more than one process."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1 or "RANK" not in os.environ:

@@ -1,4 +1,4 @@
-"""ReCoSa on dialogues."""
+"""The recipe that trains ReCoSa on dialogues."""
 
 import dataclasses
 import importlib.util
@@ -20,21 +20,21 @@ from fastmc.recipes.console import say
 from fastmc.recipes.readers.dialogues import Exchange, read_dialogues
 from fastmc.recipes.recipe import Prediction, Recipe, Scores
 from fastmc.recipes.settings import Settings, setting
-from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, joined, most_common, words
+from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, detokenise, most_common, words
 
 END = "<end>"
-_RANKS = (1, 3, 5)
+_RANKS = (1, 3, 5)  # the values of K in precision, recall and F1 at K
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ReCoSaSettings(Settings):
-    heads: int = setting("attention heads", low=1, high=256)
-    head_size: int = setting("a head's width; 0 divides the model's width, rounding up", high=8192)
-    blocks: int = setting("blocks over the context, and as many over the response", low=1, high=100)
+    heads: int = setting("the number of attention heads", low=1, high=256)
+    head_size: int = setting("the width of a head; 0 means --hidden-size / --heads, rounded up", high=8192)
+    blocks: int = setting("the number of Transformer blocks in the encoder, and also in the decoder", low=1, high=100)
     feedforward_size: int = setting("the width inside feed-forward layers", low=1, high=65536)
-    vocab_size: int = setting("the most words to know", low=1)
-    max_turns: int = setting("read only a context's last turns", low=1)
-    max_words: int = setting("read only a turn's first tokens", low=1, high=10_000)
+    vocab_size: int = setting("the number of most frequent words in the vocabulary", low=1)
+    max_turns: int = setting("read only this many turns, from the end of a context", low=1)
+    max_words: int = setting("read and write at most this many tokens of a turn", low=1, high=10_000)
 
 
 PUBLISHED = ReCoSaSettings(
@@ -117,10 +117,11 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
     def encode(self, example: Exchange) -> Encoded:
         context = tuple(map(self.ids_of, example.context[-self.settings.max_turns :]))
         response = [*self.ids_of(example.response).tolist(), self.model.end_id][: self.settings.max_words]
-        return Encoded((context, ids(response)), len(response), len(response))
+        return Encoded((context, ids(response)), length=len(response), weight=len(response))
 
     def for_training(self, examples: Sequence[Exchange]) -> list[Encoded]:
-        # Batches hold responses of one length. Dividing each by its own tokens would favour the short ones.
+        # A batch holds responses of similar length. Dividing its loss by its own number of tokens would give the
+        # tokens of short responses more weight, so every example gets the mean length as its weight.
         encoded = super().for_training(examples)
         mean = float(np.mean([example.weight for example in encoded]))
         return [example._replace(weight=mean) for example in encoded]
@@ -132,7 +133,7 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         return {"loss": self.loss(self.model, batch).item()}
 
     def scores(self, totals: Scores) -> Scores:
-        return {"perplexity": math.exp(min(totals["loss"] / totals["weight"], 700))}
+        return {"perplexity": math.exp(min(totals["loss"] / totals["weight"], 700))}  # `exp` overflows above 709.
 
     def merit(self, scores: Scores) -> tuple[float, ...]:
         return (-scores["perplexity"],)
@@ -147,6 +148,7 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         return scores | self._ranking_scores([example for example in examples if example.relevant])
 
     def respond(self, examples: Sequence[Exchange], **decoding: Any) -> list[list[str]]:
+        """Generate the tokens of a response to each example."""
         responses: list[list[str]] = [[] for _ in examples]
         for indices, (context, _) in self.batches([self.encode(example) for example in examples], "responding"):
             for index, row in zip(indices, self._generate(context, decoding).tolist(), strict=True):
@@ -158,7 +160,7 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         relevance = self.model.relevance(batch[0], responses).tolist()
         for example, row, shares in zip(examples, responses.tolist(), relevance, strict=True):
             turns = list(example.context[-self.settings.max_turns :])
-            yield {"response": joined(self._tokens(row)), "turns": turns, "relevance": shares[: len(turns)]}
+            yield {"response": detokenise(self._tokens(row)), "turns": turns, "relevance": shares[: len(turns)]}
 
     def _generate(self, context: Tensor, decoding: Mapping[str, Any]) -> Tensor:
         unknown = self.words.index[UNKNOWN]
@@ -169,12 +171,15 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
 
     @torch.no_grad()
     def _ranking_scores(self, examples: Sequence[Exchange]) -> Scores:
-        """How well relevance, and plain recency, rank the turns before the last one, which is the question."""
+        """Score two rankings of the turns against the supporting facts: the model's relevance, and recency.
+
+        The last turn is the question, and is not ranked.
+        """
         scores: Scores = defaultdict(float)
         for indices, batch in self.batches([self.encode(example) for example in examples], "ranking"):
             for index, row in zip(indices, self.model.relevance(*batch).tolist(), strict=True):
                 context, relevant = examples[index].context, set(examples[index].relevant)
-                unread = [-1.0] * (len(context) - self.settings.max_turns)
+                unread = [-1.0] * (len(context) - self.settings.max_turns)  # Turns that were cut off rank last.
                 rankings = {"": [*unread, *row][: len(context) - 1], "recent_": list(range(len(context) - 1))}
                 for prefix, ranking in rankings.items():
                     for k in _RANKS:

@@ -1,4 +1,4 @@
-"""Settings. Each field is a flag of `fastmc train` and a key of the checkpoint."""
+"""The settings of a training run. Each field is both a flag of `fastmc train` and a key in the checkpoint."""
 
 import dataclasses
 import math
@@ -13,7 +13,11 @@ def setting(
     choices: tuple[str, ...] = (),
     default: Any = dataclasses.MISSING,
 ) -> Any:
-    """A setting added after a release needs a `default`, which is what that release's checkpoints get."""
+    """Declare a field with its help text, and its inclusive range or its choices.
+
+    The presets supply the values. Only a setting that is added after a release needs a `default`, which is the value
+    that the release's checkpoints get.
+    """
     return dataclasses.field(default=default, metadata={"help": summary, "low": low, "high": high, "choices": choices})
 
 
@@ -23,19 +27,21 @@ def flag(name: str) -> str:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """What all the models share."""
+    """The settings that all the models share."""
 
-    epochs: int = setting("the most passes over the data", low=1)
-    patience: int = setting("stop after this many epochs with no better validation; 0 never does")
-    batch_size: int = setting("examples in a step, over all processes", low=1)
-    learning_rate: float = setting("Adam's step size", high=1)
-    schedule: str = setting("linear warms up, then falls to 0 at the last epoch", choices=("constant", "linear"))
-    weight_decay: float = setting("decoupled weight decay", high=10)
-    clip: float = setting("the largest gradient norm; 0 for no limit")
-    averaging: float = setting("decay of the moving average of weights that is validated and kept; 0 for none", high=1)
-    dropout: float = setting("the share of features to drop", high=0.99)
+    epochs: int = setting("the maximum number of passes over the data", low=1)
+    patience: int = setting("stop after this many epochs without a better validation score; 0 turns this off")
+    batch_size: int = setting("the number of examples in a training step, over all processes", low=1)
+    learning_rate: float = setting("Adam's learning rate", high=1)
+    schedule: str = setting(
+        "the learning rate's schedule; linear warms up, then decays to 0", choices=("constant", "linear")
+    )
+    weight_decay: float = setting("decoupled weight decay, as in AdamW", high=10)
+    clip: float = setting("clip the gradient to this norm; 0 turns this off")
+    averaging: float = setting("validate and store a moving average of the weights with this decay; 0 for none", high=1)
+    dropout: float = setting("the dropout probability", high=0.99)
     hidden_size: int = setting("the model's width", low=1, high=8192)
-    seed: int = setting("fixes the weights, the order of examples and dropout", high=2**32 - 1)
+    seed: int = setting("the seed for the initial weights, the order of examples and dropout", high=2**32 - 1)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -45,7 +51,8 @@ class Settings:
             elif isinstance(value, str):
                 expected = "" if value in rule["choices"] else f"one of {rule['choices']}"
             elif not rule["low"] <= value <= rule["high"]:
-                expected = f"at least {rule['low']}" + f" and at most {rule['high']}" * (rule["high"] < math.inf)
+                upper_limit = f" and at most {rule['high']}" if rule["high"] < math.inf else ""
+                expected = f"at least {rule['low']}{upper_limit}"
             else:
                 expected = ""
             if expected:

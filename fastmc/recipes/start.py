@@ -1,4 +1,4 @@
-"""From a command's arguments to a new or resumed run."""
+"""Setting up a new or resumed training run from the arguments of `fastmc train`."""
 
 import dataclasses
 import hashlib
@@ -13,12 +13,12 @@ import torch
 from fastmc.recipes import checkpoint
 from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.console import say
-from fastmc.recipes.processes import joined
+from fastmc.recipes.processes import process_group
 from fastmc.recipes.recipe import Recipe
 from fastmc.recipes.settings import flag
 from fastmc.recipes.training import Learner, Run
 
-_MAY_CHANGE = ("epochs", "patience", "stop_at")
+_MAY_CHANGE = ("epochs", "patience", "stop_at")  # the only settings that may differ when a run is resumed
 
 
 def train(
@@ -33,7 +33,8 @@ def train(
     glove: Path | None,
     resume: bool,
 ) -> None:
-    with joined(device) as processes, checkpoint.claim(folder, resume) if processes.rank == 0 else nullcontext():
+    """Train a recipe of class `kind` in `folder`. `changes` holds the settings that override the preset."""
+    with process_group(device) as processes, checkpoint.claim(folder, resume) if processes.rank == 0 else nullcontext():
         saved = Checkpoint(folder) if resume and (folder / checkpoint.INDEX).exists() else None
         step = saved.progress.step if saved else -1
         if processes.total([step])[0] != step * processes.size:
@@ -67,6 +68,7 @@ def train(
 
 
 def _resumed_settings(saved: Checkpoint, kind: type, preset: str | None, changes: Mapping[str, Any]) -> Any:
+    """Apply the command's preset and flags to a stored run, and refuse any change that resuming does not allow."""
     if saved.kind is not kind:
         raise ValueError(f"{saved.folder} holds a {saved.kind.name} run: choose another --out")
     settings = dataclasses.replace(saved.kind.presets[preset] if preset else saved.settings, **changes)
@@ -77,7 +79,7 @@ def _resumed_settings(saved: Checkpoint, kind: type, preset: str | None, changes
 
 
 def _check_memory(kind: type[Recipe[Any, Any]], settings: Any, example: Any) -> None:
-    """Refuse a model that cannot fit. Linux would grant the memory, and then kill the process without a word."""
+    """Refuse a model that cannot fit. Linux would grant the memory, and later kill the process with no message."""
     with torch.device("meta"):
         model = kind.create(settings, [example], None).model
     needed = 4 * sum(value.nbytes for value in model.parameters())  # weights, gradients and Adam's two moments
@@ -95,7 +97,10 @@ def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _digest(*splits: Sequence[Any]) -> str:
-    """Stored runs resume only while this stays the same, so it leaves out the fields after `group`."""
+    """Hash the examples, so that resuming with other data can be refused.
+
+    Stored runs resume only while this hash stays the same, so it omits the fields after `group`, which came later.
+    """
     digest = hashlib.sha256()
     for examples in splits:
         digest.update(b"%d" % len(examples))

@@ -1,4 +1,4 @@
-"""Tokens in any script, and vocabularies."""
+"""Splitting text in any script into tokens and sentences, and mapping tokens to ids."""
 
 import functools
 import re
@@ -9,43 +9,46 @@ from collections.abc import Iterable, Iterator, Sequence
 # Thai, Lao, Myanmar, Khmer, kana and Han put no spaces between words, so each character is a token.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff\U00020000-\U0003ffff"
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-PADDING, UNKNOWN = "<pad>", "<unk>"  # no token can equal these, since brackets are split off
+PADDING, UNKNOWN = "<pad>", "<unk>"  # No token can equal these, since a bracket is a token of its own.
 
 
 @functools.cache
-def _token() -> re.Pattern[str]:
-    marks = "".join(c for c in map(chr, range(0x300, 0x10000)) if unicodedata.category(c)[0] == "M")  # not in \w
+def _token_pattern() -> re.Pattern[str]:
+    """Match a cloze marker, a word, or any other single character. The pattern is slow to build, so it is cached."""
+    # Combining marks belong to the character before them, but \w does not match them.
+    marks = "".join(c for c in map(chr, range(0x300, 0x10000)) if unicodedata.category(c)[0] == "M")
     return re.compile(rf"@(?:entity\d+|placeholder)\b|(?:[^\W{_UNSPACED}][{marks}]*)+|\S[{marks}]*")
 
 
 def spans(text: str) -> list[tuple[int, int]]:
-    """Where each word and punctuation mark starts and ends."""
-    return [found.span() for found in _token().finditer(text)]
+    """Return the character offsets at which each token starts and ends."""
+    return [found.span() for found in _token_pattern().finditer(text)]
 
 
 @functools.lru_cache(maxsize=2**18)
 def fold(token: str) -> str:
-    """One spelling for all cases, widths and Unicode forms."""
+    """Normalise a token's case, Unicode form (NFKC) and curly quotes, so that its variants share one id."""
     return unicodedata.normalize("NFKC", token).lower().translate(_QUOTES).strip() or token
 
 
 def words(text: str) -> tuple[str, ...]:
-    return tuple(map(fold, _token().findall(text)))
+    """Split a text into normalised tokens."""
+    return tuple(map(fold, _token_pattern().findall(text)))
 
 
-def joined(tokens: Iterable[str]) -> str:
-    """Tokens as text, with no spaces where writing has none."""
+def detokenise(tokens: Iterable[str]) -> str:
+    """Join tokens into text, without spaces before punctuation, around apostrophes or in scripts that use none."""
     return re.sub(rf" (?=[.,!?;:%'{_UNSPACED}])|(?<=['{_UNSPACED}]) ", "", " ".join(tokens))
 
 
 def sentences(text: str) -> list[str]:
-    """Split at line ends and at a sentence's last mark, but not after a title such as "Dr."."""
+    """Split at line ends and after a sentence's final punctuation, but not after a title such as "Dr."."""
     parts = re.split(r"(?<=[.!?])(?<!\b[DM]r\.)(?<!\bMs\.)(?<!\bMrs\.)\s+|(?<=[\u3002\uff01\uff1f])|\n", text)
     return [part.strip() for part in parts if part.strip()]
 
 
 def is_unspaced(text: str) -> bool:
-    """Whether a good part of the text is in a script without spaces."""
+    """Whether more than a quarter of the text is in a script without spaces."""
     return not text.isascii() and 4 * len(re.findall(f"[{_UNSPACED}]", text)) > len(text)
 
 
@@ -54,7 +57,7 @@ def most_common(tokens: Iterable[str], limit: int | None = None) -> list[str]:
 
 
 class Vocabulary:
-    """Ids for a list of tokens that starts with PADDING and UNKNOWN."""
+    """Maps tokens to ids. The list of tokens starts with PADDING and UNKNOWN, so an unknown token gets the id 1."""
 
     def __init__(self, tokens: Sequence[str]) -> None:
         self.tokens = tokens
@@ -67,7 +70,7 @@ class Vocabulary:
         return [self.index.get(token, 1) for token in tokens]
 
     def unread(self, texts: Sequence[str], limit: int, unit: str) -> Iterator[str]:
-        """Notes on what a model that reads the last `limit` texts with this vocabulary will miss."""
+        """Yield notes on what a model will miss if it reads the last `limit` texts, which the notes call `unit`."""
         if len(texts) > limit:
             yield f"This model reads the last {limit} {unit} of the {len(texts)}."
         if unknown := [*dict.fromkeys(word for text in texts for word in words(text) if word not in self.index)]:

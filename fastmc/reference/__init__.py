@@ -1,7 +1,10 @@
-"""Every op in plain PyTorch: the oracle for the kernels, and the route for second derivatives and `torch.func`.
+"""Every op's formula in plain PyTorch, written for clarity and not for speed.
 
-Each function takes the fields of its call in `fastmc.backends.calls`, by name, with all floating
-tensors in one dtype, and returns the op's list of outputs.
+The kernels are tested against these functions, which also serve second derivatives, `torch.func` and meta tensors.
+Each takes the fields of its call in `fastmc.backends.calls` by name, with all floating tensors in one dtype, and
+returns the op's list of outputs. `calls.py` gives the shapes.
+
+Padding is replaced by zeros with `torch.where`, never by a product, so that a NaN in it reaches no result.
 """
 
 from fastmc.reference.bi_attention import bi_attention

@@ -1,4 +1,10 @@
-"""Context-to-query and query-to-context attention."""
+"""Context-to-query (c2q) and query-to-context (q2c) attention, for the context C and the query Q.
+
+S = trilinear_similarity(C, Q)              [B,T,J]
+c2q = softmax_J(S) Q
+q2c = softmax_T(max_J(S))^T C               in mode "max", the same for every context position
+q2c = softmax_J(S) softmax_T(S)^T C         in mode "coattention"
+"""
 
 import torch
 from torch import Tensor
@@ -23,23 +29,23 @@ def bi_attention(
     in_context = kept(context_mask, context, "bi_attention: context_mask").unsqueeze(2)  # [B,T,1]
     in_query = kept(query_mask, query, "bi_attention: query_mask").unsqueeze(1)  # [B,1,J]
 
-    def computed(rows: Tensor) -> Tensor:
+    def zero_padded_rows(rows: Tensor) -> Tensor:
         return torch.where(in_context, rows, 0) if zero_padding else rows
 
-    context, query = computed(context), torch.where(in_query.mT, query, 0)
-    score_context = context if score_context is None else computed(score_context)
+    context, query = zero_padded_rows(context), torch.where(in_query.mT, query, 0)
+    score_context = context if score_context is None else zero_padded_rows(score_context)
     score_query = query if score_query is None else torch.where(in_query.mT, score_query, 0)
     [scores] = trilinear_similarity(score_context, score_query, weight, None)
 
     weights = masked_softmax(scores, in_query, 2)
     values = torch.where(in_context, context, 0)
     if mode == "max" and query.shape[1] > 0:
-        best = torch.where(in_query, scores, -torch.inf).max(2, keepdim=True).values
-        pool_weights = masked_softmax(best, in_context & in_query.any(2, keepdim=True), 1)
+        row_max = torch.where(in_query, scores, -torch.inf).max(2, keepdim=True).values
+        pool_weights = masked_softmax(row_max, in_context & in_query.any(2, keepdim=True), 1)
         q2c = (pool_weights.mT @ values).repeat(1, context.shape[1], 1)
-    else:  # with no query positions, this gives zeros in either mode
+    else:  # With no query positions, this gives zeros in either mode.
         q2c = weights @ (masked_softmax(scores, in_context, 1).mT @ values)
-    c2q, q2c = computed(weights @ query), computed(q2c)
+    c2q, q2c = zero_padded_rows(weights @ query), zero_padded_rows(q2c)
 
     outputs = [torch.cat([context, c2q, context * c2q, context * q2c], 2)] if concat else [c2q, q2c]
-    return [*outputs, computed(weights)] if need_weights else outputs
+    return [*outputs, zero_padded_rows(weights)] if need_weights else outputs

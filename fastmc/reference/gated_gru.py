@@ -1,4 +1,8 @@
-"""A GRU whose update is scaled by an attention gate at each step."""
+"""A GRU whose update is scaled by an attention gate g at each step.
+
+With a GRU's update gate z and candidate n, the new state is h + rate * (n - h). The rate is g * (1 - z) in mode
+"dmn", g * z in mode "augru", and g in mode "agru", which has no update gate.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -21,19 +25,22 @@ def gated_gru(
     return_states: bool,
 ) -> list[Tensor]:
     size = weight_hh.shape[1]
-    valid = kept(mask, input, "gated_gru: mask")
+    keep = kept(mask, input, "gated_gru: mask")
 
     def step(current: Tensor, state: list[Tensor]) -> list[Tensor]:
         [hidden] = state
-        *from_input, share = current.split(size, 1)
+        *from_input, rate = current.split(size, 1)
         from_state = F.linear(hidden, weight_hh, bias_hh).split(size, 1)
-        candidate = (from_input[-1] + (from_input[0] + from_state[0]).sigmoid() * from_state[-1]).tanh()
+        # The blocks are reset, update (unless the mode is "agru") and candidate.
+        reset = (from_input[0] + from_state[0]).sigmoid()
+        candidate = (from_input[-1] + reset * from_state[-1]).tanh()
         if mode != "agru":
             update = (from_input[1] + from_state[1]).sigmoid()
-            share = share * (update if mode == "augru" else 1 - update)
-        return [hidden + share * (candidate - hidden)]
+            rate = rate * (update if mode == "augru" else 1 - update)
+        return [hidden + rate * (candidate - hidden)]
 
-    projected = F.linear(torch.where(valid.unsqueeze(2), input, 0), weight_ih, bias_ih)
-    with_gate = torch.cat([projected, torch.where(valid, gate, 0).unsqueeze(2)], 2)
-    states, [last] = scan(step, with_gate, valid, [input.new_zeros((input.shape[0], size)) if h0 is None else h0])
+    projected = F.linear(torch.where(keep.unsqueeze(2), input, 0), weight_ih, bias_ih)
+    # `scan` takes one input sequence, so the gate travels as its last column.
+    with_gate = torch.cat([projected, torch.where(keep, gate, 0).unsqueeze(2)], 2)
+    states, [last] = scan(step, with_gate, keep, [input.new_zeros((input.shape[0], size)) if h0 is None else h0])
     return [last, states] if return_states else [last]

@@ -1,4 +1,7 @@
-"""Scaled dot-product attention under any combination of masks."""
+"""Scaled dot-product attention under any combination of masks: dropout(softmax(scale * Q K^T + bias)) V.
+
+A query that may attend to no key gets zeros.
+"""
 
 import torch
 from torch import Tensor

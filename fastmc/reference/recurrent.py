@@ -40,8 +40,8 @@ def recurrent(
     cell: str,
     bidirectional: bool,
 ) -> list[Tensor]:
-    valid = kept(mask, input, f"{cell.upper()}: mask")
-    input = torch.where(valid.unsqueeze(2), input, 0)
+    keep = kept(mask, input, f"{cell.upper()}: mask")
+    input = torch.where(keep.unsqueeze(2), input, 0)
     zeros = input.new_zeros((input.shape[0], weight_hh.shape[1]))
     step, initial = (_lstm_step, [h0, c0]) if cell == "lstm" else (_gru_step, [h0])
     directions = [(weight_ih, weight_hh, bias_ih, bias_hh)]
@@ -53,7 +53,7 @@ def recurrent(
     histories, finals = [], []
     for index, (w_ih, w_hh, b_ih, b_hh) in enumerate(directions):
         state = [zeros if start is None else start[index] for start in initial]
-        history, state = scan(partial(step, w_hh, b_hh), F.linear(input, w_ih, b_ih), valid, state, index == 1, reset)
+        history, state = scan(partial(step, w_hh, b_hh), F.linear(input, w_ih, b_ih), keep, state, index == 1, reset)
         histories.append(history)
         finals.append(state)
     return [torch.cat(histories, 2), *(torch.stack(parts) for parts in zip(*finals, strict=True))]

@@ -9,24 +9,25 @@ from torch import Tensor
 def scan(
     step: Callable[[Tensor, list[Tensor]], list[Tensor]],
     inputs: Tensor,
-    valid: Tensor,
+    keep: Tensor,
     state: list[Tensor],
     reverse: bool = False,
     reset: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor]]:
-    """Run `step` over `inputs` [B,T,*]: the first state tensor at each step, and the final state.
+    """Run `step` over `inputs` [B,T,*]. Return the first state tensor at every step [B,T,H], and the final state.
 
-    A padded step leaves the state alone and shows as zeros. Where `reset` [B,T] marks a kept step, the state is
-    cleared between that step and the one before it in the sequence.
+    A step that `keep` [B,T] masks leaves the state unchanged, and its output is zeros. Where `reset` [B,T] marks a
+    kept step, the state is cleared between that step and the previous one in the sequence, in either direction.
     """
-    starts = [None] * valid.shape[1] if reset is None else reset.unsqueeze(2).unbind(1)
-    steps = list(zip(inputs.unbind(1), valid.unsqueeze(2).unbind(1), starts, strict=True))
+    starts = [None] * keep.shape[1] if reset is None else reset.unsqueeze(2).unbind(1)
+    steps = list(zip(inputs.unbind(1), keep.unsqueeze(2).unbind(1), starts, strict=True))
     if not steps:
-        # One step on nothing keeps every input in the graph, so each gets a zero gradient.
-        nowhere = valid.new_zeros((valid.shape[0], 1))
-        states, state = scan(step, inputs.sum(1, keepdim=True), nowhere, state)
+        # One masked step puts every input in the autograd graph, so that each gets a gradient of zeros.
+        all_masked = keep.new_zeros((keep.shape[0], 1))
+        states, state = scan(step, inputs.sum(1, keepdim=True), all_masked, state)
         return states[:, :0], state
-    history, last_start = [], valid.new_zeros(())  # whether the latest kept step was the start of a sequence
+    history = []
+    last_start = keep.new_zeros(())  # In reverse, the state is cleared after the step that starts a sequence.
     for current, active, start in reversed(steps) if reverse else steps:
         if start is not None:
             state = [torch.where(active & (last_start if reverse else start), 0, x) for x in state]

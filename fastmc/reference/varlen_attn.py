@@ -1,4 +1,4 @@
-"""Attention within samples that lie end to end, as `masked_attention` on a padded copy."""
+"""Attention within samples that are packed end to end, computed as `masked_attention` on a padded copy."""
 
 from typing import Any, NamedTuple
 
@@ -14,7 +14,10 @@ _library.define("checked_offsets(Tensor offsets, SymInt rows, SymInt longest, st
 
 
 def checked_offsets(offsets: Tensor, rows: int, longest: int, side: str) -> Tensor:
-    """A copy of `offsets` [...,B+1], if they cut `rows` into samples of at most `longest`. `side` is "q" or "k"."""
+    """Check that `offsets` [...,B+1] divide `rows` into samples of at most `longest` rows, and return a copy.
+
+    `side` is "q" or "k", for the error message.
+    """
     lengths = offsets.diff()
     if (offsets[..., 0] != 0).any() or (offsets[..., -1] != rows).any() or (offsets < 0).any() or (lengths < 0).any():
         raise ValueError(f"varlen_attn: cu_seq_{side} must start at 0, never decrease, and end at the {rows} rows")
@@ -25,24 +28,24 @@ def checked_offsets(offsets: Tensor, rows: int, longest: int, side: str) -> Tens
     return offsets.clone()
 
 
-def _checked_offsets_mapped(_: Any, dims: tuple[int, ...], offsets: Tensor, *rest: Any) -> tuple[Tensor, int]:
+def _checked_offsets_vmap(_: Any, dims: tuple[int, ...], offsets: Tensor, *rest: Any) -> tuple[Tensor, int]:
     return torch.ops.fastmc.checked_offsets(offsets.movedim(dims[0], 0), *rest), 0
 
 
 _library.impl("checked_offsets", checked_offsets, "CPU")
 torch.library.register_fake("fastmc::checked_offsets", lambda offsets, *_: torch.empty_like(offsets), lib=_library)
-torch.library.register_vmap("fastmc::checked_offsets", _checked_offsets_mapped, lib=_library)
+torch.library.register_vmap("fastmc::checked_offsets", _checked_offsets_vmap, lib=_library)
 
 
 class PaddedSamples(NamedTuple):
-    """The way between packed rows and a padded batch. It reads no value back from a GPU."""
+    """The indices that convert between packed rows and a padded batch. Building them never waits for a GPU."""
 
     rows: Tensor  # [B,longest]: the packed row at each position. The padding points one past the last row.
     kept: Tensor  # bool [B,longest]
 
     @classmethod
     def of(cls, offsets: Tensor, row_count: int, longest: int, side: str) -> "PaddedSamples":
-        if offsets.is_cpu and not tracing.exporter():  # a file cannot raise, so it clamps, as a GPU does
+        if offsets.is_cpu and not tracing.exporter():  # On a GPU or in an exported file, bad offsets are clamped.
             offsets = torch.ops.fastmc.checked_offsets(offsets, row_count, longest, side)
         offsets = offsets.long().clamp(0, row_count).unsqueeze(1)
         rows = offsets[:-1] + torch.arange(longest, device=offsets.device)
@@ -50,11 +53,11 @@ class PaddedSamples(NamedTuple):
         return cls(torch.where(kept, rows, row_count), kept)
 
     def pad(self, packed: Tensor) -> Tensor:
-        """[R,heads,d] as [B,heads,longest,d]."""
+        """Gather packed rows [R,heads,d] into [B,heads,longest,d], with zeros in the padding."""
         return torch.cat([packed, packed.new_zeros((1, *packed.shape[1:]))])[self.rows].transpose(1, 2)
 
     def pack(self, padded: Tensor, row_count: int) -> Tensor:
-        """[B,heads,longest,d] as [R,heads,d]."""
+        """Scatter [B,heads,longest,d] into packed rows [R,heads,d]. The padding lands in a spare row, which is cut."""
         packed = padded.new_zeros((row_count + 1, padded.shape[1], padded.shape[3]))
         return packed.index_put((self.rows,), padded.transpose(1, 2))[:-1].clone()
 
@@ -74,10 +77,8 @@ def varlen_attn(
     window_right: int,
 ) -> list[Tensor]:
     row_count, heads, _ = query.shape
-    queries, keys = (
-        PaddedSamples.of(cu_seq_q, row_count, max_q, "q"),
-        PaddedSamples.of(cu_seq_k, key.shape[0], max_k, "k"),
-    )
+    queries = PaddedSamples.of(cu_seq_q, row_count, max_q, "q")
+    keys = PaddedSamples.of(cu_seq_k, key.shape[0], max_k, "k")
     head = torch.arange(heads, device=query.device)[:, None, None]
     [output] = masked_attention(
         query=queries.pad(query),

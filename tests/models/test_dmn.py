@@ -58,7 +58,7 @@ def test_plus_facts_are_position_encoded_and_fused_in_both_directions():
 
 def test_the_end_of_passes_fact_stops_the_passes():
     network = model(variant="dmn", passes=4, end_of_passes=True)
-    choices = torch.tensor([[0, 1, 3, 2], [3, 0, 1, 2]])  # fact 3 ends; the first pass always counts
+    choices = torch.tensor([[0, 1, 3, 2], [3, 0, 1, 2]])  # Fact 3 ends the passes, except in the first pass.
     network.memory.register_forward_hook(lambda _, __, output: (output[0], F.one_hot(choices, 4).float()))
     output = network(STORY, QUESTION)
     assert output.passes.tolist() == [2, 4]

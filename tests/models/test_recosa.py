@@ -105,7 +105,8 @@ def skipping_twin(network, **options):
     return twin
 
 
-# A hole among the turns, in a turn and in a response; then a sample with no context, and one with no response.
+# The first sample has padding between turns, inside a turn and inside its response. The second has no context, and
+# the third has no response.
 RAGGED = (
     torch.tensor([[[3, 0, 5], [0, 0, 0], [8, 0, 0]], [[0, 0, 0]] * 3, [[4, 3, 0]] * 3]),
     torch.tensor([[5, 0, 7, 2, 0], [3, 2, 0, 0, 0], [0, 0, 0, 0, 0]]),

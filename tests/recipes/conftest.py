@@ -9,14 +9,17 @@ from tests.recipes import samples
 
 @pytest.fixture
 def fastmc(capsys):
-    """Run a command in this process, and give its output. With `fails`, give its error."""
+    """Run a command in this process, and return its output, or with `fails` its error message.
+
+    The standard error of the latest command is in `fastmc.stderr`.
+    """
 
     def run(*arguments, fails=False):
         capsys.readouterr()
         status = main([str(argument) for argument in arguments])
-        out, run.said = capsys.readouterr()
-        assert status == int(fails), run.said
-        return run.said if fails else json.loads(out) if "--json" in arguments else out
+        out, run.stderr = capsys.readouterr()
+        assert status == int(fails), run.stderr
+        return run.stderr if fails else json.loads(out) if "--json" in arguments else out
 
     return run
 

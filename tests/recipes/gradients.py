@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from fastmc.recipes.catalog import RECIPES
-from fastmc.recipes.processes import joined
+from fastmc.recipes.processes import process_group
 from fastmc.recipes.training import Learner
 
 CASES = [("bidaf", {}), ("bidaf", {"head": "cloze"}), ("dmn", {}), ("dmn", {"variant": "dmn", "supervised": True})]
@@ -22,12 +22,12 @@ def gradients(processes):
         torch.manual_seed(0)
         recipe = kind.create(settings, examples, None)
         learner, encoded = Learner(recipe, processes), recipe.for_training(examples)
-        for count in (7, 1):  # uneven shares, and then a process with none
+        for count in (7, 1):  # Two processes split 7 examples unevenly, and with 1 the second gets none.
             result[f"{case}.{count}.loss"] = torch.tensor(learner.backward(encoded[:count]))
             result |= {f"{case}.{count}.{key}": value.grad.clone() for key, value in learner.parameters.items()}
     return result
 
 
 if __name__ == "__main__":
-    with joined(torch.device("cpu")) as processes:
+    with process_group(torch.device("cpu")) as processes:
         save_file(gradients(processes), f"{sys.argv[1]}/{processes.rank}-of-{processes.size}.safetensors")

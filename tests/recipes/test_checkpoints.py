@@ -43,10 +43,10 @@ def run(finished, tmp_path):
 
 
 def test_a_run_killed_at_any_write_resumes_to_the_same_bits(command, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "SAVE_SECONDS", -1)  # inside epochs too
+    monkeypatch.setattr(training, "SAVE_SECONDS", -1)  # A checkpoint is then written before every training step.
     for moment in itertools.count():
         folder = tmp_path / str(moment)
-        # Each file is synced before it takes its name, and its folder after.
+        # `fsync` runs just before and just after each rename, so a failure in it can stand for a kill at either point.
         with mock.patch.object(os, "fsync", side_effect=[None] * moment + [Killed]):
             try:
                 main([*command, "--out", str(folder)])
@@ -119,9 +119,9 @@ def test_a_wrong_index_is_explained(fastmc, files, run, change, message):
 def test_a_truncated_file_is_explained(fastmc, command, run, pattern):
     (path,) = run.glob(pattern)
     path.write_bytes(path.read_bytes()[:-40])
-    said = fastmc(*command, "--out", run, "--resume", fails=True)
-    assert path.name in said
-    assert "cut short" in said
+    stderr = fastmc(*command, "--out", run, "--resume", fails=True)
+    assert path.name in stderr
+    assert "cut short" in stderr
 
 
 def test_weights_that_training_replaces_meanwhile_are_followed(fastmc, files, command, tmp_path):
@@ -142,7 +142,7 @@ def test_weights_that_training_replaces_meanwhile_are_followed(fastmc, files, co
 def test_a_cut_loss_file_keeps_its_whole_lines(fastmc, command, run, content, steps):
     (run / checkpoint.LOSSES).write_bytes(content)
     fastmc(*command, "--out", run, "--epochs", 3, "--resume")
-    assert f"losses.csv lacks {4 - len(steps)} steps" in fastmc.said
+    assert f"losses.csv lacks {4 - len(steps)} steps" in fastmc.stderr
     rows = (run / checkpoint.LOSSES).read_text().splitlines()
     assert [row.split(",")[0] for row in rows] == ["step", *map(str, steps), "5", "6"]
 
@@ -154,16 +154,16 @@ def test_a_full_disk_is_named_and_leaves_the_last_checkpoint_alone(fastmc, comma
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(os, "fsync", sync)
-    said = fastmc(*command, "--out", run, "--epochs", 3, "--resume", fails=True)
-    assert said.endswith(f"No space left on device: '{run / name}'\n")
+    stderr = fastmc(*command, "--out", run, "--epochs", 3, "--resume", fails=True)
+    assert stderr.endswith(f"No space left on device: '{run / name}'\n")
     assert contents(run) | {"losses.csv": b""} == contents(finished) | {"losses.csv": b""}
 
 
 @pytest.mark.parametrize("allocate", [torch.empty, np.empty, bytes])
 def test_too_little_memory_names_a_setting_and_the_run_can_start_again(fastmc, command, tmp_path, allocate):
     with mock.patch.object(training.Learner, "step", side_effect=lambda *_: allocate(2**59)):
-        said = fastmc(*command, "--out", tmp_path, fails=True)
-    assert "out of memory: lower --batch-size" in said.splitlines()[-1]
+        stderr = fastmc(*command, "--out", tmp_path, fails=True)
+    assert "out of memory: lower --batch-size" in stderr.splitlines()[-1]
     fastmc(*command, "--out", tmp_path, "--hidden-size", 8, "--epochs", 1)
     assert checkpoint.Checkpoint(tmp_path).recipe(torch.device("cpu")).settings.hidden_size == 8
 
@@ -171,8 +171,8 @@ def test_too_little_memory_names_a_setting_and_the_run_can_start_again(fastmc, c
 def test_a_model_larger_than_the_memory_is_refused_before_it_is_built(fastmc, files, tmp_path):
     sizes = "--hidden-size", 8192, "--feedforward-size", 65536, "--blocks", 2
     with mock.patch.object(os, "sysconf", {"SC_PHYS_PAGES": 2**22, "SC_PAGE_SIZE": 4096}.get):
-        said = fastmc("train", "recosa", "--data", files["recosa"], "--out", tmp_path, *TINY, *sizes, fails=True)
-    assert "GiB to train, so lower --hidden-size" in said
+        stderr = fastmc("train", "recosa", "--data", files["recosa"], "--out", tmp_path, *TINY, *sizes, fails=True)
+    assert "GiB to train, so lower --hidden-size" in stderr
     assert not contents(tmp_path)
 
 

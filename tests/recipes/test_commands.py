@@ -22,8 +22,8 @@ def test_with_no_data_the_dmn_learns_generated_stories_and_says_so(fastmc, write
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     fastmc("train", "dmn")
-    assert "generated" in fastmc.said
-    assert "57/57" in fastmc.said  # the progress bar
+    assert "generated" in fastmc.stderr
+    assert "57/57" in fastmc.stderr  # the progress bar
     unseen = write(samples.babi(generated.stories(200, seed=1)))
     assert fastmc("evaluate", "runs/dmn", "--data", unseen, "--json")["accuracy"] >= 95
     assert fastmc("predict", "runs/dmn", " ".join(STORY), "Where is Mary?") == "cellar\n"
@@ -114,7 +114,7 @@ def test_plots_keep_text_as_text(fastmc, runs, tmp_path, name):
 def test_texts_can_come_from_standard_input(fastmc, runs, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("\ufeffHowdy\r\n\r\nWhere is Mary?\r\n"))
     assert fastmc("predict", runs / "recosa", "-", "--json")["turns"] == ["Howdy", "Where is Mary?"]
-    assert "does not know: howdy" in fastmc.said
+    assert "does not know: howdy" in fastmc.stderr
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ from fastmc.recipes.readers.squad import Question
 from tests.recipes import samples
 from tests.recipes.samples import MODELS
 
-# Of several lengths, and not in the order that batches take.
+# These have several lengths, so that batching by length changes their order.
 TEXTS = [(*story.facts, story.question) for story in generated.stories(9, seed=1)]
 
 
 def assert_same(found, expected):
-    """Equal predictions, but for rounding."""
+    """Assert that two lists of predictions are equal, except for rounding."""
     assert len(found) == len(expected)
     for one, other in zip(found, expected, strict=True):
         assert one.keys() == other.keys()

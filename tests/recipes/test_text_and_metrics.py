@@ -3,7 +3,7 @@ import pytest
 from fastmc.recipes import metrics
 from fastmc.recipes.readers.json_file import read_json
 from fastmc.recipes.readers.squad import read_squad
-from fastmc.recipes.text import joined, sentences, words
+from fastmc.recipes.text import detokenise, sentences, words
 
 
 @pytest.mark.parametrize(
@@ -27,7 +27,7 @@ def test_sentences_and_joining():
         "他走了。",
         "她来了。",
     ]
-    assert joined(words("I don't know, sorry.")) == "i don't know, sorry."
+    assert detokenise(words("I don't know, sorry.")) == "i don't know, sorry."
 
 
 def test_answer_scores():

@@ -1,10 +1,11 @@
-"""The "torch" backend: each op in stock torch's fastest form that keeps our rules for padding and empty rows.
+"""The "torch" backend: each op in stock PyTorch's fastest form that obeys our rules for padding and empty rows.
 
-A function takes its op's call and returns the list of outputs. It works in the call's dtype, and autograd
-differentiates it. Dropout masks, repeatability and the rounding error are torch's.
+Each function takes its op's call and returns the list of outputs. It computes in the call's dtype, and autograd
+differentiates it. The dropout masks, the repeatability and the rounding error are torch's own. `fastmc.reference` has
+the formulas.
 
-`fastmc.exporting` records all but the recurrences as they are, so those keep to the rules in `fastmc.tracing`, and to
-the operators that both ONNX exporters know: `transpose`, for instance, and not `mT`.
+`fastmc.exporting` records these functions unchanged, except for the recurrences. They must therefore follow the rules
+in `fastmc.tracing`, and use only operators that both ONNX exporters know: `transpose`, for instance, and not `mT`.
 """
 
 from fastmc.backends.stock.bi_attention import bi_attention, trilinear_similarity

@@ -1,4 +1,4 @@
-"""Dropout with torch's own mask."""
+"""The fused ReLU, dropout and residual sum as separate operators, with torch's own random mask."""
 
 import torch.nn.functional as F
 from torch import Tensor

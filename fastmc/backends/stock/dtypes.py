@@ -1,4 +1,4 @@
-"""Torch's kernels want every operand in one dtype, where ours take float32 weights beside half-precision data."""
+"""Casts for torch's kernels, which need one dtype. Our calls may hold float32 weights beside half-precision data."""
 
 from typing import Any, TypeVar
 
@@ -11,12 +11,12 @@ _Call = TypeVar("_Call")
 
 
 def in_one_dtype(call: _Call) -> _Call:
-    """`call` with each floating tensor in the call's dtype."""
+    """Return `call` with each floating tensor cast to the call's dtype."""
     fields: Any = call
     dtype = dtype_of(call)
-    cast: _Call = fields._make([x.to(dtype) if _differs(x, dtype) else x for x in fields])
+    cast: _Call = fields._make([x.to(dtype) if _needs_cast(x, dtype) else x for x in fields])
     return cast
 
 
-def _differs(x: object, dtype: torch.dtype) -> bool:
+def _needs_cast(x: object, dtype: torch.dtype) -> bool:
     return isinstance(x, Tensor) and x.dtype != dtype and x.is_floating_point()

@@ -1,4 +1,7 @@
-"""The episodic memory, a pass at a time. The gate's features are never concatenated."""
+"""The episodic memory as a loop over its passes.
+
+The gate's first layer is computed as a sum of one product for each feature, so the features are never concatenated.
+"""
 
 from collections.abc import Callable
 
@@ -14,9 +17,10 @@ from fastmc.reference.gate_scores import PADDING_SCORE
 
 
 def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Tensor]:
-    """A function from the memory to the gate's hidden layer [B,T,H]. What no pass changes is worked out once.
+    """Return a function from the memory to the gate's hidden layer [B,T,H]. Terms without the memory are computed once.
 
-    The features of a fact c are c, m, q, c*q, c*m, |c-q|, |c-m|, c.Wq and c.Wm. DMN+ has the middle four.
+    For a fact c, the memory m and the question q, the weight's blocks belong to the features c, m, q, c*q, c*m, |c-q|,
+    |c-m|, c.Wq and c.Wm, in that order. DMN+ has only the four from c*q to |c-m|.
     """
     size = int(facts.shape[2])
     blocks = call.gate_weight.split(size, 1)
@@ -24,7 +28,7 @@ def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Ten
     products, distances = (blocks[3:5], blocks[5:7]) if original else (blocks[:2], blocks[2:])
 
     def terms(vector: Tensor, index: int) -> Tensor:
-        """The terms that hold the question (index 0) or the memory (index 1)."""
+        """Sum the terms that involve `vector`, which is the question (index 0) or the memory (index 1)."""
         vector = vector.unsqueeze(1)
         total = F.linear(facts * vector, products[index]) + F.linear((facts - vector).abs(), distances[index])
         if not original:
@@ -37,7 +41,7 @@ def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Ten
     return lambda memory: (fixed + terms(memory, 1)).tanh()
 
 
-def _updated(
+def _update_memory(
     call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor, gru_cell: Callable[..., Tensor]
 ) -> Tensor:
     if call.variant == "dmn+":
@@ -53,7 +57,7 @@ def episodic_memory(
     run_episode: Callable[[GatedGRU], list[Tensor]] = gated_gru,
     gru_cell: Callable[..., Tensor] = torch.gru_cell,
 ) -> list[Tensor]:
-    """An export brings its own forms of the two recurrences."""
+    """Run all the passes. An exporter passes its own `run_episode` and `gru_cell`, which it can record."""
     original = call.variant == "dmn"
     call = in_one_dtype(call)
     keep = flags(call.mask, call.facts, "EpisodicMemory: mask")
@@ -68,13 +72,13 @@ def episodic_memory(
             weight_hh=call.weight_hh,
             bias_ih=call.bias_ih,
             bias_hh=call.bias_hh,
-            mask=None,  # the padding's facts and gates are zeros already
+            mask=None,  # The padding's facts and gates are already zeros.
             h0=None,
             batch_sizes=None,
             mode="dmn" if original else "agru",
             return_states=False,
         )
-        memory = _updated(call, index, memory, run_episode(episode_call)[0], gru_cell)
+        memory = _update_memory(call, index, memory, run_episode(episode_call)[0], gru_cell)
         memories.append(memory)
         logits.append(scores if keep is None else torch.where(keep, scores, PADDING_SCORE))
     return [torch.stack(memories, 1), torch.stack(logits, 1)]

@@ -1,4 +1,4 @@
-"""The gated GRU as a loop of small products, after one product for the inputs of all steps."""
+"""The gated GRU as a Python loop over the steps, after one matrix product that projects the inputs of all of them."""
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +22,18 @@ def gated_gru(call: GatedGRU) -> list[Tensor]:
     # A gate of zero leaves the state alone, so the loop needs no mask.
     gates = zeroed(call.gate.unsqueeze(2), keep)
     projected = F.linear(zeroed(call.input, keep), call.weight_ih, call.bias_ih)
-    blocks = [call.weight_hh.shape[0] - size, size]  # for the sigmoids, and for the candidate
-    input_gates, input_candidates = (x.unbind(1) for x in projected.split(blocks, 2))
+    blocks = [call.weight_hh.shape[0] - size, size]  # the sizes of the gates and of the candidate
+    # The x_ terms come from the input, and the h_ terms from the state.
+    x_gates, x_candidates = (x.unbind(1) for x in projected.split(blocks, 2))
 
     state, states = call.input.new_zeros((batch, size)) if call.h0 is None else call.h0, []
-    for input_gate, input_candidate, share in zip(input_gates, input_candidates, gates.unbind(1), strict=True):
-        state_gate, state_candidate = F.linear(state, call.weight_hh, call.bias_hh).split(blocks, 1)
-        reset = (input_gate + state_gate).sigmoid()
+    for x_gate, x_candidate, rate in zip(x_gates, x_candidates, gates.unbind(1), strict=True):
+        h_gate, h_candidate = F.linear(state, call.weight_hh, call.bias_hh).split(blocks, 1)
+        reset = (x_gate + h_gate).sigmoid()
         if call.mode != "agru":
             reset, update = reset.chunk(2, 1)
-            share = share * update if call.mode == "augru" else torch.addcmul(share, share, update, value=-1)
-        state = state.lerp(torch.addcmul(input_candidate, reset, state_candidate).tanh(), share)
+            rate = rate * update if call.mode == "augru" else torch.addcmul(rate, rate, update, value=-1)
+        state = state.lerp(torch.addcmul(x_candidate, reset, h_candidate).tanh(), rate)
         if call.return_states:
             states.append(state)
     return [state, zeroed(torch.stack(states, 1), keep)] if call.return_states else [state]

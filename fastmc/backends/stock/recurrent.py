@@ -1,6 +1,9 @@
-"""A GRU or LSTM on torch's own kernels: cuDNN on a GPU, and oneDNN or plain products on a CPU.
+"""A GRU or LSTM on torch's own kernels: cuDNN on a GPU, and oneDNN or plain matrix products on a CPU.
 
-A state is a list of h, and for an LSTM c, each [layers * directions, B, *].
+Those kernels know neither masks nor resets. A call with either is cut into pieces, each a run of one sample's kept
+steps between resets, and the pieces run as one packed batch.
+
+A state is the list [h], or [h, c] for an LSTM. Each tensor is [layers * directions, B, *].
 """
 
 from typing import Any, NamedTuple
@@ -17,7 +20,7 @@ from fastmc.reference.masks import kept
 
 
 def run_kernel(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state: list[Tensor]) -> list[Tensor]:
-    """The output and the final state. With `sizes`, the input is packed rows."""
+    """Return the output and the final state's tensors. With `sizes`, the input is the rows of a PackedSequence."""
     kernel: Any = torch.lstm if call.cell == "lstm" else torch.gru
     options = call.bias, call.layers, call.dropout, call.training, call.bidirectional
     initial = state if call.cell == "lstm" else state[0]
@@ -27,12 +30,10 @@ def run_kernel(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state:
 
 
 def initial_state(call: RecurrentStack, batch: Any) -> list[Tensor]:
-    """The call's own, or zeros. `batch` is an integer, or under `torch.jit.trace` a tensor that holds one."""
+    """Return the call's initial state, or zeros. Under `torch.jit.trace`, `batch` is a tensor and not an integer."""
     given = [call.h0, call.c0][: 2 if call.cell == "lstm" else 1]
-    count, sizes = (
-        call.layers * (2 if call.bidirectional else 1),
-        (call.proj_size or call.hidden_size, call.hidden_size),
-    )
+    count = call.layers * (2 if call.bidirectional else 1)
+    sizes = call.proj_size or call.hidden_size, call.hidden_size
     return [
         call.input.new_zeros((count, batch, size)) if x is None else x.to(call.input.dtype).contiguous()
         for x, size in zip(given, sizes, strict=False)
@@ -40,50 +41,53 @@ def initial_state(call: RecurrentStack, batch: Any) -> list[Tensor]:
 
 
 class _Pieces(NamedTuple):
-    """The kept steps of a padded batch as a packed batch of pieces: each sample, cut wherever it is reset.
+    """The indices that turn a padded batch into a packed batch of pieces, and back.
 
-    For N directions and B samples, the two maps index states whose directions and samples are flattened together.
+    With N directions and B samples, `initial` and `final` index states whose directions and samples are flattened into
+    one dimension.
     """
 
     batch_sizes: Tensor  # on the CPU, where torch wants them
     rows: Tensor  # for each packed row, its index in the input's first two dimensions, flattened
-    initial: Tensor  # [N * pieces]: where each piece starts from, among the N * B initial states and then zeros
-    final: Tensor  # [N * B]: where each sample ends, among the pieces' final states and then the initial ones
+    initial: Tensor  # [N * pieces]: each piece's initial state, as an index into [the N * B given states; zeros]
+    final: Tensor  # [N * B]: each sample's final state, as an index into [the pieces' final states; the given states]
 
 
 def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
-    """This is worked out on the CPU, so it waits for a GPU only if a mask is there."""
+    """Compute the indices on the CPU. This waits for a GPU only if `mask` or `reset` is on it."""
     mask = None if call.mask is None else call.mask.cpu()
     if mask is not None and mask.dim() == 1 and not call.input.is_cpu:
-        mask = mask.clamp(0, steps)  # as every GPU backend does
+        mask = mask.clamp(0, steps)  # Every GPU backend clamps bad lengths instead of raising.
     keep = kept(mask, torch.empty((batch, steps, 0), device="cpu"), f"{call.cell.upper()}: mask").numpy()
     # NumPy takes a fraction of torch's time on arrays this small.
-    sample, position = keep.nonzero()
+    sample, position = keep.nonzero()  # one entry for each kept step
     is_first = np.diff(sample, prepend=-1) > 0
     is_reset = np.zeros_like(is_first) if call.reset is None else call.reset.cpu().numpy()[sample, position]
     [starts] = (is_first | is_reset).nonzero()
     lengths, count = np.diff(starts, append=len(sample)), len(starts)
-    rank = np.argsort(np.argsort(-lengths, kind="stable"))
-    step = np.arange(len(sample)) - starts.repeat(lengths)
+    rank = np.argsort(np.argsort(-lengths, kind="stable"))  # each piece's place in the batch, longest first
+    step = np.arange(len(sample)) - starts.repeat(lengths)  # each kept step's position within its piece
     batch_sizes = np.bincount(step)
     rows = np.empty_like(sample)
     rows[(batch_sizes.cumsum() - batch_sizes)[step] + rank.repeat(lengths)] = (
         sample * steps + position if call.batch_first else position * batch + sample
     )
 
-    owner, opens = sample[starts], is_first[starts]
-    closes = np.roll(opens, -1)
+    piece_sample, opens_sample = sample[starts], is_first[starts]
+    closes_sample = np.roll(opens_sample, -1)
     # For each direction: the pieces that take the initial state, and those that give the final one.
-    ends = [(opens & ~is_reset[starts], closes), (closes, opens)][: 2 if call.bidirectional else 1]
+    ends = [(opens_sample & ~is_reset[starts], closes_sample)]
+    if call.bidirectional:
+        ends.append((closes_sample, opens_sample))
     initial = np.full((len(ends), count), len(ends) * batch)
     final = np.arange(len(ends) * batch).reshape(len(ends), batch) + len(ends) * count
-    for direction, (takes, gives) in enumerate(ends):
-        initial[direction, rank[takes]] = direction * batch + owner[takes]
-        final[direction, owner[gives]] = direction * count + rank[gives]
+    for direction, (takes_initial, gives_final) in enumerate(ends):
+        initial[direction, rank[takes_initial]] = direction * batch + piece_sample[takes_initial]
+        final[direction, piece_sample[gives_final]] = direction * count + rank[gives_final]
 
     indices = torch.from_numpy(np.concatenate([rows, initial.ravel(), final.ravel()]))
     if call.input.is_cuda:
-        indices = indices.pin_memory()  # a copy from ordinary memory may wait for the stream
+        indices = indices.pin_memory()  # A copy from pageable memory may wait for the stream.
     indices = indices.to(call.input.device, non_blocking=call.input.is_cuda)
     return _Pieces(torch.from_numpy(batch_sizes), *indices.split([rows.size, initial.size, final.size]))
 
@@ -91,29 +95,32 @@ def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
 def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]:
     """One gather packs the kept steps, and one scatter puts their states back."""
     pieces, rows, initial = _pieces(call, batch, steps), call.input.flatten(0, 1), initial_state(call, batch)
-    runs, directions = len(initial[0]), 2 if call.bidirectional else 1
+    state_count, directions = len(initial[0]), 2 if call.bidirectional else 1
     count = len(pieces.initial) // directions
 
-    def picked(index: Tensor, samples: int, *sources: Tensor) -> Tensor:
+    def gather_states(index: Tensor, samples: int, *sources: Tensor) -> Tensor:
+        """Concatenate the states in `sources`, and select from them by `index` within each layer."""
         width = sources[0].shape[2]
         by_layer = [
             x.to(sources[0].dtype).reshape(call.layers, x.numel() // (call.layers * width), width) for x in sources
         ]
-        return torch.cat(by_layer, 1).index_select(1, index).view(runs, samples, width)
+        return torch.cat(by_layer, 1).index_select(1, index).view(state_count, samples, width)
 
     if count == 0:
-        # Torch takes no empty input. One step whose results are dropped gives every input a gradient of zeros.
-        nothing = F.pad(rows[:0], (0, 0, 0, 1)), torch.ones(1, dtype=torch.int64, device="cpu")
-        output, *final = run_kernel(call, *nothing, [F.pad(x[:, :0], (0, 0, 0, 1)) for x in initial])
+        # Torch refuses an empty input. One step whose results are dropped gives every input a gradient of zeros.
+        dummy_step = F.pad(rows[:0], (0, 0, 0, 1)), torch.ones(1, dtype=torch.int64, device="cpu")
+        output, *final = run_kernel(call, *dummy_step, [F.pad(x[:, :0], (0, 0, 0, 1)) for x in initial])
         output, final = output[:0], [x[:, :0] for x in final]
     else:
         if call.h0 is None and call.c0 is None:
             start = initial_state(call, count)
         else:
-            start = [picked(pieces.initial, count, x, x.new_zeros((call.layers, 1, x.shape[2]))) for x in initial]
+            start = [
+                gather_states(pieces.initial, count, x, x.new_zeros((call.layers, 1, x.shape[2]))) for x in initial
+            ]
         output, *final = run_kernel(call, rows.index_select(0, pieces.rows), pieces.batch_sizes, start)
     states = output.new_zeros((len(rows), output.shape[1])).index_copy_(0, pieces.rows, output)
-    final = [picked(pieces.final, batch, new, old) for new, old in zip(final, initial, strict=True)]
+    final = [gather_states(pieces.final, batch, new, old) for new, old in zip(final, initial, strict=True)]
     return [states.view(*call.input.shape[:2], output.shape[1]), *final]
 
 
@@ -130,9 +137,9 @@ def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
 
 
 def recurrent(call: Recurrent) -> list[Tensor]:
-    """One layer, as a stack of one."""
+    """Run one layer, as a stack of one."""
     call = in_one_dtype(call)
-    if torch.compiler.is_compiling():  # packing depends on the mask's values, which a graph cannot
+    if torch.compiler.is_compiling():  # Packing depends on the mask's values, which a compiled graph cannot read.
         fields = zip(Recurrent._fields, call, strict=True)
         return reference.recurrent(**{name: x for name, x in fields if name not in ("batch_sizes", "packed_batch")})  # type: ignore[arg-type]
     directions = [(call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)]

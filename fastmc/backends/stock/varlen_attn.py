@@ -1,4 +1,4 @@
-"""Attention within samples that lie end to end. Torch's own `varlen_attn` has no CPU or float32 kernel."""
+"""Attention within samples that are packed end to end. Torch's own `varlen_attn` has no CPU or float32 kernel."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from fastmc.reference.varlen_attn import PaddedSamples, checked_offsets
 def _attend(
     call: VarlenAttn, query: Tensor, key: Tensor, value: Tensor, query_mask: Tensor | None, key_mask: Tensor | None
 ) -> Tensor:
-    """The call's options, on a batch."""
+    """Run `masked_attention` on a batch [B,heads,*,d], with the options of `call`."""
     batch_call = MaskedAttention(
         query=query,
         key=key,
@@ -33,6 +33,7 @@ def _attend(
 
 
 def attend_padded(call: VarlenAttn) -> list[Tensor]:
+    """Attend on a padded copy. No shape depends on the offsets' values, so this can be compiled and exported."""
     rows = call.query.shape[0]
     queries = PaddedSamples.of(call.cu_seq_q, rows, call.max_q, "q")
     keys = PaddedSamples.of(call.cu_seq_k, call.key.shape[0], call.max_k, "k")
@@ -41,7 +42,7 @@ def attend_padded(call: VarlenAttn) -> list[Tensor]:
 
 
 def varlen_attn(call: VarlenAttn) -> list[Tensor]:
-    """One sample at a time where the offsets can be read for free, and otherwise on a padded copy."""
+    """Attend one sample at a time in eager mode on a CPU, where reading the offsets is free, and otherwise pad."""
     if not call.query.is_cpu or torch.compiler.is_compiling() or private.is_intercepted() or len(call.cu_seq_q) == 1:
         return attend_padded(call)
 

@@ -1,4 +1,7 @@
-"""CNN/DailyMail questions: a URL, a passage, a question, an answer and the entities' names, a line each."""
+"""The reader of CNN/DailyMail cloze questions.
+
+Each has a line for its URL, its passage, its question and its answer, and then lines that name its entities.
+"""
 
 import re
 import sys
@@ -12,11 +15,15 @@ from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS, Question
 MAX_BYTES = 8192 * MIB
 ENTITY = re.compile(r"@entity\d+\b")
 PLACEHOLDER = "@placeholder"
-_NAME = re.compile(r"(?i)\s*@entity\d+\s*(?::|$)")  # an entity's name, or an answer that is not wanted
+# Between questions, these lines are skipped: an entity's name, or an answer when answers are not being read.
+_ENTITY_LINE = re.compile(r"(?i)\s*@entity\d+\s*(?::|$)")
 
 
 def read_cloze(path: Path, labelled: bool = True) -> list[Question]:
-    """From a folder of .question files, or one file of many questions. If not `labelled`, they need no answers."""
+    """Read a folder of .question files, or one file of many questions. The questions of one URL share a group.
+
+    If `labelled` is false, the questions need no answers.
+    """
     files = sorted([*path.glob("*.question"), *path.glob("*.question.gz")]) if path.is_dir() else [path]
     unusable: list[ValueError] = []
     questions = [question for file in files for question in _questions(file, labelled, unusable)]
@@ -31,13 +38,13 @@ def read_cloze(path: Path, labelled: bool = True) -> list[Question]:
 
 
 def _questions(path: Path, labelled: bool, unusable: list[ValueError]) -> Iterator[Question]:
-    """Each question of one file. For one whose answer is not in its passage, the cause goes in `unusable`."""
+    """Yield the questions of one file. If an answer is not in its passage, add an error to `unusable` instead."""
     fields: list[str] = []
     number = 0
     for number, line in read_lines(path, MAX_BYTES):
-        if not fields and _NAME.match(line):
+        if not fields and _ENTITY_LINE.match(line):
             continue
-        fields.append(sys.intern(line.strip()))  # A passage has several questions, and is held once.
+        fields.append(sys.intern(line.strip()))  # Questions repeat their passage, which is then stored once.
         if len(line) > MAX_PASSAGE_CHARACTERS:
             raise malformed(path, number, f"longer than the limit of {MAX_PASSAGE_CHARACTERS:,} characters")
         if len(fields) == 3 and PLACEHOLDER not in line:

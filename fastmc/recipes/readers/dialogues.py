@@ -1,4 +1,4 @@
-"""Dialogues: DailyDialog lines, Ubuntu CSV, or bAbI stories. The first lines tell which."""
+"""The reader of dialogues. The first lines decide whether a file is DailyDialog, Ubuntu CSV or bAbI."""
 
 import csv
 import itertools
@@ -18,7 +18,7 @@ MAX_TURNS = 1_000
 _HEADER_LINES = 10  # A spreadsheet may put a title, or a hint such as "sep=;", above its header.
 END_OF_UTTERANCE, END_OF_TURN = "__eou__", "__eot__"
 Lines = Iterable[tuple[int, str]]
-# What a row of a table has and a DailyDialog line lacks.
+# This recognises a row of an Ubuntu CSV file without a header, which would otherwise pass for a DailyDialog line.
 _TABLE_ROW = re.compile(
     rf"""{END_OF_TURN} | {END_OF_UTTERANCE} (?:
         [,;]                          # a separator straight after the mark,
@@ -40,7 +40,7 @@ class Exchange(NamedTuple):
 
 
 def read_dialogues(path: Path, labelled: bool = True) -> list[Exchange]:
-    """If not `labelled`, each dialogue, row or question is one context that awaits its response."""
+    """Read each response with its context. If `labelled` is false, each dialogue, row or question is one context."""
     rest = read_lines(path, MAX_BYTES)
     head = list(itertools.islice(rest, _HEADER_LINES))
     number, first = head[0] if head else (1, "")
@@ -88,26 +88,26 @@ def _daily_dialog(path: Path, lines: Lines, labelled: bool) -> Iterator[Exchange
 
 
 def _unanswered(path: Path, number: int, turns: tuple[str, ...], name: str = "") -> Exchange:
-    if not turns:  # To skip it would shift all later responses by a line.
+    if not turns:  # Skipping the line would misalign all the later predictions with the input.
         raise malformed(path, number, "has no turn to respond to")
     return Exchange(turns, id=name)
 
 
-def _names(header: Iterable[str]) -> list[str]:
+def _column_names(header: Iterable[str]) -> list[str]:
     return [name.strip().lower() for name in header]
 
 
 def _find_header(lines: Lines) -> tuple[int, str] | None:
-    """How many lines come before a header with a Context column, and its delimiter."""
+    """Return the index and the delimiter of the first line that has a Context column, if there is one."""
     for (index, (_, line)), delimiter in itertools.product(enumerate(lines), ",;\t"):
-        if "context" in _names(line.replace('"', "").split(delimiter)):
+        if "context" in _column_names(line.replace('"', "").split(delimiter)):
             return index, delimiter
     return None
 
 
-def _rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that is not empty, with the line that it starts on."""
-    numbers: list[int] = []
+def _csv_rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yield each row that is not empty, with the number of the line that it starts on."""
+    numbers: list[int] = []  # the lines of the current row, since a quoted cell may span several
 
     def texts() -> Iterator[str]:
         for number, line in lines:
@@ -124,29 +124,30 @@ def _rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, list[
 
 
 def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool) -> Iterator[Exchange]:
-    rows = _rows(path, lines, delimiter)
+    rows = _csv_rows(path, lines, delimiter)
     number, header = next(rows)
-    names, wrong, empty = _names(header), 0, 0
+    names, negative, empty = _column_names(header), 0, 0
     response_column = next((name for name in ("utterance", "ground truth utterance") if name in names), "")
     if "context" not in names or (labelled and not response_column):
         raise malformed(path, number, 'the header needs "Context", and "Utterance" or "Ground Truth Utterance"')
     for group, (number, row) in enumerate(rows):
-        if _names(row) == names:
-            continue  # files joined by `cat` repeat the header
+        if _column_names(row) == names:
+            continue  # Files joined by `cat` repeat the header.
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise malformed(path, number, f"has {len(row)} fields, but the header has {len(names)}")
         cells = dict(zip(names, row, strict=False))
         if not labelled:
             yield _unanswered(path, number, _turns(path, number, cells["context"], END_OF_TURN), cells.get("id", ""))
             continue
+        # Spreadsheets write the label 1 as 1.0, 1,0 or 1.00E+00.
         if not (label := re.fullmatch(r"([01])(?:[.,]0*)?(?:[eE][+-]?0+)?", fold(cells.get("label", "1")))):
             raise malformed(path, number, f"the label is {excerpt(cells['label'])}, but must be 0 or 1")
         context, response = (_turns(path, number, cells[name], END_OF_TURN) for name in ("context", response_column))
         if label[1] == "0":
-            wrong += 1
+            negative += 1
         elif context and response:
             yield Exchange(context, " ".join(response), (), group)
         else:
             empty += 1
-    if wrong or empty:
-        say(f"{path}: skipped {wrong:,} rows labelled 0 and {empty:,} with an empty context or response")
+    if negative or empty:
+        say(f"{path}: skipped {negative:,} rows labelled 0 and {empty:,} with an empty context or response")

@@ -1,4 +1,7 @@
-"""Text files, plain or gzipped, in UTF-8 or with a byte-order mark, of a bounded size."""
+"""Opening a text file for any reader: plain or gzipped, in UTF-8 or in UTF-16 with a byte-order mark.
+
+Every format limits its size, which `limit` gives in bytes after decompression.
+"""
 
 import codecs
 import gzip
@@ -13,8 +16,8 @@ from typing import IO, Any
 MIB = 2**20
 MAX_LINE_CHARACTERS = MIB
 MAX_LINES = 20_000_000
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # undecodable bytes arrive as surrogates
-_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_NOT_TEXT = re.compile("[\0\ud800-\udfff]")  # `surrogateescape` turns undecodable bytes into surrogates.
+_ENCODING_BY_BOM = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def malformed(path: Path, line: int, cause: str) -> ValueError:
@@ -22,7 +25,7 @@ def malformed(path: Path, line: int, cause: str) -> ValueError:
 
 
 def excerpt(text: str) -> str:
-    """A user's text, quoted and short enough for a message."""
+    """Quote a user's text, shortened to fit in a message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
@@ -32,13 +35,13 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def read_lines(path: Path, limit: int) -> Iterator[tuple[int, str]]:
-    """Each line that is not blank, without its ending, and its number."""
+    """Yield the number and the text of each line that is not blank, without its line ending."""
     with _opened(path, limit) as stream:
         for number, line in enumerate(iter(lambda: stream.readline(MAX_LINE_CHARACTERS + 1), ""), 1):
             line = line.removesuffix("\n")
             if len(line) > MAX_LINE_CHARACTERS:
                 raise malformed(path, number, f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
-            line = line.lstrip("\ufeff")  # files joined by `cat` have marks in the middle
+            line = line.lstrip("\ufeff")  # Files joined by `cat` have byte-order marks in the middle.
             if line.strip():
                 yield number, _checked(path, number, line)
 
@@ -57,14 +60,14 @@ def _opened(path: Path, limit: int) -> Iterator[IO[str]]:
             if path.is_file() and path.stat().st_size > limit:
                 raise _too_large(path, limit)
             stream: Any = stack.enter_context(path.open("rb"))
-            if not stream.seekable():
+            if not stream.seekable():  # A pipe can be read only once, and we read twice.
                 stream = io.BytesIO(b"".join(_chunks(path, stream, limit)))
             if _head(stream) == b"\x1f\x8b":
                 stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-            # Measuring first refuses a file before any time goes into parsing it.
+            # This first pass refuses an oversized file before any time goes into parsing it.
             if sum(max(chunk.count(b"\n"), chunk.count(b"\r")) for chunk in _chunks(path, stream, limit)) > MAX_LINES:
                 raise ValueError(f"{path}: more than the limit of {MAX_LINES:,} lines")
-            encoding = _MARKS.get(_head(stream), "utf-8-sig")
+            encoding = _ENCODING_BY_BOM.get(_head(stream), "utf-8-sig")
             yield stack.enter_context(io.TextIOWrapper(stream, encoding, errors="surrogateescape"))
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise ValueError(f"{path}: the gzip file is damaged or cut short ({error})") from None
@@ -73,6 +76,7 @@ def _opened(path: Path, limit: int) -> Iterator[IO[str]]:
 
 
 def _head(stream: IO[bytes]) -> bytes:
+    """Return the first two bytes, which identify gzip and UTF-16, and rewind the stream."""
     stream.seek(0)
     head = stream.read(2)
     stream.seek(0)

@@ -1,4 +1,7 @@
-"""Word vectors as text: a word and its numbers on each line."""
+"""The reader of word vectors in text form, with a word and its numbers on each line.
+
+A word may contain spaces, so the vector is taken from the end of the line.
+"""
 
 import itertools
 import re
@@ -13,16 +16,16 @@ from fastmc.recipes.text import fold
 
 MAX_BYTES = 8192 * MIB
 MAX_WIDTH = 8192
-_SAMPLE = 20  # The commonest width among this many first lines is the file's.
+_SAMPLE_LINES = 20  # The vectors' width is the commonest count of trailing numbers in this many first lines.
 
 
 def read_glove(path: Path, limit: int) -> dict[str, NDArray[np.float32]]:
-    """The first `limit` words. Of those that differ only in case, the first is kept."""
+    """Read the vectors of the first `limit` words. Of words that `fold` makes equal, only the first is used."""
     vectors: dict[str, NDArray[np.float32]] = {}
     rows = ((number, _fields(line)) for number, line in read_lines(path, MAX_BYTES))
-    sample = list(itertools.islice(rows, _SAMPLE))
+    sample = list(itertools.islice(rows, _SAMPLE_LINES))
     if sample and re.fullmatch(r"\d+ \d+", " ".join(sample[0][1]).strip()):
-        del sample[0]  # word2vec and fastText start with the counts.
+        del sample[0]  # word2vec and fastText files start with the number of words and the width.
     widths = [len([*itertools.takewhile(_is_number, reversed(fields[1:]))]) for _, fields in sample]
     width = statistics.mode(widths or [0])
     for number, fields in itertools.chain(sample, rows):
@@ -51,13 +54,16 @@ def read_glove(path: Path, limit: int) -> dict[str, NDArray[np.float32]]:
 
 
 def _fields(line: str) -> list[str]:
-    """The first is empty if the line starts with a space, which may be its word."""
+    """Split a line at spaces and tabs. If it starts with a space, which may be its word, the first field is empty."""
     first, *rest = line.replace("\t", " ").split(" ")
     return [first, *filter(None, rest)]
 
 
 def _has_extra_number(word: list[str], numbers: list[str]) -> bool:
-    """A word with spaces may end in an integer, as "route 66" does, where that is unlike the vector's numbers."""
+    """Whether the word's last part is really one number too many for the vector.
+
+    A word may end in an integer, as "route 66" does, provided that the vector's numbers have decimal points.
+    """
     return len(word) > 1 and _is_number(word[-1]) and not (word[-1].isdecimal() and "." in "".join(numbers))
 
 

@@ -1,4 +1,4 @@
-"""JSON files whose errors, of syntax or of structure, name a line."""
+"""Reading JSON and JSON Lines, so that an error in the syntax or in the structure names its line."""
 
 import json
 import re
@@ -19,13 +19,13 @@ _DECODER = json.JSONDecoder()
 
 @dataclass(frozen=True)
 class Node:
-    """A value and its place in a file."""
+    """A JSON value that knows its place in its file. Indexing, `items` and `expect` check its type."""
 
     value: Any
     path: Path
-    text: str
-    start: int  # where in the text its top-level value starts
-    keys: tuple[str | int, ...] = ()
+    text: str  # the whole file
+    start: int  # the offset in `text` of the top-level value that contains this one
+    keys: tuple[str | int, ...] = ()  # the keys and indices that lead from that value to this one
 
     def __getitem__(self, key: str) -> "Node":
         if key not in self.expect(dict):
@@ -46,21 +46,22 @@ class Node:
         return malformed(self.path, self.text.count("\n", 0, self._offset()) + 1, f"{name or 'the top level'} {cause}")
 
     def _offset(self) -> int:
+        """Find this value in the text by parsing again along `keys`. That is slow, but only an error needs it."""
         offset = self.start
         for key in self.keys:
-            offset = _skip(self.text, offset + 1)
+            offset = _skip_separators(self.text, offset + 1)
             if isinstance(key, int):
                 for _ in range(key):
-                    _, offset = _take(self.text, offset)
+                    _, offset = _parse_at(self.text, offset)
             else:
-                name, offset = _take(self.text, offset)
+                name, offset = _parse_at(self.text, offset)
                 while name != key:
-                    name, offset = _take(self.text, _take(self.text, offset)[1])
+                    name, offset = _parse_at(self.text, _parse_at(self.text, offset)[1])
         return offset
 
 
 def read_json(path: Path) -> Node:
-    """A file of one value."""
+    """Read a file that must hold exactly one value."""
     values = list(read_json_values(path))
     if len(values) != 1:
         raise ValueError(f"{path}: has {len(values):,} JSON values, but must have one")
@@ -68,13 +69,13 @@ def read_json(path: Path) -> Node:
 
 
 def read_json_values(path: Path) -> Iterator[Node]:
-    """Each top-level value: the one of a JSON file, or those of JSON Lines."""
+    """Yield each top-level value. A JSON file has one, and a JSON Lines file has one on each line."""
     text = read_text(path, MAX_BYTES)
     too_deep = ValueError(f"{path}: nested deeper than the limit of {MAX_DEPTH} levels")
-    start = _skip(text, 0)
+    start = _skip_separators(text, 0)
     while start < len(text):
         try:
-            value, end = _take(text, start)
+            value, end = _parse_at(text, start)
         except json.JSONDecodeError as error:
             cause = f"not valid JSON, or cut short: {error.msg}, column {error.colno}"
             raise malformed(path, error.lineno, cause) from None
@@ -88,15 +89,15 @@ def read_json_values(path: Path) -> Iterator[Node]:
         start = end
 
 
-def _skip(text: str, offset: int) -> int:
+def _skip_separators(text: str, offset: int) -> int:
     found = _SEPARATORS.match(text, offset)
     return found.end() if found else offset
 
 
-def _take(text: str, offset: int) -> tuple[Any, int]:
-    """The value at `offset`, and where the next one starts."""
+def _parse_at(text: str, offset: int) -> tuple[Any, int]:
+    """Parse the value at `offset`, and return it with the offset of the next one."""
     value, end = _DECODER.raw_decode(text, offset)
-    return value, _skip(text, end)
+    return value, _skip_separators(text, end)
 
 
 def _depth(value: Any) -> int:

@@ -1,4 +1,4 @@
-"""The start of a story or dialogue, without a copy of it."""
+"""A view of the start of a story or dialogue, which the examples made from it can share."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -6,9 +6,10 @@ from typing import Any
 
 
 class Prefix(Sequence[str]):
-    """Reads, compares and prints as the tuple `(*texts[:length], *tail)`.
+    """A sequence that reads, compares and prints like the tuple `(*texts[:length], *tail)`, without copying `texts`.
 
-    A tuple for each of a dialogue's responses would take memory in the square of its turns.
+    A real tuple for each response would make a dialogue's memory grow with the square of its turns. The `repr` must
+    match a tuple's, because it goes into the digest that stored runs are resumed against.
     """
 
     __slots__ = ("_length", "_tail", "_texts")

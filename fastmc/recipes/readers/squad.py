@@ -1,4 +1,4 @@
-"""SQuAD 1.1 or 2.0: articles of paragraphs, or flat rows as Hugging Face's data sets have them."""
+"""The reader of SQuAD 1.1 and 2.0, as nested articles and paragraphs or as Hugging Face's flat rows."""
 
 import itertools
 import re
@@ -12,20 +12,23 @@ from fastmc.recipes.readers.files import excerpt
 from fastmc.recipes.readers.json_file import Node, read_json_values
 
 MAX_PASSAGE_CHARACTERS = 50_000
-MAX_QUESTION_CHARACTERS = 50_000  # SQuAD's training set has one of over 25,000, nearly all spaces
+MAX_QUESTION_CHARACTERS = 50_000  # One question in SQuAD's training set has over 25,000, nearly all spaces.
 
 
 class Question(NamedTuple):
     passage: str
     question: str
     answers: tuple[str, ...] = ()
-    start: int = 0  # of the first answer, in characters
+    start: int = 0  # the character offset of the first answer in the passage
     id: Any = ""
     group: int = 0  # shared by the questions on one passage
 
 
 def read_squad(path: Path, labelled: bool = True) -> list[Question]:
-    """The questions with a usable answer, passage by passage. If not `labelled`: all, in the file's order."""
+    """Read the questions that have a usable answer, grouped by passage.
+
+    If `labelled` is false, read all the questions, in the file's order.
+    """
     questions, unanswerable, mended, unusable = [], 0, 0, 0
     first_unusable: ValueError | None = None
     for entry, passage, group in _entries(path):
@@ -55,8 +58,8 @@ def read_squad(path: Path, labelled: bool = True) -> list[Question]:
 
 
 def _entries(path: Path) -> Iterator[tuple[Node, str, int]]:
-    """Each question's object, its passage and that passage's number."""
-    passages: dict[str, tuple[str, int]] = {}  # Flat rows repeat their passage, which is held once.
+    """Yield each question's JSON object, with its passage and that passage's group number."""
+    passages: dict[str, tuple[str, int]] = {}  # Flat rows repeat their passage, which is stored only once.
     numbers = itertools.count()
     for paragraph in (paragraph for value in read_json_values(path) for paragraph in _paragraphs(value)):
         passage, is_row = _text(paragraph["context"], MAX_PASSAGE_CHARACTERS), "qas" not in paragraph.value
@@ -66,7 +69,7 @@ def _entries(path: Path) -> Iterator[tuple[Node, str, int]]:
 
 
 def _paragraphs(node: Node) -> Iterator[Node]:
-    """Each object with a "context", at whichever of SQuAD's levels the file starts."""
+    """Yield each paragraph or flat row. A file may start at any level of SQuAD's nesting."""
     if isinstance(node.value, list):
         for item in node.items():
             yield from _paragraphs(item)
@@ -88,7 +91,7 @@ def _text(node: Node, limit: int) -> str:
 
 
 def _first_in_passage(passage: str, answers: list[tuple[str, int | None]]) -> tuple[tuple[str, ...], int] | None:
-    """The answers' texts, led by the first that is in the passage, and where that one starts."""
+    """Find the first answer that is in the passage. Return all the answers with that one first, and its offset."""
     for index, (text, stated) in enumerate(answers):
         if found := _locate(passage, text, stated or 0):
             start, spelling = found
@@ -98,22 +101,25 @@ def _first_in_passage(passage: str, answers: list[tuple[str, int | None]]) -> tu
 
 
 def _answers(entry: dict[str, Any]) -> list[tuple[str, int | None]]:
-    """Each answer's text and offset, from a list of objects or an object of lists."""
+    """Return each answer's text and offset, from either a list of objects or an object of lists."""
     answers = []
-    for answer in [] if entry.get("is_impossible") is True else _listed(entry.get("answers")):
+    for answer in [] if entry.get("is_impossible") is True else _as_list(entry.get("answers")):
         fields = answer if isinstance(answer, dict) else {"text": answer}
-        for text, start in itertools.zip_longest(_listed(fields.get("text")), _listed(fields.get("answer_start"))):
+        for text, start in itertools.zip_longest(_as_list(fields.get("text")), _as_list(fields.get("answer_start"))):
             number = re.fullmatch(r"(\d{1,9})(?:\.0+)?", str(start))  # Exported tables write 5 as 5.0 or "5".
             answers.append(("" if text is None else str(text), int(number[1]) if number else None))
     return answers
 
 
-def _listed(value: Any) -> list[Any]:
+def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _locate(passage: str, text: str, start: int) -> tuple[int, str] | None:
-    """Where an answer is, and the passage's spelling of it, which may differ in case, spaces or Unicode form."""
+    """Find the occurrence of an answer nearest to `start`, and return its offset and the passage's spelling of it.
+
+    That spelling may differ from `text` in case, spaces or Unicode form.
+    """
     if not text.strip() or len(text) > MAX_PASSAGE_CHARACTERS:
         return None
     if passage.startswith(text, start):
