@@ -46,7 +46,7 @@ def train(
         if data is None:
             say("No --data: training on small generated examples. The scores say nothing about real text.")
         examples = kind.read(data, settings) if data else kind.generate(settings)
-        examples, held_out = (examples, kind.read(valid, settings)) if valid else _split(examples)
+        examples, held_out = (examples, kind.read(valid, settings)) if valid else _default_split(examples, saved)
         if len(held_out) < processes.size:
             raise ValueError(f"{len(held_out)} validation examples are too few for {processes.size} processes")
         digest = _digest(examples, held_out)
@@ -87,8 +87,17 @@ def _check_memory(kind: type[Recipe[Any, Any]], settings: Any, example: Any) -> 
         raise ValueError(f"out of memory: this model needs {needed / 2**30:,.0f} GiB to train, so lower --hidden-size")
 
 
+def _default_split(examples: list[Any], saved: Checkpoint | None) -> tuple[list[Any], list[Any]]:
+    """Hold out about a tenth of the examples, without dividing a story, passage or dialogue."""
+    # The cloze questions of one URL may lie far apart. In the other formats, sorting changes nothing.
+    grouped = sorted(examples, key=lambda example: example.group)
+    if saved and grouped != examples and _digest(*_split(examples)) == saved.progress.data:
+        return _split(examples)  # Release 0.1.0 did not sort, and its runs must resume on the same examples.
+    return _split(grouped)
+
+
 def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Hold out the last tenth, without dividing a story, passage or dialogue."""
+    """Cut the list at the change of group that is nearest to nine tenths of its length."""
     cuts = [index for index in range(1, len(examples)) if examples[index].group != examples[index - 1].group]
     if not cuts:
         raise ValueError("--data has only one story, passage or dialogue: add more, or give --valid")

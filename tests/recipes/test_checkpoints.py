@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from fastmc.cli import main
-from fastmc.recipes import checkpoint, start, training
+from fastmc.recipes import checkpoint, generated, start, training
 from fastmc.recipes.readers.babi import read_babi
+from fastmc.recipes.readers.cloze import read_cloze
 from fastmc.recipes.readers.dialogues import read_dialogues
-from tests.recipes.samples import TINY
+from tests.recipes.samples import TINY, cloze
 
 
 class Killed(BaseException):
@@ -183,6 +184,29 @@ def test_examples_have_the_digest_that_stored_runs_expect(write):
         (read_dialogues, "1(('A ran.', 'Who?'), 'A', (0,), 1)"),
     ]:
         assert start._digest(read(data)) == hashlib.sha256(stored.encode()).hexdigest()
+
+
+@pytest.fixture
+def scattered_cloze(write):
+    """A file of 30 questions, in which each of ten URLs returns every tenth question."""
+    questions = generated.questions(30, cloze=True)
+    return write("".join(cloze(question._replace(id=index % 10)) for index, question in enumerate(questions)))
+
+
+def test_the_default_split_never_divides_the_questions_of_one_url(scattered_cloze):
+    training_split, validation = start._default_split(read_cloze(scattered_cloze), None)
+    assert (len(training_split), len(validation)) == (27, 3)
+    assert not {question.id for question in training_split} & {question.id for question in validation}
+
+
+@pytest.mark.parametrize("in_file_order", [False, True], ids=["now", "0.1.0"])
+def test_a_cloze_run_resumes_on_the_split_that_it_started_with(fastmc, scattered_cloze, tmp_path, in_file_order):
+    command = "train", "bidaf", "--head", "cloze", "--data", scattered_cloze, "--out", tmp_path / "run", *TINY
+    split = (lambda examples, saved: start._split(examples)) if in_file_order else start._default_split
+    with mock.patch.object(start, "_default_split", split):
+        fastmc(*command, "--epochs", 1)
+    fastmc(*command, "--epochs", 2, "--resume")
+    assert len(checkpoint.Checkpoint(tmp_path / "run").progress.history) == 2
 
 
 def test_a_checkpoint_from_before_a_setting_existed_gets_its_default(runs, tmp_path):
