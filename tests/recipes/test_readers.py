@@ -196,6 +196,20 @@ def test_an_answer_is_mended_or_skipped_and_counted(write, capsys, answers, expe
     assert "1 answers were not at their answer_start" in mended
 
 
+@pytest.mark.parametrize(
+    ("header", "warns"),
+    [
+        ("Utterance,Flag", True),
+        ("Utterance,Label", False),
+        ("Utterance,ID", False),
+        ("Ground Truth Utterance,X", False),
+    ],
+)
+def test_a_column_that_may_hold_labels_is_not_ignored_in_silence(write, capsys, header, warns):
+    assert read_dialogues(write(f"Context,{header}\na,b,1\n")) == [Exchange(("a",), "b")]
+    assert ("no column is named Label" in capsys.readouterr().err) == warns
+
+
 def test_a_cloze_answer_is_mended_or_skipped_and_counted(write, capsys):
     text = "".join(samples.cloze(CLOZE._replace(id="x", answers=(answer,))) for answer in ("@entity5", "@Entity1"))
     assert read_cloze(write(text)) == [CLOZE]

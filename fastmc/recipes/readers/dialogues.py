@@ -130,6 +130,9 @@ def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool) -> Iterato
     response_column = next((name for name in ("utterance", "ground truth utterance") if name in names), "")
     if "context" not in names or (labelled and not response_column):
         raise malformed(path, number, 'the header needs "Context", and "Utterance" or "Ground Truth Utterance"')
+    # Labels under another name would let the wrong responses pass for true ones.
+    if labelled and response_column == "utterance" and "label" not in names and len(set(names) - {"", "id"}) > 2:
+        say(f"{path}: no column is named Label, so every row counts as a true response. If one has labels, rename it.")
     for group, (number, row) in enumerate(rows):
         if _column_names(row) == names:
             continue  # Files joined by `cat` repeat the header.
