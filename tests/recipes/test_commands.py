@@ -1,3 +1,4 @@
+import dataclasses
 import io
 import subprocess
 import sys
@@ -7,7 +8,9 @@ import matplotlib
 import pytest
 import torch
 
+from fastmc.cli import main
 from fastmc.recipes import generated
+from fastmc.recipes.catalog import RECIPES
 from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.readers.babi import Story
 from fastmc.recipes.readers.squad import Question
@@ -142,6 +145,28 @@ def test_bad_arguments_get_one_line(fastmc, runs, monkeypatch, arguments, messag
     monkeypatch.chdir(runs)
     (line,) = fastmc(*arguments.split(), fails=True).splitlines()
     assert message in line
+
+
+def test_a_preset_belongs_to_one_model(fastmc, files, tmp_path, monkeypatch, capsys):
+    presets = RECIPES["dmn"].presets
+    extra = dataclasses.replace(presets["small"], hidden_size=7, epochs=1)
+    monkeypatch.setattr(RECIPES["dmn"], "presets", {**presets, "extra": extra})
+
+    def printed(*arguments):
+        with pytest.raises(SystemExit):
+            main(["train", *arguments])
+        return " ".join("".join(capsys.readouterr()).split())
+
+    widths = ", ".join(str(preset.hidden_size) for preset in presets.values())
+    assert f"[{', '.join(presets)}, extra]" in printed("dmn", "--help")
+    assert f"[{widths}, 7]" in printed("dmn", "--help")
+    assert "extra" not in printed("recosa", "--help")
+    assert "invalid choice: 'extra'" in printed("recosa", "--preset", "extra")
+    command = "train", "dmn", "--data", files["dmn"], "--out", tmp_path, "--preset"
+    fastmc(*command, "extra")
+    assert Checkpoint(tmp_path).settings == extra
+    fastmc(*command, "extra", "--resume")
+    assert "cannot change" in fastmc(*command, "small", "--resume", fails=True)
 
 
 def test_importing_the_library_loads_nothing_of_the_recipes():
