@@ -1,4 +1,4 @@
-// masked_attention and varlen_attn on one device and stream.
+// The host's entry points: they launch masked_attention and varlen_attn on one device and stream.
 #pragma once
 
 #include <functional>
@@ -8,21 +8,22 @@
 
 namespace fastmc::gpu {
 
-// Returns so many floats of device memory, aligned to 16 bytes, which last until the launches have run.
+// Allocates the given number of floats on the device, aligned to 16 bytes. They stay valid until the launches have run.
 using Allocate = std::function<float*(int64_t)>;
 
-// `saved` is empty, or holds the row statistics: contiguous float32 [B,heads,L,2].
-void attention_forward(const MaskedAttention& call, const Tensors& outputs, const Tensors& saved, const Queue& queue,
-                       const Allocate& allocate);
+// `outputs` holds the output and, if they are wanted, the weights. `saved` is empty in inference, and otherwise
+// receives the row statistics, as contiguous float32 [B,heads,L,2].
+void attention_forward(const MaskedAttention& call, const Tensors& outputs, const Tensors& saved,
+                       const LaunchContext& context, const Allocate& allocate);
 
-// `saved` holds the row statistics and then the outputs.
+// `saved` holds the row statistics and then the outputs. `grads` has a tensor for each input that needs a gradient.
 void attention_backward(const MaskedAttention& call, const Tensors& saved, const Tensors& output_grads,
-                        const MaskedAttention& grads, const Queue& queue, const Allocate& allocate);
+                        const MaskedAttention& grads, const LaunchContext& context, const Allocate& allocate);
 
-// The same for variable lengths, where the statistics are [heads,R,2].
-void attention_forward(const VarlenAttn& call, const Tensors& outputs, const Tensors& saved, const Queue& queue,
-                       const Allocate& allocate);
+// These overloads take variable lengths. Their statistics are [heads,R,2], for the R query rows of all the samples.
+void attention_forward(const VarlenAttn& call, const Tensors& outputs, const Tensors& saved,
+                       const LaunchContext& context, const Allocate& allocate);
 void attention_backward(const VarlenAttn& call, const Tensors& saved, const Tensors& output_grads,
-                        const VarlenAttn& grads, const Queue& queue, const Allocate& allocate);
+                        const VarlenAttn& grads, const LaunchContext& context, const Allocate& allocate);
 
 }  // namespace fastmc::gpu

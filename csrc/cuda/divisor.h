@@ -1,5 +1,5 @@
-// Division by a number that is known before the launch. A GPU has no instruction to divide integers, and
-// the two dozen that stand in for one would delay every block's first load.
+// Integer division by a number that is known before the launch, as a multiplication and a shift. A GPU has no
+// instruction for integer division, and the two dozen that the compiler emits would delay every block's first load.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,4 @@
-#include "cuda/table.cuh"
+#include "cuda/kernel_table.cuh"
 #include "cuda/tensor_cores.cuh"
 
 namespace fastmc::gpu {

@@ -1,5 +1,5 @@
 #include "cuda/fma.cuh"
-#include "cuda/table.cuh"
+#include "cuda/kernel_table.cuh"
 
 namespace fastmc::gpu {
 

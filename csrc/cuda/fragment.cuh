@@ -1,4 +1,4 @@
-// A float32 matrix spread over the registers of one warp.
+// Data that is spread over the registers of one warp, and the reductions and shuffles that work on it.
 #pragma once
 
 #include <cmath>
@@ -11,7 +11,7 @@ namespace fastmc::gpu {
 
 constexpr int kWarpSize = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFF;
-// Dot products are summed in parts of this many terms, as one long chain would round much worse.
+// Dot products outside the tensor cores are summed in parts of this many terms. One long chain would round much worse.
 constexpr int kTermsPerSum = 16;
 
 FASTMC_DEVICE int lane() { return int(ptx::thread_index() % kWarpSize); }
@@ -27,9 +27,9 @@ struct Min {
   FASTMC_DEVICE int operator()(int a, int b) const { return min(a, b); }
 };
 
-// Combines the values of each kLanes lanes that lie kStride apart, and gives all of them the result.
+// A butterfly all-reduce within each group of kLanes lanes that lie kStride apart. Every lane gets its group's result.
 template <int kLanes = kWarpSize, int kStride = 1, class Value, class Combine>
-FASTMC_DEVICE Value across_lanes(Value value, Combine combine) {
+FASTMC_DEVICE Value reduce_lanes(Value value, Combine combine) {
 #pragma unroll
   for (int distance = kStride; distance < kLanes * kStride; distance *= 2) {
     value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
@@ -40,22 +40,25 @@ FASTMC_DEVICE Value across_lanes(Value value, Combine combine) {
 // From sm_80 on, one instruction does the work of five shuffles.
 FASTMC_DEVICE int warp_min(int value) {
   if constexpr (ptx::kAmpere) return ptx::reduce_min(value);
-  return across_lanes(value, Min());
+  return reduce_lanes(value, Min());
 }
 FASTMC_DEVICE int warp_max(int value) { return -warp_min(-value); }
 
-// kLanesPerRow lanes share each row, and take turns to hold kRun adjacent columns. Their numbers lie kLaneStride
-// apart. With 4 neighbouring lanes and runs of 2, this is the layout of mma's accumulators.
+// A float32 matrix [kWarpRows,kWarpColumns] in the registers of one warp.
+//
+// kLanesPerRow lanes share each row, and take turns to hold runs of kRun adjacent columns. Their lane numbers lie
+// kLaneStride apart. With 4 neighbouring lanes and runs of 2, this is the layout of mma's accumulators.
 template <int kWarpRows, int kWarpColumns, int kLanesPerRow, int kRun, int kLaneStride = 1>
 struct Fragment {
   static constexpr int kLanes = kLanesPerRow;
-  static constexpr int kRows = kWarpRows * kLanes / kWarpSize;  // that one thread holds
+  // One thread holds kRows by kColumns entries.
+  static constexpr int kRows = kWarpRows * kLanes / kWarpSize;
   static constexpr int kColumns = kWarpColumns / kLanes;
   static_assert(kRows >= 1 && kColumns >= kRun);
 
   float at[kRows][kColumns] = {};
 
-  // Where at[i][j] lies in the warp's matrix.
+  // This thread's at[i][j] is entry (row(i), column(j)) of the warp's matrix.
   static FASTMC_DEVICE int row(int i) {
     return lane() / (kLanes * kLaneStride) * kLaneStride + lane() % kLaneStride + i * (kWarpSize / kLanes);
   }
@@ -63,14 +66,15 @@ struct Fragment {
   static FASTMC_DEVICE int first_column() { return lane() / kLaneStride % kLanes * kRun; }
   static FASTMC_DEVICE int column_offset(int j) { return j / kRun * kRun * kLanes + j % kRun; }
 
-  // Combines the values of the lanes that share a row, and gives all of them the result.
+  // An all-reduce over the lanes that share a row.
   template <class Combine>
-  static FASTMC_DEVICE float across_row(float value, Combine combine) {
-    return across_lanes<kLanes, kLaneStride>(value, combine);
+  static FASTMC_DEVICE float reduce_row(float value, Combine combine) {
+    return reduce_lanes<kLanes, kLaneStride>(value, combine);
   }
 
+  // Calls visit(i, j) for each of this thread's entries.
   template <class Visit>
-  static FASTMC_DEVICE void each(Visit visit) {
+  static FASTMC_DEVICE void for_each(Visit visit) {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
 #pragma unroll
@@ -78,15 +82,15 @@ struct Fragment {
     }
   }
 
-  // Multiplies row i. A factor of 0 clears even a NaN.
+  // Multiplies this thread's row i by `factor`. A factor of 0 clears the row, even if it holds NaN.
   FASTMC_DEVICE void scale_or_clear(int i, float factor) {
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) at[i][j] = factor == 0 ? 0.f : at[i][j] * factor;
   }
 };
 
-// kCount values, one for each row or column of a fragment. Lane l holds values l, l + 32 and so on. If there
-// are fewer values than lanes, they repeat.
+// A vector of kCount values in the registers of one warp, with one value for each row or column of a fragment. Lane l
+// holds values l, l + 32 and so on. If there are fewer values than lanes, they repeat.
 template <class Value, int kCount>
 class LaneVector {
  public:
@@ -94,29 +98,29 @@ class LaneVector {
   template <class Source>
   FASTMC_DEVICE void fill(Source source) {
 #pragma unroll
-    for (int word = 0; word < kWords; ++word) held_[word] = source(word * kWarpSize + lane() % kCount);
+    for (int word = 0; word < kWords; ++word) values_[word] = source(word * kWarpSize + lane() % kCount);
   }
 
-  // The value in this lane.
+  // Returns the value that this lane holds.
   FASTMC_DEVICE Value own() const {
     static_assert(kWords == 1);
-    return held_[0];
+    return values_[0];
   }
 
-  // The rest need the whole warp.
+  // The whole warp must call the remaining methods together.
 
-  // Bit k tells whether value k passes the test. The bits from kCount on repeat those.
+  // Returns a mask whose bit k tells whether value k passes the test. Bits from kCount on repeat the earlier ones.
   template <class Test>
   FASTMC_DEVICE uint64_t ballot(Test test) const {
     uint64_t bits = 0;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
-      bits |= uint64_t(__ballot_sync(kAllLanes, test(held_[word]))) << word * kWarpSize;
+      bits |= uint64_t(__ballot_sync(kAllLanes, test(values_[word]))) << word * kWarpSize;
     }
     return bits;
   }
 
-  // The values that belong to this thread's row i and column j of a fragment.
+  // These return the value for this thread's row i, or column j, of a fragment of type `Layout`.
   template <class Layout>
   FASTMC_DEVICE Value at_row(int i) const {
     return __shfl_sync(kAllLanes, own(), Layout::row(i));
@@ -124,23 +128,24 @@ class LaneVector {
   template <class Layout>
   FASTMC_DEVICE Value at_column(int j) const {
     const int offset = Layout::column_offset(j);
-    return __shfl_sync(kAllLanes, held_[offset / kWarpSize], Layout::first_column() + offset % kWarpSize);
+    return __shfl_sync(kAllLanes, values_[offset / kWarpSize], Layout::first_column() + offset % kWarpSize);
   }
 
  private:
   static constexpr int kWords = (kCount + kWarpSize - 1) / kWarpSize;
-  Value held_[kWords] = {};
+  Value values_[kWords] = {};
 };
 
-// A warp's own piece of shared memory, which takes a fragment to or from another layout.
+// A warp's private piece of shared memory, through which a score tile changes its layout among the lanes.
 template <int kWarpRows, int kWarpColumns>
 struct alignas(16) Scratch {
   float at[kWarpRows][kWarpColumns + 8];  // the padding spreads the rows over the banks
 
+  // The first barrier lets every lane finish reading the previous contents.
   template <class Source>
-  FASTMC_DEVICE void put(const Source& from) {
+  FASTMC_DEVICE void store(const Source& from) {
     __syncwarp();
-    Source::each([&](int i, int j) { at[Source::row(i)][Source::column(j)] = from.at[i][j]; });
+    Source::for_each([&](int i, int j) { at[Source::row(i)][Source::column(j)] = from.at[i][j]; });
     __syncwarp();
   }
 };

@@ -1,11 +1,11 @@
-// Moves tiles between global and shared memory.
+// Addresses tensors, and moves tiles between global and shared memory.
 //
-// Aligned rows move 16 bytes at a time. Everything else goes element by element, on a branch
-// taken at run time, so that odd layouts add no kernels.
+// Aligned, contiguous rows move 16 bytes at a time. Any other layout moves element by element. The choice is a run-time
+// branch, so that unusual layouts need no kernels of their own.
 #pragma once
 
 #include "cuda/fragment.cuh"
-#include "cuda/problem.h"
+#include "cuda/params.h"
 
 namespace fastmc::gpu {
 
@@ -19,58 +19,58 @@ FASTMC_DEVICE Division divide(int number, Divisor divisor) {
   return {quotient, number - quotient * divisor.value};
 }
 
-// An index is never negative, and saying so halves the instructions of the product.
-FASTMC_DEVICE int64_t times(int index, int64_t stride) { return uint32_t(index) * stride; }
+// Returns index * stride in 64 bits. An index is never negative, and treating it as unsigned halves the instructions.
+FASTMC_DEVICE int64_t multiply_64(int index, int64_t stride) { return uint32_t(index) * stride; }
 
 FASTMC_DEVICE int64_t offset_of(const Operand& tensor, int batch, int head, int row, int column = 0) {
-  return times(batch, tensor.stride[0]) + times(head, tensor.stride[1]) + times(row, tensor.stride[2]) +
-         times(column, tensor.stride[3]);
+  return multiply_64(batch, tensor.stride[0]) + multiply_64(head, tensor.stride[1]) +
+         multiply_64(row, tensor.stride[2]) + multiply_64(column, tensor.stride[3]);
 }
 
-// A query's place in an array [B,heads,L].
-FASTMC_DEVICE int64_t row_index(const Problem& problem, int batch, int head, int query) {
-  return times(problem.queries, times(batch, uint32_t(problem.heads)) + uint32_t(head)) + uint32_t(query);
+// Returns a query's index in a contiguous array [B,heads,L].
+FASTMC_DEVICE int64_t row_index(const Params& params, int batch, int head, int query) {
+  return multiply_64(params.queries, multiply_64(batch, uint32_t(params.heads)) + uint32_t(head)) + uint32_t(query);
 }
 
-// A flag of attn_mask counts as what it adds to a score.
-FASTMC_DEVICE float value_of(uint8_t flag) { return flag ? 0.f : -INFINITY; }
-FASTMC_DEVICE float value_of(float number) { return number; }
-FASTMC_DEVICE float value_of(__half number) { return __half2float(number); }
-FASTMC_DEVICE float value_of(__nv_bfloat16 number) { return __bfloat162float(number); }
+// A bool entry of attn_mask converts to the bias that it adds to a score.
+FASTMC_DEVICE float to_float(uint8_t flag) { return flag ? 0.f : -INFINITY; }
+FASTMC_DEVICE float to_float(float number) { return number; }
+FASTMC_DEVICE float to_float(__half number) { return __half2float(number); }
+FASTMC_DEVICE float to_float(__nv_bfloat16 number) { return __bfloat162float(number); }
 
-// Calls use(data) with the typed address of a floating tensor.
+// Calls use(data) with the tensor's address as a pointer to its floating-point type.
 template <class Use>
-FASTMC_DEVICE void with_any_data(const Operand& tensor, Use use) {
+FASTMC_DEVICE void dispatch_float_dtype(const Operand& tensor, Use use) {
   if (tensor.dtype == DType::kFloat32) return use(static_cast<float*>(tensor.data));
   if (tensor.dtype == DType::kFloat16) return use(static_cast<__half*>(tensor.data));
   use(static_cast<__nv_bfloat16*>(tensor.data));
 }
 
-// The same for a tensor of the call's dtype, or perhaps of float32 if kWide. Only the FMA kernels serve
-// more than one dtype.
-template <class T, bool kWide = false, class Use>
-FASTMC_DEVICE void with_data(const Operand& tensor, Use use) {
+// Does the same for a tensor of the call's dtype, or of float32 if kMayBeFloat32. A tensor-core kernel knows the call's
+// dtype at compile time, while an FMA kernel serves every dtype.
+template <class T, bool kMayBeFloat32 = false, class Use>
+FASTMC_DEVICE void dispatch_dtype(const Operand& tensor, Use use) {
   if constexpr (T::Math::kTensorCores) {
-    if (kWide && tensor.dtype == DType::kFloat32) return use(static_cast<float*>(tensor.data));
+    if (kMayBeFloat32 && tensor.dtype == DType::kFloat32) return use(static_cast<float*>(tensor.data));
     use(static_cast<typename T::Element*>(tensor.data));
   } else {
-    with_any_data(tensor, use);
+    dispatch_float_dtype(tensor, use);
   }
 }
 
-// The same for attn_mask, which may also be bool.
+// Does the same for attn_mask, which may be bool, float32 or of the call's dtype.
 template <class T, class Use>
-FASTMC_DEVICE void with_mask_data(const Operand& mask, Use use) {
+FASTMC_DEVICE void dispatch_mask_dtype(const Operand& mask, Use use) {
   if (mask.dtype == DType::kBool) return use(static_cast<uint8_t*>(mask.data));
-  with_data<T, true>(mask, use);
+  dispatch_dtype<T, true>(mask, use);
 }
 
 template <class Stored>
-FASTMC_DEVICE void round_into(Stored& to, float value) {
+FASTMC_DEVICE void store_rounded(Stored& to, float value) {
   to = Stored(value);
 }
 
-// The lowest `count` of kBits bits, for any count.
+// Returns a mask of the lowest `count` bits, with `count` clamped between 0 and kBits.
 template <int kBits>
 FASTMC_DEVICE uint64_t low_bits(int count) {
   const uint64_t low = ptx::low_bits(max(kBits < 32 ? min(count, kBits) : count, 0));
@@ -81,104 +81,109 @@ FASTMC_DEVICE uint64_t low_bits(int count) {
 template <int kBits>
 constexpr uint64_t kAllBits = ~uint64_t(0) >> (64 - kBits);
 
-// A source of rows says where they lie in a tensor. These are some of one head's, in order.
-struct Place {
+// The first row of a tile of consecutive rows in one head.
+//
+// The loaders below take any "row source" that has these two methods. GroupRows in decode.cuh is the other one.
+struct TileOrigin {
   int batch, head, first;
 
-  FASTMC_DEVICE int64_t start(const Operand& tensor, int row) const {
+  // Returns the offset of the tile's row `row` in the tensor, in elements.
+  FASTMC_DEVICE int64_t row_offset(const Operand& tensor, int row) const {
     return offset_of(tensor, batch, head, first + row);
   }
 
-  // start(tensor, row + count) - start(tensor, row)
-  FASTMC_DEVICE int64_t distance(const Operand& tensor, int /* row */, int count) const {
+  // Returns row_offset(tensor, row + count) - row_offset(tensor, row).
+  FASTMC_DEVICE int64_t row_distance(const Operand& tensor, int /* row */, int count) const {
     return count * tensor.stride[2];
   }
 };
 
-// Which entries of a matrix of up to 64 rows are to be read, and what stands in for the others.
-struct Extent {
-  uint64_t rows;  // a bit for each
-  int columns;
-  float filler;
+// Says which entries of a matrix of up to 64 rows are read from memory.
+struct ReadBounds {
+  uint64_t rows;     // a bit for each row that is read
+  int columns;       // the number of leading columns that are read
+  float fill_value;  // the value of all other entries
 };
 
-// kThreads threads, neighbours on neighbouring columns, call put(row, column, value) for all of a matrix.
-// `data` is the tensor's address, moved to the matrix's first column.
-template <int kRows, int kColumns, int kThreads, class Stored, class Source, class Put>
-FASTMC_DEVICE void gather(const Stored* data, const Operand& tensor, const Source& source, Extent extent, Put put) {
-  constexpr int kAcross = kColumns < kThreads ? kColumns : kThreads, kDown = kThreads / kAcross;
-  constexpr int kInFlight = kRows / kDown < 8 ? kRows / kDown : 8;
-  static_assert(kRows % (kInFlight * kDown) == 0 && kColumns % kAcross == 0);
+// Reads a matrix element by element, and calls store(row, column, value) for every entry. kThreads threads take part,
+// with neighbouring threads on neighbouring columns so that reads coalesce. Each thread issues up to eight loads before
+// it uses any. `data` is the tensor's address, advanced to the matrix's first column.
+template <int kRows, int kColumns, int kThreads, class Stored, class Source, class Store>
+FASTMC_DEVICE void load_elements(const Stored* data, const Operand& tensor, const Source& source, ReadBounds bounds,
+                                 Store store) {
+  constexpr int kThreadColumns = kColumns < kThreads ? kColumns : kThreads, kThreadRows = kThreads / kThreadColumns;
+  constexpr int kInFlight = kRows / kThreadRows < 8 ? kRows / kThreadRows : 8;
+  static_assert(kRows % (kInFlight * kThreadRows) == 0 && kColumns % kThreadColumns == 0);
   const uint32_t thread = ptx::thread_index();
-  const int first_row = int(thread % kThreads / kAcross);
+  const int first_row = int(thread % kThreads / kThreadColumns);
 #pragma unroll 1
-  for (int column = int(thread % kAcross); column < kColumns; column += kAcross) {
-    const Stored* from = data + source.start(tensor, first_row) + column * tensor.stride[3];
+  for (int column = int(thread % kThreadColumns); column < kColumns; column += kThreadColumns) {
+    const Stored* from = data + source.row_offset(tensor, first_row) + column * tensor.stride[3];
 #pragma unroll 1
-    for (int row = first_row; row < kRows; row += kInFlight * kDown) {
-      const uint64_t real = column < extent.columns ? extent.rows >> row : 0;
+    for (int row = first_row; row < kRows; row += kInFlight * kThreadRows) {
+      const uint64_t readable = column < bounds.columns ? bounds.rows >> row : 0;
       Stored stored[kInFlight] = {};
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        if (real >> k * kDown & 1) stored[k] = *from;
-        from += source.distance(tensor, row + k * kDown, kDown);
+        if (readable >> k * kThreadRows & 1) stored[k] = *from;
+        from += source.row_distance(tensor, row + k * kThreadRows, kThreadRows);
       }
 #pragma unroll
       for (int k = 0; k < kInFlight; ++k) {
-        put(row + k * kDown, column, real >> k * kDown & 1 ? value_of(stored[k]) : extent.filler);
+        store(row + k * kThreadRows, column, readable >> k * kThreadRows & 1 ? to_float(stored[k]) : bounds.fill_value);
       }
     }
   }
 }
 
-// A block's threads cover kPassRows rows of a tile at once, with 16 bytes each.
+// The threads' layout for 16-byte loads and stores: one pass of the block covers kPassRows whole rows of a tile.
 template <class T>
 struct VectorLayout {
-  static constexpr int kPerRow = T::kWidth / T::kVector, kPassRows = T::kThreads / kPerRow;
-  static_assert(T::kThreads % kPerRow == 0 && kPassRows <= 32);
+  static constexpr int kThreadsPerRow = T::kWidth / T::kVectorSize, kPassRows = T::kThreads / kThreadsPerRow;
+  static_assert(T::kThreads % kThreadsPerRow == 0 && kPassRows <= 32);
 
-  static FASTMC_DEVICE int row() { return int(ptx::thread_index() / kPerRow); }
-  static FASTMC_DEVICE int column() { return int(ptx::thread_index() % kPerRow) * T::kVector; }
+  static FASTMC_DEVICE int row() { return int(ptx::thread_index() / kThreadsPerRow); }
+  static FASTMC_DEVICE int column() { return int(ptx::thread_index() % kThreadsPerRow) * T::kVectorSize; }
 };
 
-// The block starts to fill a tile with the rows whose bits are set in `kept`. All else is zeros, so
-// whatever lies in the padding is never read.
+// The block starts to load the rows whose bits are set in `kept`, and fills the rest of the tile with zeros, so padding
+// is never read. The tile may be used after wait_for_tiles.
 template <class T, int kRows, class Source>
 FASTMC_DEVICE void load_rows(typename T::Row* tile, const Operand& tensor, uint64_t kept, const Source& source) {
   using Element = typename T::Element;
   using Layout = VectorLayout<T>;
   static_assert(kRows <= 64 && (kRows < Layout::kPassRows || kRows % Layout::kPassRows == 0));
-  if (tensor.vectors) {
+  if (tensor.vectorised) {
     const int row = Layout::row(), column = Layout::column();
     if (kRows < Layout::kPassRows && row >= kRows) return;
     const uint32_t own_bit = column < tensor.columns ? 1u << row : 0;
-    const Element* from = static_cast<const Element*>(tensor.data) + source.start(tensor, row) + column;
+    const Element* from = static_cast<const Element*>(tensor.data) + source.row_offset(tensor, row) + column;
 #pragma unroll
     for (int pass = 0; pass < kRows; pass += Layout::kPassRows) {
       ptx::copy_async(&T::Math::at(tile, row + pass, column), from, uint32_t(kept >> pass) & own_bit);
-      from += source.distance(tensor, row + pass, Layout::kPassRows);
+      from += source.row_distance(tensor, row + pass, Layout::kPassRows);
     }
   } else {
-    with_data<T>(tensor, [&](const auto* data) {
-      gather<kRows, T::kWidth, T::kThreads>(
-          data, tensor, source, Extent{kept, tensor.columns, 0.f},
+    dispatch_dtype<T>(tensor, [&](const auto* data) {
+      load_elements<kRows, T::kWidth, T::kThreads>(
+          data, tensor, source, ReadBounds{kept, tensor.columns, 0.f},
           [&](int row, int column, float value) { T::Math::at(tile, row, column) = Element(value); });
     });
   }
 }
 
-// The block writes its rows of a result that has `length` of them. They pass through `tile`, which no
-// thread may still be using, so that neighbouring threads write neighbouring bytes.
+// The block writes its tile of a result, up to but excluding row `end`. The values pass through `tile` in shared
+// memory, so that the writes coalesce. No thread may still be using `tile`.
 template <class T>
-FASTMC_DEVICE void store_rows(const typename T::Sums& sums, typename T::Row* tile, const Operand& tensor, Place place,
-                              int length) {
+FASTMC_DEVICE void store_rows(const typename T::Accumulator& result, typename T::Row* tile, const Operand& tensor,
+                              TileOrigin origin, int end) {
   using Layout = VectorLayout<T>;
-  T::Math::put(sums, tile + T::first_warp_row(), T::share() * T::kWarpWidth);
+  T::Math::store(result, tile + T::first_warp_row(), T::warp_in_row() * T::kWarpWidth);
   __syncthreads();
-  const int rows = min(T::kRows, length - place.first);
-  if (tensor.vectors) {
+  const int rows = min(T::kBlockRows, end - origin.first);
+  if (tensor.vectorised) {
     const int first_row = Layout::row(), column = Layout::column();
-    auto* to = static_cast<typename T::Element*>(tensor.data) + place.start(tensor, first_row) + column;
+    auto* to = static_cast<typename T::Element*>(tensor.data) + origin.row_offset(tensor, first_row) + column;
     if (column >= tensor.columns) return;
 #pragma unroll 2
     for (int row = first_row; row < rows; row += Layout::kPassRows) {
@@ -186,18 +191,18 @@ FASTMC_DEVICE void store_rows(const typename T::Sums& sums, typename T::Row* til
       to += Layout::kPassRows * tensor.stride[2];
     }
   } else {
-    with_data<T>(tensor, [&](auto* data) {
+    dispatch_dtype<T>(tensor, [&](auto* data) {
 #pragma unroll 2
       for (unsigned index = ptx::thread_index(); int(index) < rows * T::kWidth; index += T::kThreads) {
         const int row = int(index / T::kWidth), column = int(index % T::kWidth);
         if (column >= tensor.columns) continue;
-        round_into(data[place.start(tensor, row) + column], value_of(T::Math::at(tile, row, column)));
+        store_rounded(data[origin.row_offset(tensor, row) + column], to_float(T::Math::at(tile, row, column)));
       }
     });
   }
 }
 
-// After this, every thread sees every tile that the block has started to load.
+// Waits until every thread can see every tile that the block has started to load. This is a block-wide barrier.
 FASTMC_DEVICE void wait_for_tiles() {
   ptx::wait_for_copies();
   __syncthreads();

@@ -7,8 +7,8 @@ namespace {
 
 namespace py = pybind11;
 
-// Takes a launch's temporary memory from torch, on the query's device. Torch's allocator keeps that memory for the
-// stream's work after the workspace lets go of it.
+// Takes a call's scratch memory from torch, on the query's device. The tensor may be freed before the kernels have run,
+// because torch's allocator reuses its memory only for later work on the same stream.
 class Workspace {
  public:
   explicit Workspace(py::handle call) : call_(call) {}
@@ -45,7 +45,7 @@ void define_op(py::module_& module, const char* op) {
   module.def((std::string(op) + "_backward").c_str(), backward);
 }
 
-// (arithmetic, role, width, threads, most shared bytes, address) for each kernel in the tables.
+// Lists (arithmetic, role, width, threads, maximum shared bytes, address) for each kernel, for the tests.
 py::list kernels() {
   constexpr const char* kRoleNames[kRoleCount] = {"forward",         "query_grad",    "key_grad", "tall_forward",
                                                   "tall_query_grad", "tall_key_grad", "decode"};
@@ -56,7 +56,7 @@ py::list kernels() {
         const Kernel& kernel = table[index][role];
         if (!kernel.function) continue;
         result.append(py::make_tuple(arithmetic, kRoleNames[role], kWidths[index], kernel.threads,
-                                     kernel.most_shared_bytes, reinterpret_cast<uintptr_t>(kernel.function)));
+                                     kernel.max_shared_bytes, reinterpret_cast<uintptr_t>(kernel.function)));
       }
     }
   };

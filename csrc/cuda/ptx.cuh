@@ -1,4 +1,4 @@
-// Every line of inline PTX, and the way to shared memory. The emulator replaces this one file.
+// Wrappers for all the inline PTX and for dynamic shared memory. The emulator replaces this one file.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -21,8 +21,8 @@ __device__ __forceinline__ void* shared_memory() {
   return dynamic_shared;
 }
 
-// threadIdx.x. From sm_100 on it is read afresh each time: the compiler would otherwise hold on to whatever it has
-// derived from an earlier reading, and spill that in the tall kernels' main loops.
+// Returns threadIdx.x. From sm_100 on, the register is read afresh each time. The compiler would otherwise hoist every
+// value derived from it, and spill those values in the tall kernels' main loops.
 __device__ __forceinline__ uint32_t thread_index() {
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1000
   uint32_t index;
@@ -42,8 +42,9 @@ __device__ __forceinline__ void store_shared(uint32_t address, uint32_t value) {
   asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(value) : "memory");
 }
 
-// Starts to copy 16 aligned bytes to shared memory. Unless `real`, it writes zeros and reads nothing.
-__device__ __forceinline__ void copy_async(void* to, const void* from, bool real) {
+// Starts to copy 16 aligned bytes to shared memory. If `in_bounds` is false, it writes zeros and reads nothing. Before
+// sm_80 the copy is synchronous.
+__device__ __forceinline__ void copy_async(void* to, const void* from, bool in_bounds) {
   if constexpr (kAmpere) {
     asm volatile(
         "{\n"
@@ -51,10 +52,10 @@ __device__ __forceinline__ void copy_async(void* to, const void* from, bool real
         "  setp.eq.u32 ignore_source, %2, 0;\n"
         "  cp.async.cg.shared.global [%0], [%1], 16, ignore_source;\n"
         "}" ::"r"(shared_address(to)),
-        "l"(__cvta_generic_to_global(from)), "r"(uint32_t(real))
+        "l"(__cvta_generic_to_global(from)), "r"(uint32_t(in_bounds))
         : "memory");
   } else {
-    *static_cast<uint4*>(to) = real ? *static_cast<const uint4*>(from) : uint4{};
+    *static_cast<uint4*>(to) = in_bounds ? *static_cast<const uint4*>(from) : uint4{};
   }
 }
 
@@ -63,21 +64,22 @@ __device__ __forceinline__ void wait_for_copies() {
   if constexpr (kAmpere) asm volatile("cp.async.wait_all;" ::: "memory");
 }
 
-// The lowest `count` bits, or all from a count of 32 on. A shift in C++ would need a test for that.
+// Returns a mask of the lowest `count` bits, or of all bits if `count` is 32 or more. A C++ shift would need a test for
+// that case.
 __device__ __forceinline__ uint32_t low_bits(uint32_t count) {
   uint32_t bits;
   asm("shf.l.clamp.b32 %0, 0xFFFFFFFF, 0, %1;" : "=r"(bits) : "r"(count));
   return bits;
 }
 
-// The least of the warp's values.
+// Returns the minimum over the warp.
 __device__ __forceinline__ int reduce_min(int value) {
-  int least;
-  asm volatile("redux.sync.min.s32 %0, %1, 0xFFFFFFFF;" : "=r"(least) : "r"(value));
-  return least;
+  int minimum;
+  asm volatile("redux.sync.min.s32 %0, %1, 0xFFFFFFFF;" : "=r"(minimum) : "r"(value));
+  return minimum;
 }
 
-// Four 8x8 matrices of 16-bit elements. Lane 8m + r gives the shared address of row r of matrix m.
+// ldmatrix: loads four 8x8 matrices of 16-bit elements. Lane 8m + r gives the shared address of row r of matrix m.
 template <bool kTransposed>
 __device__ __forceinline__ void load_matrices(uint32_t (&to)[4], uint32_t row) {
   if constexpr (kTransposed) {
@@ -112,14 +114,14 @@ __device__ __forceinline__ void mma(float& c0, float& c1, float& c2, float& c3, 
   }
 }
 
-// Approximate, in one instruction.
+// Returns an approximate square root, in one instruction.
 __device__ __forceinline__ float square_root(float x) {
   float result;
   asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
   return result;
 }
 
-// 2^x within two units in the last place. Subnormal results become 0.
+// Returns 2^x within two units in the last place. Subnormal results become 0.
 __device__ __forceinline__ float exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));

@@ -1,7 +1,8 @@
-// A warp's window on the [L,S] scores: masks, and tensors of that shape.
+// Computes and masks a warp's tile of the [L,S] scores, and reads and writes tiles of other tensors of that shape.
 //
-// The window's rows are the warp's own, and its columns are a step of the streamed sequence. A `Rows` type
-// says which score that is: at(row, position) gives its coordinates.
+// A score tile's rows are the warp's own rows, and its columns are one chunk of the streamed sequence. A `Rows` type
+// (QueryRows, KeyRows, or GroupRows in decode.cuh) maps the tile to the whole matrix: at(row, position) returns the
+// coordinates of the score for one of the warp's rows and a position of the streamed sequence.
 #pragma once
 
 #include "cuda/key_bias.cuh"
@@ -12,215 +13,230 @@ struct Coordinates {
   int batch, head, query, key;
 };
 
+// The warp's rows are consecutive queries of one head.
 struct QueryRows {
   static constexpr bool kAreKeys = false;
-  Place place;
+  TileOrigin origin;
 
-  FASTMC_DEVICE Coordinates at(int row, int key) const { return {place.batch, place.head, place.first + row, key}; }
+  FASTMC_DEVICE Coordinates at(int row, int key) const { return {origin.batch, origin.head, origin.first + row, key}; }
 
-  // The source of the window's queries, and how many exist from there on.
-  FASTMC_DEVICE Place queries(int /* first_key */) const { return place; }
-  FASTMC_DEVICE int query_count(const Problem& problem, int /* first_key */) const {
-    return problem.queries - place.first;
+  // These return the row source of the tile's queries, and the number of queries that exist from its first one on.
+  FASTMC_DEVICE TileOrigin queries(int /* first_key */) const { return origin; }
+  FASTMC_DEVICE int query_count(const Params& params, int /* first_key */) const {
+    return params.queries - origin.first;
   }
 };
 
+// The warp's rows are consecutive keys, so its score tiles are transposed.
 struct KeyRows {
   static constexpr bool kAreKeys = true;
-  Place place;  // with the queries' head
+  TileOrigin origin;  // its head is the query head, not the key head
 
-  FASTMC_DEVICE Coordinates at(int row, int query) const { return {place.batch, place.head, query, place.first + row}; }
-  FASTMC_DEVICE Place queries(int first) const { return {place.batch, place.head, first}; }
-  FASTMC_DEVICE int query_count(const Problem& problem, int first) const { return problem.queries - first; }
+  FASTMC_DEVICE Coordinates at(int row, int query) const {
+    return {origin.batch, origin.head, query, origin.first + row};
+  }
+  FASTMC_DEVICE TileOrigin queries(int first) const { return {origin.batch, origin.head, first}; }
+  FASTMC_DEVICE int query_count(const Params& params, int first) const { return params.queries - first; }
 };
 
-// Whether the call has this tensor of the scores' shape.
+// Returns whether the call has this tensor of the scores' shape. In a tall kernel, that is false at compile time.
 template <class T>
-FASTMC_DEVICE bool given(const Operand& tensor) {
+FASTMC_DEVICE bool has_tensor(const Operand& tensor) {
   return !T::kTall && tensor.data;
 }
 
-// The warp copies its window of attn_mask, or of the weights' gradient, to `scratch`. Returns whether any
-// entry differs from the neutral one that stands in beyond the edges.
+// The warp copies its tile of attn_mask (if kIsMask) or of the weights' gradient to `scratch`. Entries beyond the
+// tensor's edges are -inf for the mask and 0 for the gradient. Returns whether any entry has another value.
 template <class T, bool kIsMask, class Rows>
-FASTMC_DEVICE bool read_window(typename T::WarpScratch& scratch, const Problem& problem, const Rows& rows, int first) {
-  const Operand& tensor = kIsMask ? problem.attn_mask : problem.weights_grad;
-  const float filler = kIsMask ? -INFINITY : 0.f;
-  constexpr int kQueries = Rows::kAreKeys ? T::kWarpStep : T::kWarpRows;
-  constexpr int kKeys = Rows::kAreKeys ? T::kWarpRows : T::kWarpStep;
+FASTMC_DEVICE bool load_score_tile(typename T::WarpScratch& scratch, const Params& params, const Rows& rows,
+                                   int first) {
+  const Operand& tensor = kIsMask ? params.attn_mask : params.weights_grad;
+  const float fill_value = kIsMask ? -INFINITY : 0.f;
+  constexpr int kQueries = Rows::kAreKeys ? T::kWarpChunkSize : T::kWarpRows;
+  constexpr int kKeys = Rows::kAreKeys ? T::kWarpRows : T::kWarpChunkSize;
   const int first_key = rows.at(0, first).key;
-  const Extent extent{low_bits<kQueries>(rows.query_count(problem, first)), problem.keys - first_key, filler};
+  const ReadBounds bounds{low_bits<kQueries>(rows.query_count(params, first)), params.keys - first_key, fill_value};
   bool any = false;
   auto copy = [&](const auto* data) {
-    gather<kQueries, kKeys, kWarpSize>(data + first_key * tensor.stride[3], tensor, rows.queries(first), extent,
-                                       [&](int query, int key, float value) {
-                                         (Rows::kAreKeys ? scratch.at[key][query] : scratch.at[query][key]) = value;
-                                         any |= value != filler;
-                                       });
+    load_elements<kQueries, kKeys, kWarpSize>(
+        data + first_key * tensor.stride[3], tensor, rows.queries(first), bounds, [&](int query, int key, float value) {
+          (Rows::kAreKeys ? scratch.at[key][query] : scratch.at[query][key]) = value;
+          any |= value != fill_value;
+        });
   };
   __syncwarp();
   if constexpr (kIsMask) {
-    with_mask_data<T>(tensor, copy);
+    dispatch_mask_dtype<T>(tensor, copy);
   } else {
-    with_data<T>(tensor, copy);
+    dispatch_dtype<T>(tensor, copy);
   }
   __syncwarp();
   return __any_sync(kAllLanes, any);
 }
 
-// Writes a warp's rows of a [B,heads,L,S] tensor from left to right, with zeros for the skipped steps.
+// Writes a warp's rows of a [B,heads,L,S] tensor from left to right, with zeros for the chunks that were skipped.
 template <class T>
-class WindowWriter {
+class ScoreTileWriter {
  public:
-  FASTMC_DEVICE WindowWriter(const Problem& problem, const Operand& tensor, QueryRows rows)
-      : problem_(problem), tensor_(tensor), place_(rows.place) {}
+  FASTMC_DEVICE ScoreTileWriter(const Params& params, const Operand& tensor, QueryRows rows)
+      : params_(params), tensor_(tensor), origin_(rows.origin) {}
 
-  FASTMC_DEVICE void put(const typename T::Scores& window, int first, typename T::WarpScratch& scratch) {
-    scratch.put(window);
-    fill(min(first + T::kWarpStep, problem_.keys),
-         [&](int row, int key) { return key < first ? 0.f : scratch.at[row][key - first]; });
+  FASTMC_DEVICE void write(const typename T::Scores& tile, int first, typename T::WarpScratch& scratch) {
+    scratch.store(tile);
+    write_until(min(first + T::kWarpChunkSize, params_.keys),
+                [&](int row, int key) { return key < first ? 0.f : scratch.at[row][key - first]; });
   }
 
+  // Writes zeros from the last tile to the end of the rows.
   FASTMC_DEVICE void finish() {
-    fill(problem_.keys, [](int, int) { return 0.f; });
+    write_until(params_.keys, [](int, int) { return 0.f; });
   }
 
  private:
+  // Writes value(row, key) for every key that is still unwritten and lies before `end`.
   template <class Value>
-  FASTMC_DEVICE void fill(int end, Value value) {
-    const int rows = min(T::kWarpRows, problem_.queries - place_.first);
-    with_data<T, true>(tensor_, [&](auto* data) {
+  FASTMC_DEVICE void write_until(int end, Value value) {
+    const int rows = min(T::kWarpRows, params_.queries - origin_.first);
+    dispatch_dtype<T, true>(tensor_, [&](auto* data) {
 #pragma unroll 1
       for (int key = written_ + lane(); key < end; key += kWarpSize) {
-        auto* to = data + place_.start(tensor_, 0) + key;
+        auto* to = data + origin_.row_offset(tensor_, 0) + key;
 #pragma unroll 4
-        for (int row = 0; row < rows; ++row, to += tensor_.stride[2]) round_into(*to, value(row, key));
+        for (int row = 0; row < rows; ++row, to += tensor_.stride[2]) store_rounded(*to, value(row, key));
       }
     });
     written_ = end;
   }
 
-  const Problem& problem_;
+  const Params& params_;
   const Operand& tensor_;
-  Place place_;
-  int written_ = 0;
+  TileOrigin origin_;
+  int written_ = 0;  // the number of keys written so far
 };
 
-// Computes a warp's scores, with -inf wherever any mask hides one.
+// Computes a warp's score tiles, with -inf for every score that a mask hides.
 template <class T, class Rows>
 class Scorer {
  public:
   using Scores = typename T::Scores;
 
-  FASTMC_DEVICE Scorer(const Problem& problem, const Sample& sample, const Rows& rows) : problem_(problem) {
+  FASTMC_DEVICE Scorer(const Params& params, const Sample& sample, const Rows& rows) : params_(params) {
     edges_.fill([&](int row) {
       const Coordinates at = rows.at(row, 0);
       if constexpr (Rows::kAreKeys) {
-        return sample.keys.keeps(at.key) ? sample.first_query(at.key) : kFar;
+        return sample.keys.keeps(at.key) ? sample.first_query(at.key) : kPastEnd;
       } else {
-        return sample.queries.keeps(at.query) ? max(at.query + sample.reach, 0) : 0;
+        return sample.queries.keeps(at.query) ? max(at.query + sample.band_end_offset, 0) : 0;
       }
     });
-    if constexpr (!Rows::kAreKeys) classify_steps();
+    if constexpr (!Rows::kAreKeys) classify_chunks();
   }
 
-  // If the rows are keys, this comes before each head's queries, as a key_bias may differ between the heads.
+  // If the rows are keys, this must be called before each query head, since a key_bias may differ between the heads.
   FASTMC_DEVICE void start_head(const Rows& rows) {
-    if (problem_.key_bias.data) row_bias_ = read_key_bias<T, T::kWarpRows>(problem_, rows.place);
-    classify_steps();
+    if (params_.key_bias.data) row_bias_ = read_key_bias<T, T::kWarpRows>(params_, rows.origin);
+    classify_chunks();
   }
 
-  // Whether this thread's row i is real, if the rows are keys. The whole warp must ask.
-  FASTMC_DEVICE bool keeps_key(int i) const { return edges_.template at_row<Scores>(i) != kFar; }
+  // Returns whether this thread's row i is a kept key, if the rows are keys. The whole warp must call this together.
+  FASTMC_DEVICE bool keeps_key(int i) const { return edges_.template at_row<Scores>(i) != kPastEnd; }
 
-  // Whether any score of the window is visible. If so, `compute` must come next, before `scratch` has another use.
-  FASTMC_DEVICE bool sees_any(const Rows& rows, Step step, typename T::WarpScratch& scratch) const {
-    if (!partly_seen_.holds(step.first)) return false;
-    return !given<T>(problem_.attn_mask) || read_window<T, true>(scratch, problem_, rows, step.first);
+  // Returns false if the whole score tile is hidden and can be skipped. It leaves the tile of attn_mask in `scratch`,
+  // so `compute` must follow before `scratch` is used for anything else.
+  FASTMC_DEVICE bool any_visible(const Rows& rows, Chunk chunk, typename T::WarpScratch& scratch) const {
+    if (!partly_visible_.contains(chunk.first)) return false;
+    return !has_tensor<T>(params_.attn_mask) || load_score_tile<T, true>(scratch, params_, rows, chunk.first);
   }
 
-  FASTMC_DEVICE Scores compute(const Rows& rows, const typename T::Row* own, const typename T::Row* streamed, Step step,
-                               const typename T::WarpScratch& scratch) const {
-    // A bool mask for each key has done its work by now, through `step.kept` or the edges.
-    const bool adds_key_bias = problem_.key_bias.data && problem_.key_bias.dtype != DType::kBool;
-    LaneVector<float, T::kWarpStep> column_bias;
+  FASTMC_DEVICE Scores compute(const Rows& rows, const typename T::Row* own_rows, const typename T::Row* streamed,
+                               Chunk chunk, const typename T::WarpScratch& scratch) const {
+    // A bool key_bias adds nothing here. It has already hidden its keys, through `chunk.kept` or the edges.
+    const bool adds_key_bias = params_.key_bias.data && params_.key_bias.dtype != DType::kBool;
+    LaneVector<float, T::kWarpChunkSize> column_bias;
     if (!Rows::kAreKeys && adds_key_bias) {
-      const Coordinates at = rows.at(0, step.first);
-      column_bias = read_key_bias<T, T::kWarpStep>(problem_, {at.batch, at.head, at.key});
+      const Coordinates at = rows.at(0, chunk.first);
+      column_bias = read_key_bias<T, T::kWarpChunkSize>(params_, {at.batch, at.head, at.key});
     }
 
     Scores scores;
-    T::Math::template dot_rows<T::kWidth>(scores, own, streamed);
+    T::Math::template gemm_nt<T::kWidth>(scores, own_rows, streamed);
 
-    if (problem_.scale_first) {
-      Scores::each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], problem_.scale); });
+    if (params_.scale_before_max) {
+      Scores::for_each([&](int i, int j) { scores.at[i][j] = __fmul_rn(scores.at[i][j], params_.scale); });
     }
-    if (given<T>(problem_.attn_mask)) add_window(scores, scratch);
+    if (has_tensor<T>(params_.attn_mask)) add_attn_mask(scores, scratch);
     if (adds_key_bias) add_key_bias(scores, column_bias);
-    if (!wholly_seen_.holds(step.first) || step.kept != kAllBits<T::kWarpStep>) hide(scores, step);
+    if (!fully_visible_.contains(chunk.first) || chunk.kept != kAllBits<T::kWarpChunkSize>) {
+      mask_band_and_padding(scores, chunk);
+    }
     return scores;
   }
 
  private:
-  // The streamed positions that go with a row's edge. Both limits stop short of where they could overflow.
+  // These return the limits of the band of streamed positions that a row with this edge sees. They clamp so that
+  // nothing overflows.
   FASTMC_DEVICE int band_begin(int edge) const {
-    return Rows::kAreKeys ? max(edge, 0) : max(edge - problem_.band_width, 0);
+    return Rows::kAreKeys ? max(edge, 0) : max(edge - params_.band_width, 0);
   }
   FASTMC_DEVICE int band_end(int edge) const {
-    return Rows::kAreKeys ? min(edge, kFar - problem_.band_width) + problem_.band_width : edge;
+    return Rows::kAreKeys ? min(edge, kPastEnd - params_.band_width) + params_.band_width : edge;
   }
 
-  // The edges, where no query sees a key that the key_bias hides.
+  // Returns the edges, except that a key which the key_bias hides counts as padding.
   FASTMC_DEVICE LaneVector<int, T::kWarpRows> visible_edges() const {
     LaneVector<int, T::kWarpRows> edges;
-    edges.fill([&](int) { return Rows::kAreKeys && row_bias_.own() == -INFINITY ? kFar : edges_.own(); });
+    edges.fill([&](int) { return Rows::kAreKeys && row_bias_.own() == -INFINITY ? kPastEnd : edges_.own(); });
     return edges;
   }
 
-  FASTMC_DEVICE void classify_steps() {
+  // Finds the chunks that can be skipped, and those that need no masking by the band.
+  FASTMC_DEVICE void classify_chunks() {
     const int edge = visible_edges().own(), begin = band_begin(edge), end = band_end(edge);
-    partly_seen_ = {warp_min(begin + 1 - T::kWarpStep), warp_max(end)};
-    wholly_seen_ = {warp_max(begin), warp_min(end + 1 - T::kWarpStep)};
+    partly_visible_ = {warp_min(begin + 1 - T::kWarpChunkSize), warp_max(end)};
+    fully_visible_ = {warp_max(begin), warp_min(end + 1 - T::kWarpChunkSize)};
   }
 
-  FASTMC_DEVICE void add_window(Scores& scores, const typename T::WarpScratch& window) const {
-    Scores::each([&](int i, int j) {
-      // Adding -inf to a NaN would not hide it.
-      const float bias = window.at[Scores::row(i)][Scores::column(j)];
+  FASTMC_DEVICE void add_attn_mask(Scores& scores, const typename T::WarpScratch& mask_tile) const {
+    Scores::for_each([&](int i, int j) {
+      // A hidden score is cleared first, because NaN + -inf would still be NaN.
+      const float bias = mask_tile.at[Scores::row(i)][Scores::column(j)];
       scores.at[i][j] = (bias == -INFINITY ? 0.f : scores.at[i][j]) + bias;
     });
   }
 
-  FASTMC_DEVICE void add_key_bias(Scores& scores, const LaneVector<float, T::kWarpStep>& column_bias) const {
+  FASTMC_DEVICE void add_key_bias(Scores& scores, const LaneVector<float, T::kWarpChunkSize>& column_bias) const {
     constexpr int kKeys = Rows::kAreKeys ? Scores::kRows : Scores::kColumns;
     float bias[kKeys];
 #pragma unroll
     for (int k = 0; k < kKeys; ++k) {
       bias[k] = Rows::kAreKeys ? row_bias_.template at_row<Scores>(k) : column_bias.template at_column<Scores>(k);
     }
-    Scores::each([&](int i, int j) { scores.at[i][j] += bias[Rows::kAreKeys ? i : j]; });
+    Scores::for_each([&](int i, int j) { scores.at[i][j] += bias[Rows::kAreKeys ? i : j]; });
   }
 
-  FASTMC_DEVICE void hide(Scores& scores, Step step) const {
+  // Sets a score to -inf if its position is padding or lies outside its row's band.
+  FASTMC_DEVICE void mask_band_and_padding(Scores& scores, Chunk chunk) const {
 #pragma unroll
     for (int i = 0; i < Scores::kRows; ++i) {
       const int edge = visible_edges().template at_row<Scores>(i);
-      const uint64_t band =
-          low_bits<T::kWarpStep>(band_end(edge) - step.first) & ~low_bits<T::kWarpStep>(band_begin(edge) - step.first);
-      const uint64_t seen = (step.kept & band) >> Scores::first_column();
+      const uint64_t band = low_bits<T::kWarpChunkSize>(band_end(edge) - chunk.first) &
+                            ~low_bits<T::kWarpChunkSize>(band_begin(edge) - chunk.first);
+      const uint64_t visible = (chunk.kept & band) >> Scores::first_column();
 #pragma unroll
       for (int j = 0; j < Scores::kColumns; ++j) {
-        if (!(seen >> Scores::column_offset(j) & 1)) scores.at[i][j] = -INFINITY;
+        if (!(visible >> Scores::column_offset(j) & 1)) scores.at[i][j] = -INFINITY;
       }
     }
   }
 
-  const Problem& problem_;
-  // The window, the causal mask and the row's own padding, in one number: a query sees a band of keys that ends at its
-  // edge, and a key is seen by a band of queries that begins at its edge. A padded row's band misses the sequence.
+  const Params& params_;
+  // A row's "edge" sums up the sliding window, the causal mask and the row's own padding in one number. A query sees a
+  // band of keys that ends at its edge, and a key is seen by a band of queries that begins at its edge. A padded row
+  // gets an edge whose band misses the sequence: 0 for a query, and kPastEnd for a key.
   LaneVector<int, T::kWarpRows> edges_;
-  // Where a step may start to overlap any of the warp's bands, and to lie within all of them.
-  Range partly_seen_{}, wholly_seen_{};
+  // A chunk that starts outside the first range overlaps none of the warp's bands. One that starts inside the second
+  // lies within all of them.
+  Range partly_visible_{}, fully_visible_{};
   LaneVector<float, T::kWarpRows> row_bias_;  // if the rows are keys and there is a key_bias
 };
 

@@ -1,7 +1,11 @@
-// How each kernel divides its work.
+// The tile sizes of each kernel, and the vocabulary that all the kernels share.
 //
-// A block owns some rows, which stay in shared memory, and streams the other sequence past them a step at
-// a time. The rows are queries, except in the kernel for the gradients of keys and values.
+// A thread block owns a tile of rows, which stays in shared memory, and streams the other sequence past it in chunks.
+// These are FlashAttention's M and N blocks. The rows are queries and the chunks are keys and values, except in the
+// kernel for dK and dV, where it is the other way round. A warp computes one score tile at a time: its own rows against
+// one chunk.
+//
+// Throughout the kernels, the template parameter `T` is a `Tiling`.
 #pragma once
 
 #include "cuda/fragment.cuh"
@@ -9,16 +13,22 @@
 
 namespace fastmc::gpu {
 
-struct Shape {
-  int warps = 0, warp_rows = 0, step = 0;
-  // Warps with the same rows. In decoding they divide each step, and otherwise the columns of the result.
-  int sharers = 1;
+struct TileShape {
+  int warps = 0;       // in a block; 0 if there is no such kernel
+  int warp_rows = 0;   // rows that one warp owns
+  int chunk_size = 0;  // positions in a chunk
+  // The number of warps that own the same rows. In decoding they divide each chunk among them, and otherwise the
+  // columns of the result.
+  int warps_per_row = 1;
 };
 
-// These fit the 99 KB of sm_86. Up to width 64 two blocks do, unless the call has a tensor of the scores' shape.
-// At width 256, two accumulators of 16 whole rows would need every register.
+// Each entry is {warps, warp_rows, chunk_size, warps_per_row}.
+//
+// These tiles fit the 99 KB of shared memory of sm_86. Up to width 64, two blocks fit, unless the call has a tensor of
+// the scores' shape. At width 256, the dK and dV accumulators of 16 whole rows would need every register, so two warps
+// share them.
 // clang-format off
-constexpr Shape kTensorCoreShapes[kRoleCount][kWidthCount] = {
+constexpr TileShape kTensorCoreShapes[kRoleCount][kWidthCount] = {
     // width 32      64              128             256
     {{4, 16, 64},    {4, 16, 64},    {4, 16, 32},    {4, 16, 16}},     // kForward
     {{4, 16, 64},    {4, 16, 64},    {4, 16, 32},    {2, 16, 16}},     // kQueryGrad
@@ -29,49 +39,53 @@ constexpr Shape kTensorCoreShapes[kRoleCount][kWidthCount] = {
     {{4, 16, 64, 4}, {4, 16, 64, 4}, {4, 16, 64, 4}, {2, 16, 32, 2}},  // kDecode
 };
 
-// These fit the 64 KB of sm_75.
-constexpr Shape kFmaShapes[kRoleCount][kWidthCount] = {
+// These tiles fit the 64 KB of sm_75.
+constexpr TileShape kFmaShapes[kRoleCount][kWidthCount] = {
+    // width 32      64              128             256
     {{4, 16, 64},    {4, 16, 32},    {4, 8, 32},     {4, 4, 16}},      // kForward
     {{4, 16, 32},    {4, 16, 32},    {4, 8, 16},     {4, 4, 8}},       // kQueryGrad
     {{4, 16, 32},    {4, 16, 32},    {4, 8, 16},     {4, 4, 8}},       // kKeyGrad
-    {}, {}, {},
+    {}, {}, {},                                                        // no tall kernels
     {{4, 4, 64, 4},  {4, 4, 64, 4},  {4, 4, 32, 4},  {2, 4, 16, 2}},   // kDecode
 };
 // clang-format on
 
 template <class Math>
-constexpr Shape shape_of(Role role, int width) {
+constexpr TileShape shape_of(Role role, int width) {
   int index = 0;
   while (kWidths[index] != width) ++index;
   return (Math::kTensorCores ? kTensorCoreShapes : kFmaShapes)[role][index];
 }
 
-// `Math` is TensorCores or Fma.
+// The compile-time sizes and types of one kernel. `MathType` is TensorCores or Fma.
 template <class MathType, Role kRole, int kPaddedWidth>
 struct Tiling {
   using Math = MathType;
   using Element = typename Math::Element;
+  // The tensor-core kernels are compiled as stubs for architectures before sm_80.
   static constexpr bool kCompiled = ptx::kAmpere || !Math::kTensorCores;
   static constexpr bool kTall = kRole == kTallForward || kRole == kTallQueryGrad || kRole == kTallKeyGrad;
 
-  static constexpr Shape kShape = shape_of<Math>(kRole, kPaddedWidth);
+  static constexpr TileShape kShape = shape_of<Math>(kRole, kPaddedWidth);
   static constexpr int kWidth = kPaddedWidth, kStages = Math::kStages;
-  static constexpr int kWarps = kShape.warps, kThreads = kWarps * kWarpSize, kSharers = kShape.sharers;
-  static constexpr int kWarpRows = kShape.warp_rows, kRows = kWarps / kSharers * kWarpRows;
-  static constexpr int kStep = kShape.step;
-  static constexpr int kWarpStep = kRole == kDecode ? kStep / kSharers : kStep;
-  static constexpr int kWarpWidth = kRole == kDecode ? kWidth : kWidth / kSharers;
+  static constexpr int kWarps = kShape.warps, kThreads = kWarps * kWarpSize, kWarpsPerRow = kShape.warps_per_row;
+  static constexpr int kWarpRows = kShape.warp_rows, kBlockRows = kWarps / kWarpsPerRow * kWarpRows;
+  static constexpr int kChunkSize = kShape.chunk_size;
+  // A warp's score tile is [kWarpRows,kWarpChunkSize], and its part of the result is [kWarpRows,kWarpWidth].
+  static constexpr int kWarpChunkSize = kRole == kDecode ? kChunkSize / kWarpsPerRow : kChunkSize;
+  static constexpr int kWarpWidth = kRole == kDecode ? kWidth : kWidth / kWarpsPerRow;
 
-  using Scores = typename Math::template Scores<kWarpRows, kWarpStep>;
-  using Sums = typename Math::template Sums<kWarpRows, kWarpWidth>;
-  using WarpScratch = Scratch<kWarpRows, kWarpStep>;
+  using Scores = typename Math::template Scores<kWarpRows, kWarpChunkSize>;
+  using Accumulator = typename Math::template Accumulator<kWarpRows, kWarpWidth>;
+  using WarpScratch = Scratch<kWarpRows, kWarpChunkSize>;
 
-  static constexpr int kVector = 16 / sizeof(Element);
-  // A row of a tile. Math::at says where in it a column lies.
+  static constexpr int kVectorSize = 16 / sizeof(Element);  // elements in one 16-byte load
+  // One row of a tile in shared memory. Index it through Math::at, because it may be swizzled.
   using Row = Element[kWidth + Math::kRowPadding];
 
-  static FASTMC_DEVICE int first_warp_row() { return warp() / kSharers * kWarpRows; }
-  static FASTMC_DEVICE int share() { return warp() % kSharers; }
+  static FASTMC_DEVICE int first_warp_row() { return warp() / kWarpsPerRow * kWarpRows; }
+  // Returns this warp's index among those that own the same rows.
+  static FASTMC_DEVICE int warp_in_row() { return warp() % kWarpsPerRow; }
 };
 
 }  // namespace fastmc::gpu

@@ -29,7 +29,7 @@ def nvcc():
 
 
 def obstacle():
-    """Why the emulator cannot be built here, or None."""
+    """Return the reason why the emulator cannot be built here, or None."""
     if not nvcc():
         return "the emulator needs the CUDA toolkit's headers, and nvcc was not found"
     return None if shutil.which(COMPILER) else f"the emulator needs {COMPILER}"
@@ -37,7 +37,7 @@ def obstacle():
 
 @functools.cache
 def cuda_includes():
-    """The flags for the toolkit's headers. The nvcc on PATH can be a script, so it is asked."""
+    """Return the include flags for the toolkit. They come from nvcc itself, as the one on PATH may be a wrapper."""
     steps = subprocess.run([nvcc(), "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True).stderr
     folders = re.findall(r'"(?:-I|-isystem" ")([^"]+)"', "".join(re.findall(r"INCLUDES=.*", steps)))
     return [flag for folder in folders for flag in ("-isystem", folder)]
@@ -55,7 +55,7 @@ def ninja_file(sanitized):
     lines = [
         f"rule compile\n  command = {compiler} $level -MD -MF $out.d -x c++ -c $in -o $out",
         "  depfile = $out.d\n  deps = gcc",
-        # A new file each time, as another process may have the old one mapped.
+        # The link writes a new file, because another process may have the old one mapped.
         f"rule link\n  command = {linker} $in -o $out.new && mv $out.new $out",
     ]
     for path in kernels + machine:
@@ -66,7 +66,7 @@ def ninja_file(sanitized):
 
 @functools.cache
 def build(sanitized=False):
-    """The path of the emulated `_fastmc_cuda`. Several processes may ask at once."""
+    """Build the emulated `_fastmc_cuda` and return its path. Several processes may call this at once."""
     if reason := obstacle():
         raise RuntimeError(reason)
     folder = ROOT / "build" / "emulator" / f"{sysconfig.get_config_var('SOABI')}{'-sanitized' * sanitized}"
@@ -84,7 +84,7 @@ def build(sanitized=False):
 
 
 def sanitizer_environment():
-    """What a Python process needs to load the sanitized build."""
+    """Return the environment variables that a Python process needs to load the sanitized build."""
     libraries = [
         subprocess.check_output([COMPILER, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")

@@ -1,4 +1,4 @@
-// What nvcc gives a kernel without being asked.
+// The keywords, variables and intrinsics that nvcc predefines for device code, implemented on the emulator.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -41,7 +41,7 @@ inline bool __syncthreads_or(bool predicate) {
 }
 
 inline void require_all_lanes(unsigned lanes) {
-  if (lanes != 0xFFFFFFFF) emulator::fault("the emulator runs collectives of whole warps alone");
+  if (lanes != 0xFFFFFFFF) emulator::fault("the emulator runs collectives only for whole warps");
 }
 
 template <class Value>

@@ -41,8 +41,8 @@ template <class Instruction>
 void check_ldmatrix(const char* name, bool transposed) {
   using Traits = cute::Copy_Traits<Instruction>;
   report(name, 8, [&](int lane, int element) {
-    const auto [giver, column] = emulator::ldmatrix(lane, element, transposed);
-    return typename Traits::DstLayout()(lane, 16 * element) == typename Traits::SrcLayout()(giver, 16 * column);
+    const auto [source_lane, column] = emulator::ldmatrix(lane, element, transposed);
+    return typename Traits::DstLayout()(lane, 16 * element) == typename Traits::SrcLayout()(source_lane, 16 * column);
   });
 }
 

@@ -40,7 +40,7 @@ class Emulator:
         self.reset()
 
     def reset(self, **settings):
-        """Forget all launches, and set `Settings` in machine.h to its defaults and these."""
+        """Forget all launches, and restore the default `Settings` of machine.h, except for those given."""
         self.settings = self.library.emulator_reset().contents
         for name, value in settings.items():
             getattr(Settings, name).__set__(self.settings, value)
@@ -50,7 +50,7 @@ class Emulator:
         return [Launch.from_buffer_copy(pointer.contents) for pointer in itertools.takewhile(bool, pointers)]
 
     def kernels_run(self):
-        """(arithmetic, role) for each launch."""
+        """Return (arithmetic, role) for each launch since the last reset."""
         return [self._kernels.get(launch.function, ("any", "merge")) for launch in self.launches()]
 
 
@@ -66,9 +66,10 @@ def forget_devices():
 
 @contextmanager
 def emulated(**settings):
+    """Make the CUDA backend run CPU tensors on an emulator with these `Settings`."""
     emulator = load()
     emulator.reset(**settings)
-    stand_ins = {
+    replacements = {
         "DEVICE_TYPE": "cpu",
         "module": lambda: emulator.module,
         "device_count": lambda: emulator.settings.device_count,
@@ -76,7 +77,7 @@ def emulated(**settings):
         "guard": lambda index: nullcontext(),
         "stream": lambda index: 0,
     }
-    with mock.patch.multiple(runtime, **stand_ins):
+    with mock.patch.multiple(runtime, **replacements):
         forget_devices()
         try:
             yield emulator

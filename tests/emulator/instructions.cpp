@@ -36,7 +36,7 @@ struct MatrixLoad {
 template <bool kTransposed>
 void run_ldmatrix(void* const* operands) {
   const Lanes<MatrixLoad> lanes{operands};
-  // Each matrix is read at once, so its eight rows of 16 bytes should cover the 128 bytes of the banks.
+  // A matrix is read in one pass only if its eight rows of 16 bytes cover all 128 bytes of the banks.
   for (int first = 0; first < kLanes; first += 8) {
     unsigned covered = 0;
     for (int row = 0; row < 8; ++row) covered |= 1u << reinterpret_cast<uintptr_t>(lanes[first + row].row) / 16 % 8;
@@ -44,8 +44,8 @@ void run_ldmatrix(void* const* operands) {
   }
   for (int lane = 0; lane < kLanes; ++lane) {
     for (int element = 0; element < 8; ++element) {
-      const auto [giver, column] = ldmatrix(lane, element, kTransposed);
-      lanes[lane].to[element] = lanes[giver].row[column];
+      const auto [source_lane, column] = ldmatrix(lane, element, kTransposed);
+      lanes[lane].to[element] = lanes[source_lane].row[column];
     }
   }
 }
@@ -55,7 +55,7 @@ struct Product {
   const uint16_t *a, *b;
 };
 
-// The value of each bit pattern.
+// Returns the float32 value of each 16-bit pattern.
 std::vector<float> value_table(bool bfloat16) {
   std::vector<float> table(1 << 16);
   for (uint32_t bits = 0; bits < table.size(); ++bits) {
@@ -66,7 +66,7 @@ std::vector<float> value_table(bool bfloat16) {
   return table;
 }
 
-// Sums in float32 with IEEE rounding. Tensor cores round in a way of their own.
+// This sums in float32 with IEEE rounding, which real tensor cores do not reproduce exactly.
 template <bool kBFloat16>
 void run_mma(void* const* operands) {
   static const std::vector<float> value_of = value_table(kBFloat16);
@@ -101,37 +101,37 @@ void sync_warp() {
 
 uint32_t shuffle(uint32_t value, int source_lane) {
   if (source_lane < 0 || source_lane >= kLanes) fault("a shuffle from outside the warp");
-  Exchange mine{value, source_lane, 0};
+  Exchange operands{value, source_lane, 0};
   auto run = [](void* const* operands) {
     const Lanes<Exchange> lanes{operands};
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane].result = lanes[lanes[lane].source].value;
   };
-  warp_collective(run, &mine);
-  return mine.result;
+  warp_collective(run, &operands);
+  return operands.result;
 }
 
 uint32_t ballot(bool predicate) {
-  Exchange mine{predicate, 0, 0};
+  Exchange operands{predicate, 0, 0};
   auto run = [](void* const* operands) {
     const Lanes<Exchange> lanes{operands};
     uint32_t votes = 0;
     for (int lane = 0; lane < kLanes; ++lane) votes |= lanes[lane].value << lane;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane].result = votes;
   };
-  warp_collective(run, &mine);
-  return mine.result;
+  warp_collective(run, &operands);
+  return operands.result;
 }
 
 void load_matrices(uint32_t* to, const void* row, bool transposed) {
   check_shared_vector(row);
-  MatrixLoad mine{reinterpret_cast<uint16_t*>(to), static_cast<const uint16_t*>(row)};
-  warp_collective(transposed ? run_ldmatrix<true> : run_ldmatrix<false>, &mine);
+  MatrixLoad operands{reinterpret_cast<uint16_t*>(to), static_cast<const uint16_t*>(row)};
+  warp_collective(transposed ? run_ldmatrix<true> : run_ldmatrix<false>, &operands);
 }
 
 void mma(float* c, const uint32_t* a, const uint32_t* b, bool bfloat16) {
   if (settings.architecture < 80) fault("mma.m16n8k16 needs sm_80");
-  Product mine{c, reinterpret_cast<const uint16_t*>(a), reinterpret_cast<const uint16_t*>(b)};
-  warp_collective(bfloat16 ? run_mma<true> : run_mma<false>, &mine);
+  Product operands{c, reinterpret_cast<const uint16_t*>(a), reinterpret_cast<const uint16_t*>(b)};
+  warp_collective(bfloat16 ? run_mma<true> : run_mma<false>, &operands);
 }
 
 }  // namespace emulator

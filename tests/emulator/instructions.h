@@ -1,4 +1,4 @@
-// The instructions in which a warp's lanes act together.
+// The warp-wide instructions. Each one waits until all 32 lanes have reached it, and then runs once for the warp.
 #pragma once
 
 #include <cstdint>

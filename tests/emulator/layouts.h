@@ -1,6 +1,7 @@
-// Which lane holds which element in mma.m16n8k16 and ldmatrix. cute_check.cpp compares these with CuTe's.
+// The fragment layouts of mma.m16n8k16 and ldmatrix, which say which lane holds which element of a matrix.
+// cute_check.cpp compares them with CuTe's.
 //
-// `element` counts through a lane's registers, and through each from its low half to its high half.
+// `element` counts through a lane's registers, and through each register from its low half to its high half.
 #pragma once
 
 namespace emulator {

@@ -1,4 +1,5 @@
-// The emulated device. device.py mirrors these structs with ctypes.
+// The interface of the emulated device, which scheduler.cpp implements. device.py mirrors Settings and Launch with
+// ctypes.
 #pragma once
 
 #include <cstddef>
@@ -19,19 +20,20 @@ struct Settings {
 
 struct Launch {
   int64_t function, blocks, threads, shared_bytes, stream, device;
-  int64_t mma_count, bytes_copied;  // by whole warps, and from global memory by cp.async
+  int64_t mma_count;     // mma instructions, counted once for each warp
+  int64_t bytes_copied;  // bytes that cp.async read from global memory
 };
 
 extern Settings settings;
-extern int bank_conflicts;  // the matrices so far that ldmatrix could not have read in one pass
+extern int bank_conflicts;  // counts the matrices that ldmatrix could not have read in one pass
 
 // A kernel takes one struct, which `__grid_constant__` turns into a reference.
 using KernelFunction = void (*)(const void*);
 
-// Runs a grid and fills in the counts. Returns the first fault, or nothing.
+// Runs a grid and fills in the launch's counts. Returns a description of the first fault, or an empty string.
 std::string run_grid(Launch& launch, const void* argument);
 
-// For the thread that is running.
+// Everything below is for the emulated thread that is running.
 
 struct Index {
   unsigned x;
@@ -49,9 +51,11 @@ using WarpOperation = void (*)(void* const* operands);
 void warp_collective(WarpOperation operation, void* operands);
 
 void* shared_memory();
-void check_shared_vector(const void* address);  // 16 aligned bytes within the block's shared memory
-void start_copy(void* to, const void* from);    // zeros if `from` is null
-void land_copies();
+// Faults unless `address` starts 16 aligned bytes within the block's shared memory.
+void check_shared_vector(const void* address);
+// These are cp.async, which writes zeros if `from` is null, and its wait.
+void start_copy(void* to, const void* from);
+void complete_copies();
 Launch& current_launch();
 
 }  // namespace emulator

@@ -1,5 +1,5 @@
-// Runs each CUDA thread as a fiber, in the order that is hardest on a kernel: a warp goes as far as it can
-// before the next one starts, and so does a lane within it.
+// Runs each CUDA thread as a fiber, in the order that is most likely to expose a race: each warp runs up to its next
+// block barrier before another warp starts, and each lane up to its next warp-wide instruction.
 #include <ucontext.h>
 
 #include <algorithm>
@@ -20,9 +20,9 @@ constexpr int kWarpSize = 32;
 constexpr size_t kStackBytes = 128 * 1024;
 constexpr unsigned char kPoison = 0xFF;  // NaN in all three float formats
 #ifdef __SANITIZE_ADDRESS__
-constexpr size_t kFenceBytes = 0;  // the sanitizer has its own, which sees reads too
+constexpr size_t kGuardBytes = 0;  // the sanitizer has its own red zone, which also catches reads
 #else
-constexpr size_t kFenceBytes = 16 * 1024;
+constexpr size_t kGuardBytes = 16 * 1024;  // follow shared memory, and must still hold kPoison when a block ends
 #endif
 
 enum class State { kReady, kAtCollective, kAtBarrier, kDone };
@@ -85,7 +85,7 @@ void fiber_main() {
   if (!__builtin_setjmp(scheduler.registers)) setcontext(&entry);
 }
 
-void record(const char* what) {
+void record_fault(const char* what) {
   if (!first_fault.empty()) return;
   first_fault =
       what + (" (block " + std::to_string(block_index.x) + ", thread " + std::to_string(thread_index.x) + ")");
@@ -104,7 +104,8 @@ void run_warp(int first) {
     auto differs = [&](const Fiber& lane) {
       return lane.state != lanes->state || (lane.state == State::kAtCollective && lane.operation != lanes->operation);
     };
-    if (std::any_of(lanes, lanes + kWarpSize, differs)) return record("the lanes of a warp diverged at a collective");
+    if (std::any_of(lanes, lanes + kWarpSize, differs))
+      return record_fault("the lanes of a warp diverged at a collective");
     if (lanes->state != State::kAtCollective) return;
     void* operands[kWarpSize];
     for (int lane = 0; lane < kWarpSize; ++lane) operands[lane] = lanes[lane].operands;
@@ -114,24 +115,24 @@ void run_warp(int first) {
 
 void run_block() {
   const int64_t warps = launch->threads / kWarpSize;
-  std::memset(shared, kPoison, launch->shared_bytes + kFenceBytes);
+  std::memset(shared, kPoison, launch->shared_bytes + kGuardBytes);
   do {
     for (int64_t i = 0; i < warps; ++i) run_warp(int(in_order(i, warps)) * kWarpSize);
     for (int64_t i = 0; i < warps; ++i) {
-      if (fibers[i * kWarpSize].state != fibers[0].state) record("a warp ended while others wait at a barrier");
+      if (fibers[i * kWarpSize].state != fibers[0].state) record_fault("a warp ended while others wait at a barrier");
     }
   } while (first_fault.empty() && fibers[0].state == State::kAtBarrier);
-  const unsigned char* fence = shared + launch->shared_bytes;
-  if (std::any_of(fence, fence + kFenceBytes, [](unsigned char byte) { return byte != kPoison; })) {
-    record("a write beyond the block's shared memory");
+  const unsigned char* guard = shared + launch->shared_bytes;
+  if (std::any_of(guard, guard + kGuardBytes, [](unsigned char byte) { return byte != kPoison; })) {
+    record_fault("a write beyond the block's shared memory");
   }
 }
 
 }  // namespace
 
 std::string run_grid(Launch& grid, const void* argument) {
-  if (grid.threads % kWarpSize) return "the emulator runs whole warps alone";
-  const std::unique_ptr<unsigned char[]> memory(new unsigned char[grid.shared_bytes + kFenceBytes]);
+  if (grid.threads % kWarpSize) return "the emulator runs only whole warps";
+  const std::unique_ptr<unsigned char[]> memory(new unsigned char[grid.shared_bytes + kGuardBytes]);
   launch = &grid, kernel_argument = argument, shared = memory.get();
   first_fault.clear();
   if (int64_t(fibers.size()) < grid.threads) fibers.resize(grid.threads);
@@ -144,7 +145,7 @@ std::string run_grid(Launch& grid, const void* argument) {
 }
 
 void fault(const char* what) {
-  record(what);
+  record_fault(what);
   for (;;) suspend(State::kDone);
 }
 
@@ -164,7 +165,7 @@ void check_shared_vector(const void* address) {
   if (offset % 16) fault("a misaligned address in shared memory");
 }
 
-// The destination is garbage from now until the wait, which is all that the hardware promises.
+// The destination holds NaN from now until the wait, because the hardware promises nothing about it in between.
 void start_copy(void* to, const void* from) {
   check_shared_vector(to);
   if (reinterpret_cast<uintptr_t>(from) % 16) fault("a misaligned address in global memory");
@@ -177,7 +178,7 @@ void start_copy(void* to, const void* from) {
   std::memset(to, kPoison, sizeof copy.bytes);
 }
 
-void land_copies() {
+void complete_copies() {
   for (const Copy& copy : running().copies) std::memcpy(copy.to, copy.bytes, sizeof copy.bytes);
   running().copies.clear();
 }

@@ -1,4 +1,4 @@
-// Stands in for csrc/cuda/ptx.cuh, by coming first on the include path.
+// The emulator's version of csrc/cuda/ptx.cuh. It replaces that file by coming first on the include path.
 #pragma once
 
 #include <cmath>
@@ -22,9 +22,11 @@ inline void* pointer_to(uint32_t address) { return static_cast<char*>(shared_mem
 
 inline void store_shared(uint32_t address, uint32_t value) { *static_cast<uint32_t*>(pointer_to(address)) = value; }
 
-inline void copy_async(void* to, const void* from, bool real) { emulator::start_copy(to, real ? from : nullptr); }
+inline void copy_async(void* to, const void* from, bool in_bounds) {
+  emulator::start_copy(to, in_bounds ? from : nullptr);
+}
 
-inline void wait_for_copies() { emulator::land_copies(); }
+inline void wait_for_copies() { emulator::complete_copies(); }
 
 inline uint32_t low_bits(uint32_t count) { return count < 32 ? (1u << count) - 1 : ~0u; }
 

@@ -1,4 +1,5 @@
-// Instantiates every kernel for one kind of arithmetic. Masks, offsets, dropout and layouts are run-time options.
+// The kernels' entry point, and its instantiation for every role and width. Each .cu file includes this for one kind of
+// arithmetic. Masks, offsets, dropout and layouts are run-time options, so they add no instantiations.
 #pragma once
 
 #include <cstddef>
@@ -11,24 +12,26 @@
 
 namespace fastmc::gpu {
 
+// The class that implements a role.
 template <Role kRole, class T>
 using BlockFor = std::conditional_t<
     kRole == kDecode, Decode<T>,
     std::conditional_t<kRole == kForward || kRole == kTallForward, Forward<T>,
                        std::conditional_t<kRole == kQueryGrad || kRole == kTallQueryGrad, QueryGrad<T>, KeyGrad<T>>>>;
 
-// Without the bound of one block, ptxas spills a few registers to fit more of them.
+// The second launch bound asks for only one block on a multiprocessor. Without it, ptxas spills a few registers to fit
+// more blocks.
 template <class Math, Role kRole, int kWidth>
 __global__ void __launch_bounds__(Tiling<Math, kRole, kWidth>::kThreads, 1)
-    attention(const Problem __grid_constant__ problem) {
+    attention(const Params __grid_constant__ params) {
   using T = Tiling<Math, kRole, kWidth>;
   if constexpr (T::kCompiled) {
     using Block = BlockFor<kRole, T>;
-    const Tile tile = Block::tile(problem);
-    if (tile.place.first >= tile.end) return;
-    Block(problem, *static_cast<typename Block::Shared*>(ptx::shared_memory()), tile).run();
+    const Tile tile = Block::tile(params);
+    if (tile.origin.first >= tile.end) return;
+    Block(params, *static_cast<typename Block::Shared*>(ptx::shared_memory()), tile).run();
   } else {
-    __trap();
+    __trap();  // the host never launches a tensor-core kernel before sm_80
   }
 }
 
@@ -41,11 +44,11 @@ Kernel kernel_for() {
     using Shared = typename BlockFor<kRole, T>::Shared;
     static_assert(sizeof(Shared) <= (Math::kTensorCores ? 99 : 64) * 1024);
     static_assert(offsetof(Shared, scratch) + sizeof(Shared::scratch) == sizeof(Shared), "scratch must come last");
-    // Tensor cores need no scratch for the products themselves.
-    const int spare = Math::kTensorCores ? int(sizeof(Shared::scratch)) : 0;
-    const int least = int(sizeof(Shared)) - spare;
-    return {reinterpret_cast<const void*>(attention<Math, kRole, kWidth>), T::kThreads, T::kRows, least,
-            T::kTall ? least : least + spare};
+    // On tensor cores, scratch serves only tensors of the scores' shape, so other calls are launched without it.
+    const int optional_bytes = Math::kTensorCores ? int(sizeof(Shared::scratch)) : 0;
+    const int required_bytes = int(sizeof(Shared)) - optional_bytes;
+    return {reinterpret_cast<const void*>(attention<Math, kRole, kWidth>), T::kThreads, T::kBlockRows, required_bytes,
+            T::kTall ? required_bytes : required_bytes + optional_bytes};
   }
 }
 
