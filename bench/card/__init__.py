@@ -1,1 +1,1 @@
-"""The benchmark that settles the routing tables: `python -m bench.card`. `scripts/test-gpu` runs it."""
+"""`python -m bench.card` measures the crossovers that the GPU routing tables need. `scripts/test-gpu` runs it."""

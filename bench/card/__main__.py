@@ -15,19 +15,20 @@ from bench.card.cases import FORCED, cases
 from bench.card.timing import AUTOMATIC
 from fastmc.benchmarks.measure import hardware
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # one case's results; its "eager" and "graph" modes map contenders to microseconds
 SUITES = ("ops", "attention", "recurrent", "steps")
-ACCEPTED = 0.9  # the least share of stock torch's speed for an automatic choice
+MIN_RATIO = 0.9  # an automatic choice below this fraction of stock torch's speed is reported as a loss
 
 
 def automatic_time(row: Row, mode: str) -> float | None:
+    """Return the time of the automatic choice or, if that was not timed, of the backend that it chose."""
     times = row.get(mode, {})
     found: float | None = times.get(AUTOMATIC, times.get("torch" if row["chosen"] == "torch" else "kernel"))
     return found
 
 
 def ratio(row: Row, mode: str) -> tuple[float, str] | None:
-    """The fastest stock form's time over that of the automatic choice, and that form's name."""
+    """Return the speed-up of the automatic choice over the fastest stock form, and that form's name."""
     stock = {name: time for name, time in row.get(mode, {}).items() if name not in (AUTOMATIC, *FORCED)}
     if not stock or (ours := automatic_time(row, mode)) is None:
         return None
@@ -36,7 +37,7 @@ def ratio(row: Row, mode: str) -> tuple[float, str] | None:
 
 
 def crossover(rows: list[Row], mode: str) -> str:
-    """The size from which the "torch" backend stays ahead of our kernel."""
+    """Describe the size from which the "torch" backend stays ahead of our kernel."""
     ahead = [row[mode]["torch"] < row[mode]["kernel"] for row in rows]
     if not ahead[-1]:
         return "never"
@@ -61,14 +62,14 @@ def report(rows: list[Row]) -> None:
                 where + "/".join(f"{value:.2f}" for value, _ in ratios.values()) + "*" * (row["chosen"] == "torch")
             )
             losses += [
-                f"{title}, {where}{x:.2f}x of {peer}, {mode}" for mode, (x, peer) in ratios.items() if x < ACCEPTED
+                f"{title}, {where}{x:.2f}x of {peer}, {mode}" for mode, (x, peer) in ratios.items() if x < MIN_RATIO
             ]
         if "error" in sizes[0]:
             cells.append(f"{sizes[0]['eager']} us; error {sizes[0]['error']:.0e}")
         modes = [mode for mode in ("eager", "graph") if all("torch" in row.get(mode, {}) for row in sizes)]
         ahead = "; torch ahead " + ", ".join(f"{mode} {crossover(sizes, mode)}" for mode in modes) if modes else ""
         print(f"{title:48} {'  '.join(cells)}{ahead}")
-    print(f"\n{len(losses)} automatic choices are under {ACCEPTED}x", *losses, sep="\n")
+    print(f"\n{len(losses)} automatic choices are under {MIN_RATIO}x", *losses, sep="\n")
 
 
 def main() -> int:

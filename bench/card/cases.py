@@ -1,4 +1,8 @@
-"""What is timed. "fastmc" is the automatic choice, "kernel" and "torch" force a backend, and the rest are stock."""
+"""The cases to time.
+
+Among a case's contenders, "fastmc" is the automatic choice of backend, "kernel" and "torch" force one, and all the
+others are forms of stock PyTorch.
+"""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -20,7 +24,8 @@ HEADS = 8
 WINDOW = 64  # the keys that a query sees on each side
 
 
-def _trained(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool) -> dict[str, measure.Timed]:
+def _with_backward(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool) -> dict[str, measure.Timed]:
+    """Add a backward pass to each call, if `training`."""
     if not training:
         return dict(calls)
     upstream = torch.randn_like(calls[AUTOMATIC]())
@@ -31,6 +36,8 @@ def _trained(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool)
 
 
 def _forced(call: Call, at: Setting, gpu_backend: str) -> dict[str, Call]:
+    """Return the contenders that force `call` onto our kernel and onto the "torch" backend."""
+
     def on(backend: str) -> Tensor:
         with fastmc.use_backend(backend):
             return call()
@@ -44,7 +51,7 @@ def published(at: Setting, name: str, training: bool, compile: bool) -> Contest:
     work = WORKLOADS[name].build(at)
     calls = {AUTOMATIC: work.ours, **work.peers, **(work.compiled() if compile else {})}
     graphed = [x for x in calls if x in (AUTOMATIC, "compile", "eager", "loop", "padded") or x.startswith("sdpa")]
-    return Contest(_trained(calls, work.leaves, training), graphed, {"error": measure.error(work, training)})
+    return Contest(_with_backward(calls, work.leaves, training), graphed, {"error": measure.error(work, training)})
 
 
 def attention(at: Setting, kind: str, width: int, length: int, training: bool, compile: bool) -> Contest:
@@ -75,7 +82,7 @@ def attention(at: Setting, kind: str, width: int, length: int, training: bool, c
     calls |= workloads.sdpa_backends(sdpa) if at.device == "cuda" else {}
     if compile and mask is not None:
         calls["compile"] = partial(torch.compile(peers.attention, dynamic=False), *operands, mask, dropout)
-    return Contest(_trained(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
+    return Contest(_with_backward(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
 
 
 def variable_lengths(at: Setting, length: int, training: bool) -> Contest:
@@ -95,7 +102,7 @@ def variable_lengths(at: Setting, length: int, training: bool) -> Contest:
     calls: dict[str, Any] = {AUTOMATIC: call, **_forced(call, at, "cuda"), "sdpa padded": padded}
     if at.device == "cuda" and at.dtype != torch.float32:
         calls["varlen flash"] = partial(flash_varlen_attn, *args)
-    return Contest(_trained(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
+    return Contest(_with_backward(calls, leaves, training), [name for name in calls if name != AUTOMATIC])
 
 
 def recurrence(at: Setting, build: Callable[..., Workload], size: int, training: bool) -> Contest:
@@ -103,7 +110,7 @@ def recurrence(at: Setting, build: Callable[..., Workload], size: int, training:
     work = build(at, size=size)
     calls = {AUTOMATIC: work.ours, **_forced(work.ours, at, "triton")}
     calls |= {name: call for name, call in work.peers.items() if name in ("packed", "packed loop", "cuDNN")}
-    return Contest(_trained(calls, work.leaves, training))
+    return Contest(_with_backward(calls, work.leaves, training))
 
 
 def unmasked(at: Setting, batch: int, size: int) -> Workload:
@@ -135,12 +142,13 @@ def transformer(at: Setting, decoder: bool, length: int, training: bool, compile
     fastmc.patch(patched)
     models = {AUTOMATIC: patched, "stock": stock} | ({"compile": torch.compile(stock)} if compile else {})
     calls: dict[str, Call] = {name: partial(model, *inputs, **masks) for name, model in models.items()}
-    waits = not decoder and not training  # torch's encoder reads its mask back
+    syncs = not decoder and not training  # torch's encoder then copies from the device, so no graph can capture it
     return Contest(
-        _trained(calls, (x, *stock.parameters(), *patched.parameters()), training), [] if waits else list(calls)
+        _with_backward(calls, (x, *stock.parameters(), *patched.parameters()), training), [] if syncs else list(calls)
     )
 
 
+# (kind of mask, head width)
 ATTENTION = [
     *(
         (kind, 64)
@@ -149,6 +157,7 @@ ATTENTION = [
     *((kind, width) for width in (32, 128) for kind in ("plain", "padded")),
     ("window", 64),
 ]
+FLOAT32_ATTENTION = [(kind, 64) for kind in ("plain", "causal", "padded", "padded causal", "key bias", "decode")]
 RECURRENCES = {
     "masked BiLSTM, batch 60": partial(workloads.encoder, batch=60, kind="LSTM"),
     "unmasked LSTM, batch 32": partial(unmasked, batch=32),
@@ -158,7 +167,7 @@ RECURRENCES = {
 
 
 def cases(device: str, quick: bool) -> Iterator[Case]:
-    """With `quick`, a few small cases of each suite, and no `torch.compile`."""
+    """Yield every case or, with `quick`, a few small cases of each suite without `torch.compile`."""
     for dtype in (torch.float32,) if quick else (torch.bfloat16, torch.float32):
         at, label, half = Setting(device, dtype), str(dtype).removeprefix("torch."), dtype != torch.float32
         for training in (False, True):
@@ -167,7 +176,7 @@ def cases(device: str, quick: bool) -> Iterator[Case]:
                     build = partial(published, at, name, training, half)
                     yield Case("ops", f"{name}, {label}", 0, training, build)
             lengths = (16, 32) if quick else (32, 128, 256, 512, 1024, 4096 if half else 2048)
-            for kind, width in ATTENTION if half or quick else ATTENTION[:5] + ATTENTION[7:8]:
+            for kind, width in ATTENTION if half or quick else FLOAT32_ATTENTION:
                 for length in lengths:
                     if not (training and kind == "decode"):
                         compile = half and (kind, width) == ("padded causal", 64) and length in (32, 512)

@@ -1,4 +1,4 @@
-"""Times many cases in little of a card's time.
+"""Times many cases while occupying the GPU for as short a time as possible.
 
 Compiling takes far longer than timing: Triton's kernels, `torch.compile`, and cuDNN's plan for each shape. So
 several processes first build and warm up their shares of the cases, all at once. They then take turns, and each has
@@ -23,15 +23,17 @@ from fastmc.benchmarks.measure import Timed, seconds
 
 AUTOMATIC = "fastmc"  # the contender that lets fastmc choose
 _CALLS_IN_A_GRAPH = 4  # so that the cost of starting a graph is a small part of a short call
-_MOST_BYTES = 8 << 30
+_MAX_RESERVED_BYTES = 8 << 30  # a process empties torch's memory cache when it has reserved more than this
 _ROUND_SECONDS = 0.002
 
 
 @dataclass
 class Contest:
+    """The implementations that are compared in one case, by name."""
+
     calls: dict[str, Timed]
-    graphed: Sequence[str] = ()  # those that are also timed inside a CUDA graph
-    facts: dict[str, Any] = field(default_factory=dict)
+    graphed: Sequence[str] = ()  # the names of those that are also timed inside a CUDA graph
+    facts: dict[str, Any] = field(default_factory=dict)  # extra entries for the case's row of results
 
 
 class Case(NamedTuple):
@@ -42,17 +44,18 @@ class Case(NamedTuple):
     build: Callable[[], Contest]
 
 
-def _warmed(case: Case) -> Contest:
+def _warm_up(case: Case) -> Contest:
+    """Build a case, run each contender once, and record which backends the automatic choice used."""
     contest = case.build()
     backends.forget_choices()
     choices: list[str] = []
 
-    def noted(*args: Any, choose: Any = backends.choose, **options: Any) -> Any:
+    def recording_choose(*args: Any, choose: Any = backends.choose, **options: Any) -> Any:
         choices.append((choice := choose(*args, **options)).backend)
         return choice
 
     for name, call in contest.calls.items():
-        with mock.patch.object(backends, "choose", noted) if name == AUTOMATIC else nullcontext():
+        with mock.patch.object(backends, "choose", recording_choose) if name == AUTOMATIC else nullcontext():
             call()
     contest.facts["chosen"] = "+".join(sorted(set(choices)))
     if torch.cuda.is_initialized():
@@ -60,7 +63,7 @@ def _warmed(case: Case) -> Contest:
     return contest
 
 
-def _captured(call: Timed) -> Timed:
+def _capture_graph(call: Timed) -> Timed:
     graph = torch.cuda.CUDAGraph()
     graph.capture_begin()  # `torch.cuda.graph` would collect Python's garbage first, which takes longer than all else
     try:
@@ -72,7 +75,7 @@ def _captured(call: Timed) -> Timed:
 
 
 def _microseconds(calls: dict[str, Timed], device: str, rounds: int) -> dict[str, float]:
-    """Medians. The calls take turns, so that drift in the machine's speed reaches all alike."""
+    """Return each call's median time. The calls take turns, so that drift in the machine's speed affects all alike."""
     repeats = {}
     for name, call in calls.items():
         seconds(call, device, 3)  # by the third call, a plan and a recorded launch are in use
@@ -81,44 +84,45 @@ def _microseconds(calls: dict[str, Timed], device: str, rounds: int) -> dict[str
     return {name: round(1e6 * statistics.median(sample[name] for sample in samples), 1) for name in calls}
 
 
-def _timed(case: Case, contest: Contest, device: str, rounds: int) -> dict[str, Any]:
+def _time_case(case: Case, contest: Contest, device: str, rounds: int) -> dict[str, Any]:
     row = {name: getattr(case, name) for name in ("suite", "series", "size", "training")} | contest.facts
     row["eager"] = _microseconds(contest.calls, device, rounds)
     if device == "cuda":
-        graphs = _microseconds({name: _captured(contest.calls[name]) for name in contest.graphed}, device, 3)
+        graphs = _microseconds({name: _capture_graph(contest.calls[name]) for name in contest.graphed}, device, 3)
         row["graph"] = {name: round(time / _CALLS_IN_A_GRAPH, 1) for name, time in graphs.items()}
     return row
 
 
-def _attempt(case: Case, step: Callable[..., Any], *args: Any) -> Any:
-    """`step(case, *args)`, or None if it fails, since one case must not cost the others."""
+def _attempt(case: Case, action: Callable[..., Any], *args: Any) -> Any:
+    """Return `action(case, *args)`, or None if it raises, so that one failure does not lose the other cases."""
     try:
         with torch.set_grad_enabled(case.training):
-            return step(case, *args)
+            return action(case, *args)
     except Exception:
         print(f"{case.series}, size {case.size}, failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
         return None
 
 
 def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection) -> None:
+    """Warm up this process's cases, wait for its turn, and then send the parent one row for each case."""
     torch.manual_seed(0)
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    contests = [_attempt(case, _warmed) for case in cases]
+    contests = [_attempt(case, _warm_up) for case in cases]
     if device == "cuda":
         torch.cuda.synchronize()
     parent.send("ready")
     parent.recv()
     for case in cases:
         contest = contests.pop(0)
-        row = contest and _attempt(case, _timed, contest, device, rounds)
-        if device == "cuda" and torch.cuda.memory_reserved() > _MOST_BYTES:
+        row = contest and _attempt(case, _time_case, contest, device, rounds)
+        if device == "cuda" and torch.cuda.memory_reserved() > _MAX_RESERVED_BYTES:
             torch.cuda.empty_cache()  # each graph leaves a pool of memory behind
         parent.send(row)
 
 
 def run(shares: Sequence[Sequence[Case]], device: str, rounds: int) -> Iterator[dict[str, Any] | None]:
-    """A row for each case, or None where it failed. Each share has a process."""
+    """Yield a row of results for each case, or None where it failed. Each share runs in its own process."""
     context, workers = multiprocessing.get_context("spawn"), []
     for share in shares:
         ours, theirs = context.Pipe()

@@ -26,7 +26,7 @@ class Kernel(NamedTuple):
 
 @functools.cache
 def tools():
-    """The folder with cuobjdump and nvdisasm, or None. Some toolkits lack them, and Triton ships them."""
+    """Return the folder with cuobjdump and nvdisasm, or None. Some toolkits lack them, and Triton ships them."""
     folders = [Path(path).resolve().parent for path in (build.nvcc(), shutil.which("cuobjdump")) if path]
     if triton := importlib.util.find_spec("triton"):
         folders.append(Path(triton.origin).parent / "backends" / "nvidia" / "bin")
@@ -41,7 +41,7 @@ def dump(*options):
 
 
 def by_kernel(text):
-    """The part of a dump that belongs to each attention kernel. Those that need sm_80 are stubs before it."""
+    """Split a dump into one part for each attention kernel, leaving out the tensor-core stubs before sm_80."""
     parts = {}
     for section in text.split("arch = sm_")[1:]:
         architecture = int(re.match(r"\d+", section)[0])

@@ -30,7 +30,7 @@ OPTIONS = {
     "full bias": {"attn_mask": _BIAS.repeat(1, 1, LENGTH, 1)},
 }
 # A call gets tall tiles only if they fill the device.
-MULTIPROCESSORS = {"usual": 132, "tall": 1}
+MULTIPROCESSORS = {"regular": 132, "tall": 1}
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def listings():
 
 
 def launch_of(options, multiprocessors):
-    """The role of the kernel that a call launches, and the bytes of its argument."""
+    """Return the role of the kernel that a call launches, and the bytes of its `Params`."""
     arguments = []
     interceptor = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)
     record = interceptor(lambda address, size: arguments.append(ctypes.string_at(address, size)))
@@ -53,15 +53,15 @@ def launch_of(options, multiprocessors):
 
 
 def count(options, tiles):
-    """A warp's instructions from one step's barrier to the next, scaled to a tile of 32 queries by 64 keys."""
+    """Count a warp's instructions in one iteration of the main loop, scaled to a tile of 32 queries by 64 keys."""
     role, argument = launch_of(options, MULTIPROCESSORS[tiles])
     code = sass.parse(listings()[binary.Kernel(90, "bfloat16", role, 64)])
     names = (instruction.name for instruction in sass.issued(code, argument, block=0, warp=0))
     stretches = (list(group) for is_barrier, group in itertools.groupby(names, "BAR".__eq__) if not is_barrier)
-    steps = (["BAR", *stretch] for stretch in stretches if "HMMA" in stretch)
-    step = next(itertools.islice(steps, 1, None))  # the second, which also loads a later one
-    assert "LDGSTS" in step
-    return len(step) * TILE_PRODUCTS // step.count("HMMA")
+    iterations = (["BAR", *stretch] for stretch in stretches if "HMMA" in stretch)
+    iteration = next(itertools.islice(iterations, 1, None))  # the second, which also prefetches a later chunk
+    assert "LDGSTS" in iteration
+    return len(iteration) * TILE_PRODUCTS // iteration.count("HMMA")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """Follows one warp through a kernel's sm_90 machine code, and lists the instructions that it issues.
 
-Only what can steer a branch is computed: integers, predicates, votes and shuffles. The result of any other
+It computes only the values that can decide a branch: integers, predicates, votes and shuffles. The result of any other
 instruction is unknown, and a branch on an unknown value is an error, so the path is never a guess. Every load from
-global memory gives 1, which is a kept flag, a finite bias and a seed alike.
+global memory returns 1, which is valid as a mask's flag, as a finite bias and as a seed.
 """
 
 import math
@@ -33,11 +33,11 @@ class Instruction(NamedTuple):
 
 
 def parse(listing):
-    """The instructions of one kernel in the output of `cuobjdump -sass`."""
+    """Parse the instructions of one kernel from the output of `cuobjdump -sass`."""
     code = []
     for address, guard, opcode, text in _LINE.findall(listing):
         name, *modifiers = opcode.split(".")
-        name = "S2R" if name == "S2UR" else name.removeprefix("U")  # the uniform ones compute the same
+        name = "S2R" if name == "S2UR" else name.removeprefix("U")  # uniform instructions compute the same values
         operands = [operand.strip().replace(".reuse", "") for operand in text.split(",") if operand]
         count = _result_count(name, operands)
         code.append(Instruction(int(address, 16), guard or "PT", name, modifiers, operands[:count], operands[count:]))
@@ -51,7 +51,7 @@ def _result_count(name, operands):
         return len(operands) - 1
     if name in ("ISETP", "FSETP", "PLOP3", "SHFL") or (name == "LOP3" and _PREDICATE.match(operands[0])):
         return 2
-    carries = 0  # a sum's predicates follow its register
+    carries = 0  # an addition's carry-out predicates follow its result register
     while name in ("IADD3", "IMAD", "LEA") and _PREDICATE.match(operands[1 + carries]):
         carries += 1
     return 1 + carries
@@ -74,7 +74,7 @@ def _next_register(name, distance):
 
 
 def _look_up(table, a, b, c):
-    """A function of three inputs, given by its truth table, applied to each bit."""
+    """Apply a function of three bits, given by its truth table, to each bit position, as LOP3 does."""
     rows = [row for row in range(8) if table >> row & 1]
     return sum((a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows) % WORD
 
@@ -113,7 +113,7 @@ class Lane:
         return float(operand) if re.match(r"[-+]?(INF|\d)", operand) else _float(self.values[operand])
 
     def write(self, instruction, results):
-        """A result that `results` lacks becomes unknown."""
+        """Store an instruction's results. A destination for which `results` has no value becomes unknown."""
         name, modifiers = instruction.name, instruction.modifiers
         words = 2 if name == "CS2R" or {"64", "WIDE"} & set(modifiers) else 1
         words = 4 if name in ("HMMA", "LDSM") or "128" in modifiers else words
@@ -135,7 +135,7 @@ class Lane:
                     self.values[f"P{bit}"] = self.read(register) >> 8 * int(byte or 0) + bit & 1
 
     def compute(self, instruction, active):
-        """The instruction's results in this lane. `active` maps the numbers of the lanes that run it to them."""
+        """Return the instruction's results in this lane. `active` holds the lanes that run it, by number."""
         _, _, name, modifiers, results, sources = instruction
         read = self.read
         integer = (lambda x: read(x) % WORD) if "U32" in modifiers else (lambda x: _signed(read(x) % WORD))
@@ -255,5 +255,5 @@ def issued(code, argument, block, warp):
                         outcomes.append((lane, lane.compute(instruction, active)))
                 except KeyError:
                     outcomes.append((lane, []))
-        for lane, results in outcomes:  # only now, as a shuffle may overwrite its own source
+        for lane, results in outcomes:  # written last, as a shuffle may overwrite its own source
             lane.write(instruction, results)

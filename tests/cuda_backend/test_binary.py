@@ -1,4 +1,4 @@
-"""What nvcc made of the kernels, read from the installed module."""
+"""Inspects the machine code and the resource use of the kernels in the installed module."""
 
 import os
 import re
@@ -69,7 +69,7 @@ def test_every_kernel_fits_sm_86_and_the_fma_ones_sm_75():
         threads, dynamic = binary.launch_shapes()[kernel[1:]]
         # From sm_90 on, the figure includes the kilobyte that the system reserves beyond a block's limit.
         static = max(used["SHARED"] - 1024, 0) if kernel.architecture >= 90 else used["SHARED"]
-        assert static == 0, kernel  # so the launches alone say how many blocks fit
+        assert static == 0, kernel  # so dynamic shared memory alone decides how many blocks fit
         assert dynamic <= (64 if kernel.arithmetic == "fma" else 99) * 1024, kernel
         assert used["REG"] * threads <= 65536, kernel
 

@@ -1,4 +1,4 @@
-"""The emulator notices planted faults, and reads the hardware's layouts as CuTe does."""
+"""The emulator notices planted faults, and its fragment layouts agree with CuTe's."""
 
 import ctypes
 import importlib.util

@@ -1,4 +1,4 @@
-"""Where the kernels cannot run, the op keeps its meaning on plain PyTorch and says why, once."""
+"""Where the kernels cannot run, the op falls back to the "torch" backend, and warns once with the reason."""
 
 import sys
 import types

@@ -26,7 +26,7 @@ def roles(emulator):
 @each_order
 @each_dtype
 @pytest.mark.parametrize("width", [32, 64, 128, 256])
-def test_every_tiling_over_several_blocks_and_steps(emulate, emulator, width, dtype, reverse):
+def test_every_tiling_over_several_blocks_and_chunks(emulate, emulator, width, dtype, reverse):
     target = emulate(reverse=reverse)
     args = *operands(1, 2, 67, 70, width, width - 8, kv_heads=1), randn(67, 70), 0.1, True
     options = {"key_mask": torch.arange(70)[None] % 9 != 4, "align": "bottom_right", "enable_gqa": True}
@@ -96,20 +96,20 @@ def test_values_far_from_zero_keep_the_gradients_within_the_bound(emulate, rows,
 
 @each_arithmetic
 def test_dropout_is_exact_at_the_threshold(emulate, dtype):
-    """The kernels' shortcut through the hash differs from it only where a weight's bits are near the threshold."""
+    """The kernels shorten the hash, which could go wrong only where a weight's bits are near the threshold."""
     emulate()
     args = [torch.zeros(1, 1, length, 8, dtype=dtype) for length in (3, 70, 70)]
 
-    def kept(threshold):
+    def survivors(threshold):
         torch.manual_seed(1)
         return masked_attention(*args, dropout_p=threshold / 2**24, need_weights=True)[1][0, 0] != 0
 
     for row, key in [(0, 0), (1, 37), (2, 69)]:
         with fastmc.use_backend("reference"):
-            first_dropped = bisect.bisect(range(2**24), False, lo=1, key=lambda n, at=(row, key): not kept(n)[at])
-            expected = kept(first_dropped - 1), kept(first_dropped)
+            first_dropped = bisect.bisect(range(2**24), False, lo=1, key=lambda n, at=(row, key): not survivors(n)[at])
+            expected = survivors(first_dropped - 1), survivors(first_dropped)
         assert [bool(mask[row, key]) for mask in expected] == [True, False]
-        assert_same_bits((kept(first_dropped - 1), kept(first_dropped)), expected)
+        assert_same_bits((survivors(first_dropped - 1), survivors(first_dropped)), expected)
 
 
 @each_arithmetic

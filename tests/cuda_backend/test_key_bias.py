@@ -1,4 +1,4 @@
-"""An attn_mask that is the same for every query. Its own path shows in that it never loads a hidden key."""
+"""The fast path for an attn_mask that is the same for every query. Tests recognise it by its skipping hidden keys."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ each_kind = pytest.mark.parametrize("kind", ["bool", "same dtype", "float32"])
 
 
 def per_key(kind, dtype, *shape):
-    """Hides a third of the keys, and all of the second 64."""
+    """Return a mask that hides a third of the keys at random, and all of keys 64 to 127."""
     keep = torch.rand(shape) < 0.67
     keep[..., 64:128] = False
     return (
@@ -25,7 +25,7 @@ def per_key(kind, dtype, *shape):
 
 
 def assert_same_as_the_full_mask(emulator, args, mask, **options):
-    """Gives the roles that ran for the per-key mask. The comparison also shows that it took its own path."""
+    """Check that a per-key mask gives the full mask's bits with fewer loads. Return the roles that ran for it."""
 
     def run(mask):
         before = len(emulator.launches())
@@ -38,7 +38,7 @@ def assert_same_as_the_full_mask(emulator, args, mask, **options):
     assert_same_bits(got, expected)
     assert launches[0].bytes_copied < full_launches[0].bytes_copied
     if args[0].dtype != torch.float32:
-        # No kernel reserves a window for the mask.
+        # No kernel reserves shared memory for a tile of the mask.
         assert max(x.shared_bytes for x in launches) < max(x.shared_bytes for x in full_launches)
     return roles_run
 
@@ -47,7 +47,7 @@ def assert_same_as_the_full_mask(emulator, args, mask, **options):
 @each_dtype
 @each_kind
 @pytest.mark.parametrize("rows", [3, 70])
-def test_it_gives_the_bits_of_the_full_mask(emulate, emulator, rows, kind, dtype, reverse):
+def test_a_per_key_mask_gives_the_bits_of_the_full_mask(emulate, emulator, rows, kind, dtype, reverse):
     emulate(reverse=reverse)
     args = [x.to(dtype) for x in operands(2, 2, rows, 150, 64, kv_heads=1)]
     options = {"key_mask": torch.rand(2, 150) < 0.8, "is_causal": True, "align": "bottom_right", "enable_gqa": True}
@@ -57,7 +57,7 @@ def test_it_gives_the_bits_of_the_full_mask(emulate, emulator, rows, kind, dtype
 
 @each_arithmetic
 @pytest.mark.parametrize("width", [32, 128, 256])
-def test_it_may_differ_between_the_heads_of_a_group(emulate, emulator, width, dtype):
+def test_a_per_key_mask_may_differ_between_the_heads_of_a_group(emulate, emulator, width, dtype):
     emulate()
     args = [x.to(dtype) for x in operands(1, 4, 20, 140, width, kv_heads=2)]
     mask = per_key("same dtype", dtype, 140, 4).T[:, None]  # the keys are not adjacent in memory
@@ -79,7 +79,7 @@ def test_on_sm_75(emulate, emulator, kind, dtype):
 @each_arithmetic
 @pytest.mark.parametrize("rows", [1, 20])
 @pytest.mark.parametrize("mask_heads", [1, 4])
-def test_its_gradient_and_a_split_cache(emulate, emulator, mask_heads, rows, dtype):
+def test_the_masks_gradient_and_a_split_cache(emulate, emulator, mask_heads, rows, dtype):
     mask = per_key("float32", dtype, 3, mask_heads, 1, 300)
     mask[2] = -torch.inf
     args = *operands(3, 4, rows, 300, kv_heads=2), mask
@@ -89,7 +89,7 @@ def test_its_gradient_and_a_split_cache(emulate, emulator, mask_heads, rows, dty
 
 @each_order
 @pytest.mark.parametrize("kind", ["bool", "same dtype"])
-def test_it_keeps_the_tall_tiles(emulate, emulator, kind, reverse):
+def test_a_per_key_mask_allows_tall_tiles(emulate, emulator, kind, reverse):
     mask = per_key(kind, torch.bfloat16, 1, 520)
 
     def attend(*args):

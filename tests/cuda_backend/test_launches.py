@@ -1,4 +1,4 @@
-"""What is launched, where, and how much work and memory it takes."""
+"""Checks which kernels are launched, on which device and stream, and how much work and memory they take."""
 
 from contextlib import nullcontext
 from unittest import mock
@@ -18,7 +18,7 @@ def halves(*sizes, **options):
 
 
 def work(emulator, args, **options):
-    """The mma instructions and the bytes copied in a forward and a backward pass."""
+    """Count the mma instructions and the bytes copied in a forward and a backward pass."""
     emulator.reset()
     evaluate(masked_attention, args, options)
     launches = emulator.launches()
@@ -99,7 +99,7 @@ def test_only_values_far_from_zero_cost_a_second_pass(emulate, emulator, offset,
     ],
 )
 def test_two_blocks_fit_a_multiprocessor_of_sm_86(emulate, emulator, width, rows, multiprocessors, fitting, mask):
-    """It has 100 KB, of which the system takes one for each block, and registers for any 256 threads."""
+    """It has 100 KB of shared memory, less 1 KB for each block, and enough registers for any 256 threads."""
     emulate(multiprocessors=multiprocessors)
     options = {"dropout_p": 0.1, "key_mask": torch.tensor([1])}
     evaluate(lambda *args: masked_attention(*args, mask, **options), halves(1, 1, rows, 512, width), {})

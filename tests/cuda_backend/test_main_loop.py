@@ -1,4 +1,4 @@
-"""What masks and dropout add to the forward kernel's main loop, in instructions for a tile. See main_loop.py."""
+"""Limits the instructions that masks and dropout add to the forward kernel's main loop. main_loop.py counts them."""
 
 import functools
 
@@ -7,7 +7,7 @@ import pytest
 from tests.cuda_backend import main_loop
 from tests.cuda_backend.test_binary import architectures, module  # noqa: F401
 
-RELEASE_0_1_PLAIN = {"usual": 1142, "tall": 858}
+RELEASE_0_1_PLAIN = {"regular": 1142, "tall": 858}
 each_tiling = pytest.mark.parametrize("tiles", RELEASE_0_1_PLAIN)
 
 

@@ -54,7 +54,7 @@ def test_offsets_of_either_dtype_and_any_stride(emulate):
 
 
 def attend(tensors, grad, *rest, **options):
-    """The output and the three gradients."""
+    """Return the output and the three gradients."""
     tensors = [x.detach().requires_grad_() for x in tensors]
     output = varlen_attn(*tensors, *rest, **options)
     return [output.detach(), *torch.autograd.grad(output, tensors, grad)]

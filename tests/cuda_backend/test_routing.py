@@ -26,7 +26,7 @@ class Chosen(Exception):
 
 
 def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False, packed=False, width=64, **options):
-    """The choice for a call, which is not run."""
+    """Return the backend's choice for a call, without running the call."""
     query, key = (torch.empty(width, dtype=dtype).expand(2, 8, length, -1) for length in (rows, columns or rows))
     options["key_mask"] = torch.tensor([1, 1]) if padded else None
     options["attn_mask"] = torch.zeros(key.shape[2]) if biased else None
@@ -52,8 +52,8 @@ def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False
 
 @pytest.mark.parametrize("architecture", [80, 86, 90, 100, 120])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-def test_we_keep_what_stock_torch_does_badly(architecture, dtype):
-    kept = {
+def test_our_kernels_take_what_stock_torch_does_badly(architecture, dtype):
+    choices = {
         "a short ragged batch": route(architecture, dtype, 50, padded=True),
         "several masks at once": route(architecture, dtype, 100, padded=True, biased=True, is_causal=True),
         "returned weights": route(architecture, dtype, 8192, need_weights=True),
@@ -63,7 +63,7 @@ def test_we_keep_what_stock_torch_does_badly(architecture, dtype):
         "a window to the right": route(architecture, dtype, 8192, window_size=(-1, 1)),
         "variable lengths": route(architecture, dtype, 8192, packed=True),
     }
-    assert {name: choice.backend for name, choice in kept.items()} == dict.fromkeys(kept, "cuda")
+    assert {name: choice.backend for name, choice in choices.items()} == dict.fromkeys(choices, "cuda")
 
 
 @pytest.mark.parametrize("architecture", [75, 80, 86, 90, 100, 120])
@@ -97,8 +97,8 @@ def test_deterministic_algorithms_keep_a_call_with_us():
 
 
 def test_the_choice_changes_exactly_at_the_crossover():
-    least = routing.CROSSOVERS[90, "half", "plain"].forward
-    assert [route(90, torch.bfloat16, length).backend for length in (least - 1, least)] == ["cuda", "torch"]
+    min_length = routing.CROSSOVERS[90, "half", "plain"].forward
+    assert [route(90, torch.bfloat16, length).backend for length in (min_length - 1, min_length)] == ["cuda", "torch"]
 
 
 @pytest.mark.usefixtures("toolkit")

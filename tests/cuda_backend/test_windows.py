@@ -1,4 +1,4 @@
-"""Windows in each kernel, and the work that they save."""
+"""Sliding windows in each kernel, and the work that they avoid."""
 
 import pytest
 import torch
@@ -14,23 +14,23 @@ from tests.ops.test_masked_attention import operands
 @each_arithmetic
 @pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 @pytest.mark.parametrize("window", [(9, 5), (70, -1), (-1, 3)], ids=str)
-def test_a_window_over_several_blocks_and_steps(emulate, window, align, dtype):
+def test_a_window_over_several_blocks_and_chunks(emulate, window, align, dtype):
     args = *operands(2, 1, 70, 150, 8), randn(70, 150), 0.1
     masks = {"key_mask": torch.arange(150) % torch.tensor([[151], [7]]) != 2, "query_mask": torch.tensor([70, 41])}
     agrees(emulate(), masked_attention, *args, **masks, align=align, window_size=window, need_weights=True, dtype=dtype)
 
 
-def test_a_wide_window_takes_tall_tiles(emulate, emulator):
+def test_a_large_window_takes_tall_tiles(emulate, emulator):
     options = {"window_size": (200, 330), "query_mask": torch.tensor([300])}
     agrees(emulate(multiprocessors=1), masked_attention, *operands(1, 1, 515, 530, 64), **options, dtype=torch.float16)
     assert roles(emulator) == {"tall_forward", "tall_query_grad", "tall_key_grad"}
 
 
-def test_steps_outside_a_window_are_neither_loaded_nor_multiplied(emulate, emulator):
+def test_chunks_outside_a_window_are_neither_loaded_nor_multiplied(emulate, emulator):
     emulate(multiprocessors=1)
     short, long, longer = (work(emulator, halves(1, 1, n, n), window_size=(32, 32)) for n in (192, 384, 576))
     assert [b - a for a, b in zip(short, long, strict=True)] == [b - a for a, b in zip(long, longer, strict=True)]
-    # Each tile of 64 rows takes two steps of the three that there are, the first and the last included.
+    # Each tile of 64 rows needs only two of the three chunks, and that holds for the first and last tiles too.
     assert short[0] <= work(emulator, halves(1, 1, 192, 192))[0] * 2 // 3
 
 

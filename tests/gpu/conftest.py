@@ -6,7 +6,7 @@ from tests.targets import Target, gpu
 
 @pytest.fixture
 def card(op):
-    """The GPU backend of the test's `op`, which must run it. These tests ignore `--target`."""
+    """Force the GPU backend of the test's `op`, and fail unless it ran. These tests ignore `--target`."""
     [backend] = [name for name in gpu.BACKENDS if op in backends.OPS[name]]
     if reason := gpu.obstacle(backend):
         pytest.skip(reason)

@@ -1,4 +1,4 @@
-"""How the ops live with streams, graphs, autocast and other devices."""
+"""Tests that the ops work with CUDA streams, graph capture, autocast and several devices."""
 
 import pytest
 import torch
@@ -17,7 +17,7 @@ def call_on(card, op, dtype=torch.float32, batch=5):
 
 
 def train(function, args, options):
-    """Outputs and gradients, with no copy from the host."""
+    """Return the outputs and the gradients. Nothing is copied from the host, so a graph can capture this."""
     args = [x.detach().requires_grad_() for x in args]
     outputs = tree_leaves(function(*args, **options))
     grads = torch.autograd.grad(outputs, args, [y.detach().cos() for y in outputs])
@@ -39,7 +39,7 @@ def test_runs_on_the_current_stream(card, op, dtype):
     late, stream = [torch.full_like(x, torch.nan) for x in args], torch.cuda.Stream()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
-        train(function, late, options)  # whatever a new stream allocates, it does so now
+        train(function, late, options)  # a warm-up, so that the stream's allocations happen before the test
         torch.cuda._sleep(500_000_000)  # a kernel on any other stream would overtake the copies, and read NaN
         for buffer, x in zip(late, args, strict=True):
             buffer.copy_(x)

@@ -1,4 +1,4 @@
-"""Sizes that are too slow to simulate, and that reach each tiling, against float64."""
+"""Compares the kernels with float64 at sizes that reach every tiling, but are too slow to simulate on a CPU."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""The CUDA C++ extension, `_fastmc_cuda`. `docs/cuda.md` describes it."""
+"""The backend that runs attention on the CUDA C++ extension, `_fastmc_cuda`. `docs/cuda.md` describes it."""
 
 import torch
 
@@ -8,15 +8,16 @@ from fastmc.backends.cuda.routing import handover, limit
 __all__ = ["describe", "handover", "limit", "refusal"]
 
 
-def _build() -> str:
+def _describe_build() -> str:
     module = runtime.module()
     major, minor = divmod(module.RUNTIME_VERSION // 10, 100)
     return f"built with CUDA {major}.{minor} for {module.ARCHITECTURES}"
 
 
 def describe() -> str:
+    """Say how the extension was built and whether it can run here, for `fastmc info`."""
     try:
-        build = _build()
+        build = _describe_build()
     except ImportError as error:
         return f"unavailable: {error}"
     if not runtime.device_count():
@@ -26,6 +27,7 @@ def describe() -> str:
 
 
 def refusal(device: torch.device) -> str | None:
+    """Return the reason why the kernels cannot run on `device`, or None if they can."""
     if device.type != runtime.DEVICE_TYPE:
         return f"the CUDA kernels take CUDA tensors, and these are on {device.type}"
     try:
@@ -38,7 +40,7 @@ def refusal(device: torch.device) -> str | None:
         runtime.probe(runtime.index_of(device))
     except RuntimeError as error:
         return (
-            f"_fastmc_cuda, {_build()}, cannot run on {device} ({error}); update the driver, or reinstall fastmc "
-            "with a toolkit that the driver supports and this device in TORCH_CUDA_ARCH_LIST"
+            f"_fastmc_cuda, {_describe_build()}, cannot run on {device} ({error}); update the driver, or reinstall "
+            "fastmc with a toolkit that the driver supports and this device in TORCH_CUDA_ARCH_LIST"
         )
     return None

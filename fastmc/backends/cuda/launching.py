@@ -1,4 +1,4 @@
-"""Calls one of the extension's functions, by name, on the current stream of the call's device."""
+"""What both launchers share: calling a function of the extension on the current stream of the call's device."""
 
 from collections.abc import Sequence
 
@@ -19,8 +19,10 @@ def forward(function: str, call: Call, outputs: Sequence[Tensor], saved: Sequenc
 def backward(
     function: str, call: Call, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Call
 ) -> None:
-    # A hook on saved tensors may hand the statistics back in another layout.
-    saved, index = [saved[0].contiguous(), *saved[1:]], runtime.index_of(call.query.device)
+    statistics, *outputs = saved
+    # The kernels need contiguous statistics, and a saved-tensor hook may have returned them in another layout.
+    saved = [statistics.contiguous(), *outputs]
+    index = runtime.index_of(call.query.device)
     with runtime.guard(index):
-        queue = runtime.probe(index), runtime.stream(index)
-        getattr(runtime.module(), function)(call, saved, output_grads, grads, *queue)
+        device, stream = runtime.probe(index), runtime.stream(index)
+        getattr(runtime.module(), function)(call, saved, output_grads, grads, device, stream)

@@ -12,7 +12,7 @@ NEEDS_OUTPUTS = True
 
 
 def allocate_saved(call: MaskedAttention) -> list[Tensor]:
-    """Each query's largest score and the inverse of its sum."""
+    """Allocate the softmax statistics: each query's largest score, and the inverse of its sum of exponentials."""
     batch, heads, rows, _ = call.query.shape
     return [call.query.new_empty(batch, heads, rows, runtime.module().ROW_STATISTICS, dtype=torch.float32)]
 

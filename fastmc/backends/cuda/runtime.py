@@ -1,4 +1,4 @@
-"""Everything that this backend asks of the extension's loader and of `torch.cuda`. Tests replace these."""
+"""This backend's only access to the extension and to `torch.cuda`, so that tests can substitute the emulator."""
 
 import functools
 from contextlib import AbstractContextManager, nullcontext
@@ -11,12 +11,12 @@ from fastmc import private
 from fastmc.backends import native
 
 DEVICE_TYPE = "cuda"
-_UNCHANGED = nullcontext()
+_NO_SWITCH = nullcontext()
 
 
 @functools.cache
 def module() -> ModuleType:
-    """The extension. Raises ImportError if it is missing or stale."""
+    """Load the extension. Raises ImportError if it is missing or stale."""
     return native.load("_fastmc_cuda")
 
 
@@ -31,17 +31,17 @@ def index_of(device: torch.device) -> int:
 
 
 def guard(index: int) -> AbstractContextManager[Any]:
-    """Makes a device the current one."""
-    return _UNCHANGED if device_count() == 1 or index == torch.cuda.current_device() else torch.cuda.device(index)
+    """Return a context in which the device is the current one. It does nothing if that is already so."""
+    return _NO_SWITCH if device_count() == 1 or index == torch.cuda.current_device() else torch.cuda.device(index)
 
 
 def stream(index: int) -> int:
-    """The handle of a device's current stream."""
+    """Return the raw handle of a device's current stream."""
     return private.current_stream(index)
 
 
 @functools.cache
 def probe(index: int) -> Any:
-    """The extension's description of a device. Raises RuntimeError if its kernels cannot run there."""
+    """Return the extension's `Device` record. Raises RuntimeError if the kernels cannot run on that device."""
     with guard(index):
         return module().probe(index)
