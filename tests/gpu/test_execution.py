@@ -99,14 +99,14 @@ def test_a_full_card_gives_the_same_bits_every_time(card, op, dtype):
 
 def test_tf32_is_close_when_allowed(card, op):
     function, args, options = call_on(card, op)
-    expected = function(*args, **options)
+    expected = tree_leaves(function(*args, **options))
     setting = torch.backends.cuda.matmul
     previous, setting.fp32_precision = setting.fp32_precision, "tf32"
     try:
         got = train(function, args, options)
     finally:
         setting.fp32_precision = previous
-    torch.testing.assert_close(got[0], expected, rtol=0.03, atol=0.03)
+    torch.testing.assert_close(got[: len(expected)], expected, rtol=0.03, atol=0.03)
     assert all(x.isfinite().all() for x in got)
 
 
