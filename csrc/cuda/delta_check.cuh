@@ -43,10 +43,10 @@ class DeltaCheck {
   }
 
  private:
-  // Values centred on zero give products no larger than the differences dW - delta, which is a ratio of at most 1.
+  // Values centred on zero give products no larger than the differences dW - delta, so they stay below this ratio.
   static constexpr float kMaxCancellation = 2;
 
-  // Returns whether the products exceed the differences by more than that ratio, summed over the tile's visible scores.
+  // Returns whether the products exceed kMaxCancellation times the differences, summed over the tile's visible scores.
   FASTMC_DEVICE bool cancels(const Scores& scores, const Scores& grads, const float (&delta)[Scores::kRows]) const {
     float norms = 0, differences = 0;
 #pragma unroll
