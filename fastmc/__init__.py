@@ -1,4 +1,14 @@
-"""Fused attention and recurrent kernels for PyTorch."""
+"""Fused attention and recurrent kernels for PyTorch.
+
+- `patch` speeds up an existing model in place, and `unpatch` undoes that.
+- The ops are `masked_attention`, `varlen_attn`, `bi_attention`, `trilinear_similarity` and `gated_gru`. Each call picks
+  its own backend, unless `use_backend` forces one.
+- `fastmc.nn` has modules built on the ops, including replacements for torch's GRU, LSTM and MultiheadAttention.
+- `fastmc.models` has three complete models, and `load` opens a run that `fastmc train` wrote.
+
+In shapes, `B` is the batch size. `T`, `J`, `L` and `S` are sequence lengths. `D`, `E`, `H`, `I`, `d` and `dv` are
+widths, that is, sizes of the feature dimension. A position is *kept* if no padding mask removes it.
+"""
 
 import os
 from pathlib import Path

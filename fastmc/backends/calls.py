@@ -1,22 +1,22 @@
-"""What a backend receives: one checked, normalised call for each op.
+"""The calls: for each op, the record of checked and normalised arguments that a backend receives.
 
-Calls are built by keyword, and list their tensors before their options. csrc/common/calls.h has the same lists,
-and a native module loads only if they match. A new option goes at the end, with a default, and a new
-tensor after the other tensors, as an optional one.
+A call is built by keyword, and lists its tensors before its options. csrc/common/calls.h has the same lists, and a
+native module loads only if they match. Add a new option at the end, with a default. Add a new tensor after the other
+tensors, and make it optional.
 
-In every call:
+These rules hold for every call:
 
-- All tensors are on one device, with any strides and alignment.
-- The first tensor's dtype is the call's dtype, and the dtype of every output. Fields marked "mixed"
-  may be float32 beside half-precision data, each on its own.
-- Where a call's `autocast` names a dtype, that is the call's dtype instead, and all its floating tensors are
-  "mixed". The kernels then read float32 as it is, which saves a cast of each input and of its gradient.
-- A padding mask is None, bool [B,T] with any pattern, or int64 lengths [B] of unchecked range.
-- A `packed_batch` above 0 is the number of samples in a PackedSequence. Every tensor [B,T,*] is then its rows [R,*],
-  `batch_sizes` is its own on the CPU, the samples are longest first, and there is no mask.
-- Masks, `reset` and offsets are copied for the backward pass, since their owner may change them.
-- A window lets query i see the keys from i - left to i + right, counted from a diagonal. -1 is no limit.
-- Batches and lengths may be 0. Widths are at least 1.
+- All tensors are on one device. They may have any strides and alignment.
+- The dtype of the first tensor is the call's dtype, which every output has too. In a half-precision call, each field
+  that is marked "mixed" may be float32 instead, independently of the others.
+- If a call's `autocast` field names a dtype, that is the call's dtype, and all its floating tensors are "mixed". The
+  kernels then read float32 tensors directly, which avoids a cast of each input and of its gradient.
+- A padding mask is None, or bool [B,T] with any pattern, or int64 lengths [B] whose range has not been checked.
+- If `packed_batch` is above 0, the input is a PackedSequence with that many samples, sorted longest first. Each [B,T,*]
+  tensor is then given as its packed rows [R,*], `batch_sizes` is the sequence's own CPU tensor, and there is no mask.
+- Backward receives copies of the masks, `reset` and the offsets, because the caller may change the originals.
+- A window lets query i see the keys from i - left to i + right, counted from a diagonal. A side of -1 has no limit.
+- Batch sizes and sequence lengths may be 0. Widths are at least 1.
 """
 
 from typing import Any, Literal, NamedTuple
@@ -34,7 +34,7 @@ Autocast = Literal["off", "float16", "bfloat16"]
 
 
 class TrilinearSimilarity(NamedTuple):
-    """Outputs: scores [B,T,J]."""
+    """The output is the scores [B,T,J]."""
 
     context: Tensor  # [B,T,D]
     query: Tensor  # [B,J,D]
@@ -44,7 +44,10 @@ class TrilinearSimilarity(NamedTuple):
 
 
 class BiAttention(NamedTuple):
-    """Outputs: [B,T,4D] with `concat`, else c2q and q2c [B,T,D]; then weights [B,T,J] if needed."""
+    """The outputs are [B,T,4D] with `concat`, and otherwise c2q and q2c, each [B,T,D].
+
+    With `need_weights`, the c2q weights [B,T,J] follow.
+    """
 
     context: Tensor  # [B,T,D]
     query: Tensor  # [B,J,D]
@@ -61,7 +64,7 @@ class BiAttention(NamedTuple):
 
 
 class GatedGRU(NamedTuple):
-    """Outputs: last state [B,H]; then states [B,T,H] if asked for."""
+    """The outputs are the last state [B,H] and then, with `return_states`, the states [B,T,H]."""
 
     input: Tensor  # [B,T,I]
     gate: Tensor  # [B,T], mixed
@@ -78,13 +81,16 @@ class GatedGRU(NamedTuple):
 
 
 class Recurrent(NamedTuple):
-    """Outputs: states [B,T,NH] for N directions, last h [N,B,H]; then last c [N,B,H] for an LSTM."""
+    """One GRU or LSTM layer with N directions.
+
+    The outputs are the states [B,T,NH], the last h [N,B,H], and for an LSTM the last c [N,B,H].
+    """
 
     input: Tensor  # [B,T,I]
     mask: Tensor | None
-    h0: Tensor | None  # [N,B,H], mixed, as are all below
+    h0: Tensor | None  # [N,B,H], mixed, as are all the floating tensors below
     c0: Tensor | None  # [N,B,H]
-    weight_ih: Tensor  # [KH,I], in torch's order of blocks
+    weight_ih: Tensor  # [KH,I], with the gates in torch's order. K is 3 for a GRU and 4 for an LSTM
     weight_hh: Tensor  # [KH,H]
     bias_ih: Tensor | None  # [KH]
     bias_hh: Tensor | None  # [KH]
@@ -100,10 +106,10 @@ class Recurrent(NamedTuple):
 
 
 class RecurrentStack(NamedTuple):
-    """All the layers of a GRU or LSTM module, with its tensors as the caller gave them.
+    """All the layers of a GRU or LSTM module with N directions, with its tensors as the caller gave them.
 
-    Outputs: the last layer's states, laid out as `input`; last h [layers * N, B, *]; then last c for an LSTM.
-    Lengths may be on the CPU beside an input that is not, and autocast has not been applied.
+    The outputs are the last layer's states in the form of `input`, the last h [layers * N, B, *], and for an LSTM the
+    last c. Unlike in other calls, lengths may be on the CPU while the input is not, and autocast has not been applied.
     """
 
     input: Tensor  # [B,T,I] with `batch_first`, else [T,B,I]; or the rows [R,I] of a PackedSequence
@@ -127,14 +133,14 @@ class RecurrentStack(NamedTuple):
 
 
 class EpisodicMemory(NamedTuple):
-    """Outputs: the memory after each pass [B,P,H]; the gates' logits [B,P,T], -1e4 in the padding.
+    """The outputs are the memory after each of P passes [B,P,H], and the gates' logits [B,P,T], -1e4 in the padding.
 
-    DMN+ updates the memory with a ReLU layer for each pass, on [memory; episode; question]. It has no
-    `bilinear`, `update_weight_hh` or `update_bias_hh`.
+    DMN updates the memory with a GRU cell. DMN+ applies a linear layer and a ReLU to [memory; episode; question], with
+    another layer for each pass, and has no `bilinear`, `update_weight_hh` or `update_bias_hh`.
     """
 
     facts: Tensor  # [B,T,H]
-    question: Tensor  # [B,H], mixed, as are all below
+    question: Tensor  # [B,H], mixed, as are all the floating tensors below
     mask: Tensor | None
     gate_weight: Tensor  # [H,7H+2]; [H,4H] for DMN+
     gate_bias: Tensor  # [H]
@@ -154,7 +160,7 @@ class EpisodicMemory(NamedTuple):
 
 
 class MaskedAttention(NamedTuple):
-    """Outputs: [B,heads,L,dv]; then the weights after dropout [B,heads,L,S] if needed."""
+    """The outputs are [B,heads,L,dv] and then, with `need_weights`, the weights after dropout [B,heads,L,S]."""
 
     query: Tensor  # [B,heads,L,d]
     key: Tensor  # [B,kv_heads,S,d]; query head h uses key head h // (heads // kv_heads)
@@ -173,9 +179,10 @@ class MaskedAttention(NamedTuple):
 
 
 class SelfAttention(NamedTuple):
-    """A whole `nn.MultiheadAttention` on one input, with no gradients. All floating tensors have one dtype.
+    """A whole `nn.MultiheadAttention` call on one input, without gradients. All its floating tensors have one dtype.
 
-    Outputs: the result, laid out as `input`; then the weights [B,heads,L,L], or their mean [B,L,L], if needed.
+    The first output is shaped like `input`. With `need_weights`, the weights [B,heads,L,L] follow, or with
+    `average_weights` their mean over the heads [B,L,L].
     """
 
     input: Tensor  # [B,L,E] with `batch_first`, else [L,B,E]
@@ -192,10 +199,10 @@ class SelfAttention(NamedTuple):
 
 
 class VarlenAttn(NamedTuple):
-    """Outputs: [R,heads,dv]. Samples lie end to end, and a sample's last query lines up with its last key.
+    """Attention within concatenated samples. The output is [R,heads,dv].
 
-    The offsets' values are unchecked. Dropout numbers a weight's row as head * R + its query's row, and its column
-    from the sample's first key.
+    A sample's last query lines up with its last key. The offsets' values have not been checked. For the dropout mask, a
+    weight's row index is head * R + the row of its query, and its column index counts from the sample's first key.
     """
 
     query: Tensor  # [R,heads,d]
@@ -204,8 +211,8 @@ class VarlenAttn(NamedTuple):
     cu_seq_q: Tensor  # int32 or int64 [B+1]: sample b has the rows from cu_seq_q[b] up to cu_seq_q[b+1]
     cu_seq_k: Tensor  # the same for the keys and values
     seed: Tensor | None  # as for MaskedAttention
-    max_q: int  # no sample has more queries; at most R
-    max_k: int  # at most K
+    max_q: int  # an upper bound on a sample's queries, at most R
+    max_k: int  # the same for its keys, at most K
     dropout_p: float
     scale: float
     window_left: int
@@ -213,7 +220,7 @@ class VarlenAttn(NamedTuple):
 
 
 class Dropout(NamedTuple):
-    """Outputs: residual + dropout(relu(input)) [R,W]."""
+    """The output is residual + dropout(relu(input)) [R,W], where the residual and the ReLU are optional."""
 
     input: Tensor  # [R,W]
     residual: Tensor | None  # [R,W]
@@ -223,7 +230,7 @@ class Dropout(NamedTuple):
 
 
 def dtype_of(call: Any) -> torch.dtype:
-    """The call's dtype, which all its outputs have."""
+    """Return the call's dtype, which all its outputs have."""
     autocast = getattr(call, "autocast", "off")
     dtype: torch.dtype = call[0].dtype if autocast == "off" else getattr(torch, autocast)
     return dtype

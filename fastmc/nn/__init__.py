@@ -1,4 +1,8 @@
-"""Thin modules over the fused ops."""
+"""Modules built on the fused ops.
+
+`GRU`, `LSTM` and `MultiheadAttention` replace torch's modules of the same names, and load the same `state_dict`. To
+swap them into a model that already exists, use `fastmc.patch`.
+"""
 
 from fastmc.nn.bi_attention import BiAttention
 from fastmc.nn.episodic_memory import EpisodicMemory

@@ -1,4 +1,4 @@
-"""Parameters made as torch's own modules make them."""
+"""Creates parameters from the `device` and `dtype` arguments that every module takes, as torch's modules do."""
 
 import torch
 

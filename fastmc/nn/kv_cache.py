@@ -1,4 +1,4 @@
-"""The keys and values of the steps that a decoder has taken."""
+"""A cache of an attention layer's keys and values, for decoding one step at a time."""
 
 from typing import Any, NamedTuple
 
@@ -12,13 +12,14 @@ from fastmc.reference.masks import kept
 
 
 class Contents(NamedTuple):
-    """All that a cache holds. A change replaces it in one assignment, so a call that raises changes nothing."""
+    """Everything that a cache holds. An update replaces it in one assignment, so a call that raises changes nothing."""
 
-    # An empty tensor [steps,0]. `torch.compile` would take a module's integer for a constant, but lets a size vary.
+    # The number of steps, stored as the first size of an empty tensor [steps,0]. `torch.compile` would treat an integer
+    # attribute as a constant and recompile at every step, but it lets a tensor's size vary.
     counter: Tensor
     keys: StepBuffer  # [B,*,steps,d]
     values: StepBuffer
-    kept: StepBuffer | None  # bool [B,steps,1], once any step has come with a mask
+    kept: StepBuffer | None  # bool [B,steps,1], or None until a step comes with a mask
 
 
 def _counter(steps: int) -> Tensor:
@@ -28,13 +29,27 @@ def _counter(steps: int) -> Tensor:
 class KVCache:
     """The keys and values that one attention layer has seen so far, for incremental decoding.
 
-    It holds up to `capacity` steps, padded ones included, and takes its other sizes, its dtype and its
-    device from the first `append`. Steps keep their places and a mask says which ones each sample
-    kept, so attending to the cache equals attending to all the appended steps at once, and no method
-    reads a value back from a GPU.
+    Pass it to `MultiheadAttention` as `cache=`, or call `append` and then `fastmc.masked_attention` yourself. It is not
+    a `torch.nn.Module`: make one for each layer and each decoding. It takes its batch size, widths, dtype and device
+    from the first steps that are appended.
 
-    Its memory grows with the steps taken. Each step may come in any gradient mode, and gradients flow as they would
-    through `torch.cat`.
+    Padded steps stay in place, and a mask records which steps each sample kept. So attending to the cache equals
+    attending to all the appended steps at once, and no method has to read a value back from a GPU.
+
+    Memory grows with the number of steps appended, not with the capacity. Each step may be appended in any gradient
+    mode, and gradients flow as they would through `torch.cat`.
+
+    Args:
+        capacity: The largest number of steps that the cache may hold, padded ones included.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> attention, cache = fastmc.nn.MultiheadAttention(8, 2, batch_first=True), fastmc.nn.KVCache(capacity=32)
+        >>> for x in (torch.randn(2, 5, 8), torch.randn(2, 1, 8)):  # a prompt, and then one more step
+        ...     output, _ = attention(x, x, x, need_weights=False, is_causal=True, cache=cache)
+        >>> cache
+        KVCache(capacity=32, steps=6)
     """
 
     def __init__(self, capacity: int) -> None:
@@ -43,26 +58,54 @@ class KVCache:
         self.reset()
 
     def reset(self) -> None:
-        """Forget everything. The next batch may have any size."""
+        """Empty the cache. The next batch may have any size.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cache, x = fastmc.nn.KVCache(capacity=8), torch.randn(2, 4, 3, 16)
+            >>> _ = cache.append(x, x)
+            >>> cache.reset()
+            >>> cache.steps
+            0
+        """
         self._contents: Contents | None = None
 
     @property
     def capacity(self) -> int:
+        """The largest number of steps that the cache may hold, padded ones included."""
         return self._capacity
 
     @property
     def steps(self) -> int:
-        """How many steps have been appended, padded ones included."""
+        """The number of steps that have been appended, padded ones included."""
         return 0 if self._contents is None else self._contents.counter.shape[0]
 
     @property
     def lengths(self) -> Tensor:
-        """How many steps each sample has kept, as int64 [B]."""
+        """The number of kept steps in each sample, as int64 `[B]`. An empty cache raises `ValueError`."""
         keys, _, mask = self.read()
         return keys.new_full(keys.shape[:1], self.steps, dtype=torch.int64) if mask is None else mask.sum(1)
 
     def read(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        """`key`, `value` and `key_mask` for `masked_attention`. They share the cache's memory: do not change them."""
+        """Return all the cached steps, as the `key`, `value` and `key_mask` of `fastmc.masked_attention`.
+
+        Returns:
+            The keys, `[B,heads,steps,d]`; the values, `[B,heads,steps,dv]`; and a bool `[B,steps]` mask where True
+            keeps a step, or None if no step came with a mask. They share the cache's memory, so do not change them.
+
+        Raises:
+            ValueError: The cache is empty.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cache, x = fastmc.nn.KVCache(capacity=8), torch.randn(2, 4, 3, 16)
+            >>> _ = cache.append(x, x)
+            >>> keys, values, mask = cache.read()
+            >>> keys.shape, mask
+            (torch.Size([2, 4, 3, 16]), None)
+        """
         if self._contents is None:
             raise ValueError("KVCache: the cache is empty: append keys and values first")
         counter, keys, values, flags = self._contents
@@ -70,12 +113,29 @@ class KVCache:
         return keys.read(steps), values.read(steps), None if flags is None else flags.read(steps).squeeze(2)
 
     def append(self, key: Tensor, value: Tensor, *, mask: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Add new steps, and return `read()`. A call that raises leaves the cache as it was.
+        """Add the keys and values of new steps. A call that raises leaves the cache unchanged.
 
         Args:
-            key: [B,heads,L,d], or [B,L,d] for one head.
-            value: [B,heads,L,dv] or [B,L,dv].
-            mask: which of the new steps to keep: bool or integer [B,L], or integer lengths [B].
+            key: The new keys, `[B,heads,L,d]`, or `[B,L,d]` for one head.
+            value: The new values, `[B,heads,L,dv]` or `[B,L,dv]`.
+            mask: Either a bool or integer `[B,L]` mask, where nonzero keeps a new step, or integer lengths `[B]`.
+
+        Returns:
+            The keys, values and mask of all the steps so far, as from `read`.
+
+        Raises:
+            TypeError: The new steps have another dtype than the cached ones.
+            ValueError: The new steps exceed the capacity, or differ from the cached ones in their other sizes or their
+                device.
+            NotImplementedError: `torch.jit.trace` or an ONNX exporter is recording the call.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cache, x = fastmc.nn.KVCache(capacity=8), torch.randn(2, 4, 3, 16)
+            >>> keys, values, mask = cache.append(x, x, mask=torch.tensor([3, 1]))
+            >>> mask.tolist()
+            [[True, True, True], [True, False, False]]
         """
         if tracing.exporter():
             raise NotImplementedError(
@@ -89,7 +149,7 @@ class KVCache:
         check.shaped("value", value, (*key.shape[:-1], *value.shape[-1:]), "one value for each key")
         batch, count, start = key.shape[0], key.shape[-2], self.steps
         mask = check.padding("mask", mask, batch, count)
-        valid = None if mask is None else kept(mask, key, "KVCache: mask", -2)
+        new_kept = None if mask is None else kept(mask, key, "KVCache: mask", -2)
         if start + count > self._capacity:
             raise ValueError(
                 f"KVCache: {count} more steps do not fit: it holds {start}, and its capacity is {self._capacity}"
@@ -98,20 +158,38 @@ class KVCache:
             keys, values, flags = _empty_buffer(key), _empty_buffer(value), None
         else:
             _, keys, values, flags = self._contents
-            _check_fit("key", key, keys.storage)
-            _check_fit("value", value, values.storage)
+            _check_matches_cache("key", key, keys.storage)
+            _check_matches_cache("value", value, values.storage)
 
-        if flags is None and valid is not None:
-            flags = StepBuffer(valid.new_ones((batch, start, 1)))
+        if flags is None and new_kept is not None:  # this is the first mask, so all the earlier steps were kept
+            flags = StepBuffer(new_kept.new_ones((batch, start, 1)))
         if flags is not None:
-            new_flags = flags.storage.new_ones((batch, count, 1)) if valid is None else valid.unsqueeze(2)
+            new_flags = flags.storage.new_ones((batch, count, 1)) if new_kept is None else new_kept.unsqueeze(2)
             flags = flags.extended(start, new_flags, self._capacity)
         keys, values = keys.extended(start, key, self._capacity), values.extended(start, value, self._capacity)
         self._contents = Contents(_counter(start + count), keys, values, flags)
         return self.read()
 
     def reorder(self, index: Tensor) -> None:
-        """Make sample `i` a copy of sample `index[i]`, as beam search does. The batch may change size."""
+        """Make each sample `i` a copy of sample `index[i]`, as beam search needs.
+
+        Args:
+            index: An int64 or int32 tensor of one dimension. Its length is the new batch size.
+
+        Raises:
+            TypeError: `index` is not such an integer tensor.
+            ValueError: The cache is empty, `index` does not have one dimension, or it is on the CPU and names a sample
+                that does not exist.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cache, x = fastmc.nn.KVCache(capacity=8), torch.randn(2, 4, 3, 16)
+            >>> _ = cache.append(x, x, mask=torch.tensor([3, 1]))
+            >>> cache.reorder(torch.tensor([1, 1, 0]))
+            >>> cache.lengths
+            tensor([1, 1, 3])
+        """
         keys, values, mask = self.read()
         if not isinstance(index, Tensor) or index.dtype not in (torch.int64, torch.int32):
             raise TypeError(f"KVCache: index is {getattr(index, 'dtype', type(index))}, but must be an int64 tensor")
@@ -123,7 +201,7 @@ class KVCache:
                     raise ValueError(f"KVCache: index holds {sample}, but the cache has {len(keys)} samples")
         index = index.to(keys.device, non_blocking=index.is_cpu)
         mask = None if mask is None else mask.index_select(0, index)
-        self._hold(keys.index_select(0, index), values.index_select(0, index), mask)
+        self._replace_contents(keys.index_select(0, index), values.index_select(0, index), mask)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._capacity, self._contents = state["_capacity"], state.get("_contents")
@@ -133,21 +211,23 @@ class KVCache:
             self._contents = Contents(_counter(state["_steps"]), keys, values, flags)
 
     def __copy__(self) -> "KVCache":
-        """A cache that goes on from the same steps by itself."""
+        """Return a cache with the same steps. Appending to either one does not affect the other."""
         fork = KVCache(self._capacity)
         if self._contents is not None:
-            fork._hold(*self.read())
+            fork._replace_contents(*self.read())
         return fork
 
-    def _hold(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
-        flags = None if mask is None else StepBuffer.holding(mask.unsqueeze(2))
-        self._contents = Contents(_counter(keys.shape[-2]), StepBuffer.holding(keys), StepBuffer.holding(values), flags)
+    def _replace_contents(self, keys: Tensor, values: Tensor, mask: Tensor | None) -> None:
+        flags = None if mask is None else StepBuffer.from_steps(mask.unsqueeze(2))
+        self._contents = Contents(
+            _counter(keys.shape[-2]), StepBuffer.from_steps(keys), StepBuffer.from_steps(values), flags
+        )
 
     def __repr__(self) -> str:
         return f"KVCache(capacity={self._capacity}, steps={self.steps})"
 
 
-def _check_fit(name: str, x: Tensor, buffer: Tensor) -> None:
+def _check_matches_cache(name: str, x: Tensor, buffer: Tensor) -> None:
     if x.shape[:-2] != buffer.shape[:-2] or x.shape[-1] != buffer.shape[-1]:
         expected = (*buffer.shape[:-2], x.shape[-2], buffer.shape[-1])
         raise ValueError(

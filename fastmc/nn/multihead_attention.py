@@ -1,6 +1,6 @@
 """Torch's multi-head attention module on the fused op, with an optional cache for decoding."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -10,27 +10,51 @@ from fastmc import private, tracing
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
-from fastmc.ops.self_attention import MOST_ELEMENTS, self_attention
+from fastmc.ops.self_attention import MAX_INPUT_ELEMENTS, self_attention
 
 _NAME = "MultiheadAttention"
 
 
 class _Weights(NamedTuple):
-    """The parameters as one call sees them. Each is read once, in torch's order: a parametrized one may be random."""
+    """The module's parameters for one call.
 
-    joint: Tensor | None  # for the query, key and value together
+    Each is read exactly once and in torch's order, because a parametrization may be random, as weight dropout is.
+    """
+
+    in_weight: Tensor | None  # the projections of the query, key and value in one matrix
     in_bias: Tensor | None
     bias_k: Tensor | None
     bias_v: Tensor | None
     out_weight: Tensor
     out_bias: Tensor | None
-    separate: tuple[Tensor, ...]  # for the query, key and value, when their widths differ
+    separate: tuple[Tensor, ...]  # the three projections, if their input widths differ and `in_weight` is None
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """`torch.nn.MultiheadAttention` on `masked_attention`, with an optional `KVCache`.
+    """A subclass of `torch.nn.MultiheadAttention` on `fastmc.masked_attention`, which can decode with a `KVCache`.
 
-    Masks have torch's polarity, the opposite of the ops': True hides, and floats are added to the scores.
+    The constructor and the `state_dict` are torch's. So is the meaning of the masks, which is the opposite of the rest
+    of fastmc: True hides a position.
+
+    Args:
+        embed_dim: The width `E` of the query and of the output.
+        num_heads: The number of heads, which must divide `embed_dim`.
+        dropout: The probability of dropping each attention weight, in training.
+        bias: Whether the projections have biases.
+        add_bias_kv: Whether to append one learned key and value to every sequence.
+        add_zero_attn: Whether to append a key and a value of zeros to every sequence.
+        kdim: The width of the key. The default is `embed_dim`.
+        vdim: The width of the value. The default is `embed_dim`.
+        batch_first: Whether the inputs and the output are `[B,L,*]` instead of `[L,B,*]`.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> attention = fastmc.nn.MultiheadAttention(8, 2)
+        >>> attention.load_state_dict(torch.nn.MultiheadAttention(8, 2).state_dict())
+        <All keys matched successfully>
     """
 
     def forward(
@@ -46,46 +70,81 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         *,
         cache: KVCache | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        """The output and the weights, as from torch. `is_causal` needs no `attn_mask` here.
+        """Attend from the query to the keys. A query whose keys are all hidden attends to nothing, and gives no NaN.
 
-        Beside an `attn_mask`, `is_causal` is only a hint, as in torch, and the mask is always obeyed.
+        The shapes below are for `batch_first=True`. Otherwise the first two dimensions of `query`, `key`, `value` and
+        the output are swapped. An unbatched call leaves `B` out of every shape.
 
-        With a `cache`, `key`, `value` and `key_padding_mask` describe the new steps, and the query attends
-        to all steps so far. If `key` and `value` are None, it attends to what the cache already holds.
+        Args:
+            query: The queries, `[B,L,E]`.
+            key: The keys, `[B,S,kdim]`. With a `cache`, `key` and `value` may both be None, to attend to the cached
+                steps without adding any.
+            value: The values, `[B,S,vdim]`.
+            key_padding_mask: A `[B,S]` mask. In a bool mask, True hides a key. A float mask is added to the scores.
+            need_weights: Whether to return the attention weights. Passing False is faster.
+            attn_mask: A mask of the same two kinds for each score, `[L,S]` or `[B*num_heads,L,S]`.
+            average_attn_weights: Whether to average the returned weights over the heads.
+            is_causal: Whether to hide later keys from each query. Unlike in torch, this needs no `attn_mask`. An
+                `attn_mask` that is given as well is always obeyed, and without a `cache` this flag is then only a hint.
+            cache: The keys and values of earlier steps. `key`, `value` and a bool `key_padding_mask` then describe only
+                the new steps, which are appended to the cache. The query attends to all the steps so far, and
+                `attn_mask` and the weights have a column for each of them.
+
+        Returns:
+            The pair `(output, weights)`. The output is `[B,L,E]`. The weights are `[B,L,S]`, or `[B,num_heads,L,S]` if
+            they are not averaged, or None if they are not needed.
+
+        Raises:
+            TypeError: An argument has the wrong type or dtype.
+            ValueError: An argument has the wrong shape or device, the cache is full, or a cache is given to a module
+                with `add_bias_kv` or `add_zero_attn`. A call that raises leaves the cache unchanged.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> attention = fastmc.nn.MultiheadAttention(8, 2, batch_first=True)
+            >>> x = torch.randn(2, 5, 8)
+            >>> output, weights = attention(x, x, x, is_causal=True)
+            >>> output.shape, weights.shape
+            (torch.Size([2, 5, 8]), torch.Size([2, 5, 5]))
         """
         parameters = None
-        if key is query and value is query and attn_mask is None and cache is None and self._is_short_inference(query):
+        # Small self-attention in inference runs as one native call, unless that op declines it.
+        if key is query and value is query and attn_mask is None and cache is None and self._suits_fast_path(query):
             parameters = self._read_weights()
-            if parameters.joint is not None and parameters.bias_k is None:
-                weights = parameters.joint, parameters.in_bias, parameters.out_weight, parameters.out_bias
+            if parameters.in_weight is not None and parameters.bias_k is None:
+                weights = parameters.in_weight, parameters.in_bias, parameters.out_weight, parameters.out_bias
                 options = self.num_heads, self.batch_first, is_causal, need_weights, average_attn_weights
                 if outputs := self_attention(query, key_padding_mask, *weights, *options):
                     return outputs[0], outputs[1] if need_weights else None
         check = Arguments(_NAME, "query", query)
         if query.is_nested and cache is None and key is not None and value is not None:
-            # TransformerEncoder's inference path, which only torch's own kernel takes.
+            # TransformerEncoder passes nested tensors in inference, and only torch's own kernel takes those.
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
         inputs, parameters = self._checked_inputs(check, query, key, value, cache), parameters or self._read_weights()
-        call = key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights
+        attend_args = key_padding_mask, attn_mask, is_causal, need_weights, average_attn_weights
         if cache is None:
-            return self._attend(check, inputs, parameters, None, *call)
+            return self._attend(check, inputs, parameters, None, *attend_args)
         if not isinstance(cache, KVCache):
             raise TypeError(f"{_NAME}: cache is a {type(cache).__name__}, but must be a KVCache")
         contents = cache._contents
         try:
-            return self._attend(check, inputs, parameters, cache, *call)
+            return self._attend(check, inputs, parameters, cache, *attend_args)
         except BaseException:
             cache._contents = contents  # a call that fails must not count as a step
             raise
 
-    def _is_short_inference(self, query: Tensor) -> bool:
+    if TYPE_CHECKING:
+        __call__ = forward  # torch declares `__call__` as returning Any
+
+    def _suits_fast_path(self, query: Tensor) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or private.is_intercepted():
             return False
         if self.add_zero_attn or (self.training and self.dropout > 0) or type(query) is not Tensor:
             return False
-        return query.is_cpu and not query.is_nested and query.dim() == 3 and query.numel() <= MOST_ELEMENTS
+        return query.is_cpu and not query.is_nested and query.dim() == 3 and query.numel() <= MAX_INPUT_ELEMENTS
 
     def _attend(
         self,
@@ -99,33 +158,38 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         need_weights: bool,
         average_attn_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
+        """Run the general path, which projects the inputs, updates the cache, attends, and projects the result.
+
+        `inputs` is the query, key and value, or the query alone if the call only reads the cache.
+        """
         query = inputs[0]
         check.mixed("out_proj.weight", parameters.out_weight)
         has_extra_keys = parameters.bias_k is not None or self.add_zero_attn
-        batch, rows = self._sizes(query)
-        new_steps = self._sizes(inputs[1])[1] if len(inputs) == 3 else 0
+        batch, rows = self._batch_and_length(query)
+        new_steps = self._batch_and_length(inputs[1])[1] if len(inputs) == 3 else 0
         if cache is not None:
             self._check_cached_call(check, rows, new_steps, key_padding_mask, is_causal)
             if has_extra_keys:
                 raise ValueError(f"{_NAME}: a cache cannot be used with add_bias_kv or add_zero_attn")
         columns = new_steps + (0 if cache is None else cache.steps)
-        key_mask, key_offsets = _padding(check, key_padding_mask, (batch, new_steps)[3 - query.dim() :])
+        # The slice leaves the batch out of the mask's shape for unbatched input.
+        key_mask, key_bias = _split_padding_mask(check, key_padding_mask, (batch, new_steps)[3 - query.dim() :])
         if attn_mask is not None:
-            attn_mask = _scores_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
-            if cache is None:
+            attn_mask = _convert_attn_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
+            if cache is None:  # the caller's `is_causal` is only a hint here, so the mask's values decide
                 is_causal = not has_extra_keys and _is_causal_mask(attn_mask)
                 attn_mask = None if is_causal else attn_mask
-        elif is_causal and has_extra_keys:
+        elif is_causal and has_extra_keys:  # the extra keys come last, but every query must see them
             attn_mask, is_causal = query.new_ones((rows, columns), dtype=torch.bool).tril(), False
-        if key_offsets is not None:
-            attn_mask = _offset(attn_mask, key_offsets)
+        if key_bias is not None:
+            attn_mask = _add_to_mask(attn_mask, key_bias)
 
         queries, *keys_and_values = self._project(inputs, parameters, key_mask)
         query_mask = None
         if cache is None:
             keys, values = keys_and_values
         elif keys_and_values:
-            is_causal = is_causal and rows > 1  # a lone new step sees everything
+            is_causal = is_causal and rows > 1  # a single new step sees all the steps so far
             query_mask = key_mask if is_causal else None
             keys, values, key_mask = cache.append(*keys_and_values, mask=key_mask)
         else:
@@ -133,9 +197,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if keys.shape[0] != batch:
                 raise ValueError(f"{_NAME}: query has a batch of {batch}, but the cache has {keys.shape[0]} samples")
         if has_extra_keys:
-            keys, values = self._extended(keys, parameters.bias_k), self._extended(values, parameters.bias_v)
-            key_mask, attn_mask = _widened(key_mask, keys.shape[2]), _widened(attn_mask, keys.shape[2])
-        result = masked_attention(
+            keys = self._with_extra_steps(keys, parameters.bias_k)
+            values = self._with_extra_steps(values, parameters.bias_v)
+            key_mask = _with_extra_columns(key_mask, keys.shape[2])
+            attn_mask = _with_extra_columns(attn_mask, keys.shape[2])
+        result: Any = masked_attention(
             queries,
             keys,
             values,
@@ -154,19 +220,18 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         merged = tracing.dense(attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))).view(query.shape)
         return F.linear(merged, parameters.out_weight, parameters.out_bias), weights
 
-    def _sizes(self, x: Tensor) -> tuple[int, int]:
-        """The batch and the length."""
+    def _batch_and_length(self, x: Tensor) -> tuple[int, int]:
         if x.dim() == 2:
             return 1, x.shape[0]
         return (x.shape[0], x.shape[1]) if self.batch_first else (x.shape[1], x.shape[0])
 
     def _read_weights(self) -> _Weights:
-        joint, in_bias = private.read_attributes(self, ("in_proj_weight", "in_proj_bias"))
+        in_weight, in_bias = private.read_attributes(self, ("in_proj_weight", "in_proj_bias"))
         bias_k, bias_v = self.bias_k, self.bias_v
         # Torch reads this layer's parameters without calling it, so its hooks do not run.
         out_weight, out_bias = private.read_attributes(self.out_proj, ("weight", "bias"))
-        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if joint is None else ()
-        return _Weights(joint, in_bias, bias_k, bias_v, out_weight, out_bias, separate)
+        separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight) if in_weight is None else ()
+        return _Weights(in_weight, in_bias, bias_k, bias_v, out_weight, out_bias, separate)
 
     def _checked_inputs(
         self, check: Arguments, query: Tensor, key: Tensor | None, value: Tensor | None, cache: KVCache | None
@@ -184,7 +249,11 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if key is not query or value is not query or not self.kdim == self.vdim == self.embed_dim:
             check.mixed("key", key)
             check.mixed("value", value)
-            if key.dim() != query.dim() or key.shape[-1] != self.kdim or self._sizes(key)[0] != self._sizes(query)[0]:
+            if (
+                key.dim() != query.dim()
+                or key.shape[-1] != self.kdim
+                or self._batch_and_length(key)[0] != self._batch_and_length(query)[0]
+            ):
                 raise check.wrong_shape("key", key, f"its own batch and a width of {self.kdim}", "the module's kdim")
             check.shaped("value", value, (*key.shape[:-1], self.vdim), "a value of width vdim for each key")
         return [query, key, value]
@@ -200,30 +269,31 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 raise TypeError(f"{_NAME}: key_padding_mask has dtype {padding.dtype}, but a cache needs bool")
 
     def _project(self, inputs: list[Tensor], parameters: _Weights, key_mask: Tensor | None) -> list[Tensor]:
-        """Each input as [B,heads,L,d], with one product for the inputs that are the same tensor."""
-        size, weight, bias = self.embed_dim, parameters.joint, parameters.in_bias
+        """Project each input to [B,heads,L,d]. Inputs that are the same tensor share one matrix product."""
+        size, weight, bias = self.embed_dim, parameters.in_weight, parameters.in_bias
         query, *rest = inputs
         if weight is not None and rest and rest[0] is query and rest[1] is query:
             return self._split_heads(F.linear(query, weight, bias), 3)
-        joint = weight is not None and len(rest) == 2 and rest[0] is rest[1]
-        rest, blocks = (rest[:1], [size, 2 * size]) if joint else (rest, [size] * 3)
+        key_is_value = weight is not None and len(rest) == 2 and rest[0] is rest[1]
+        rest, blocks = (rest[:1], [size, 2 * size]) if key_is_value else (rest, [size] * 3)
         if key_mask is not None and rest and (torch.is_grad_enabled() or tracing.is_recording()):
-            # A weight's gradient would otherwise multiply zero by whatever lies in the padding.
+            # Zero the padding first. A weight's gradient multiplies it by zero, which would give NaN for NaN padding.
             flags = (key_mask[0] if rest[0].dim() == 2 else key_mask if self.batch_first else key_mask.T).unsqueeze(-1)
             rest = [torch.where(flags, x, 0) for x in rest]
         weights = parameters.separate if weight is None else weight.split(blocks)
         biases = [None] * 3 if bias is None else bias.split(blocks)
         projected = [F.linear(*operands) for operands in zip([query, *rest], weights, biases, strict=False)]
-        if joint:
+        if key_is_value:
             return [self._heads(projected[0]), *self._split_heads(projected[1], 2)]
         return [self._heads(x) for x in projected]
 
     def _heads(self, x: Tensor) -> Tensor:
-        # ONNX by tracing gets `unflatten` wrong.
+        """Reshape one projection to [B,heads,L,d]."""
+        # This uses `view`, because the tracing ONNX exporter translates `unflatten` wrongly.
         return self._heads_first(x.view(*x.shape[:-1], self.num_heads, self.head_dim))
 
     def _split_heads(self, x: Tensor, count: int) -> list[Tensor]:
-        """The heads of `count` projections that lie side by side."""
+        """Split `count` projections that are concatenated along the width, and reshape each to [B,heads,L,d]."""
         parts = x.view(*x.shape[:-1], count, self.num_heads, self.head_dim).unbind(-3)
         return [self._heads_first(part) for part in parts]
 
@@ -232,8 +302,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return x.transpose(0, 1).unsqueeze(0)
         return x.transpose(1, 2) if self.batch_first else x.permute(1, 2, 0, 3)
 
-    def _extended(self, x: Tensor, learned: Tensor | None) -> Tensor:
-        """Keys or values, followed by the steps of `add_bias_kv` and `add_zero_attn`."""
+    def _with_extra_steps(self, x: Tensor, learned: Tensor | None) -> Tensor:
+        """Append the steps of `add_bias_kv` and `add_zero_attn` to the keys or the values."""
         if learned is not None:
             x = torch.cat([x, self._heads(learned.to(x.dtype)).expand(x.shape[0], -1, -1, -1)], 2)
         return F.pad(x, (0, 0, 0, 1)) if self.add_zero_attn else x
@@ -245,8 +315,10 @@ def _check_mask(check: Arguments, name: str, mask: Tensor) -> None:
         raise TypeError(f"{_NAME}: {name} has dtype {mask.dtype}, but must be bool, where True hides, or floating")
 
 
-def _padding(check: Arguments, mask: Tensor | None, shape: tuple[int, ...]) -> tuple[Tensor | None, Tensor | None]:
-    """`key_padding_mask` as the keys to keep [B,S] and, if it is floating, what it adds to the scores [B,1,1,S]."""
+def _split_padding_mask(
+    check: Arguments, mask: Tensor | None, shape: tuple[int, ...]
+) -> tuple[Tensor | None, Tensor | None]:
+    """Convert `key_padding_mask` to flags of the kept keys [B,S] and, if it is float, a score bias [B,1,1,S]."""
     if mask is None:
         return None, None
     _check_mask(check, "key_padding_mask", mask)
@@ -255,8 +327,8 @@ def _padding(check: Arguments, mask: Tensor | None, shape: tuple[int, ...]) -> t
     return (~mask, None) if mask.dtype == torch.bool else (mask != -torch.inf, mask[:, None, None])
 
 
-def _scores_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
-    """`attn_mask` in the ops' polarity, for scores of `shape`."""
+def _convert_attn_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
+    """Convert `attn_mask` to the form of the ops, where True attends, for scores of the given shape."""
     _check_mask(check, "attn_mask", mask)
     shared, separate = shape[2:], (shape[0] * shape[1], *shape[2:])
     if mask.shape != (shared if mask.dim() == 2 else separate):
@@ -266,9 +338,10 @@ def _scores_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int
 
 
 def _is_causal_mask(mask: Tensor) -> bool:
-    """Whether `mask` hides the future and does nothing else, so that the kernels can skip it.
+    """Return whether `mask` hides exactly the later keys, so that the faster `is_causal` can replace it.
 
-    Looking is cheap on a CPU. It would wait for a GPU, and a graph or a transform has no values to look at.
+    The values are read only for an ordinary tensor on a CPU. Reading them would wait for a GPU, and a traced or
+    transformed call has no values to read.
     """
     if not mask.is_cpu or mask.dim() != 2 or mask.requires_grad or type(mask) is not Tensor:
         return False
@@ -279,12 +352,13 @@ def _is_causal_mask(mask: Tensor) -> bool:
     return mask.equal(torch.full_like(mask, -torch.inf).triu_(1))
 
 
-def _offset(mask: Tensor | None, offsets: Tensor) -> Tensor:
+def _add_to_mask(mask: Tensor | None, bias: Tensor) -> Tensor:
+    """Combine an attention mask with a bias on the scores, into one float mask."""
     if mask is None:
-        return offsets
-    return torch.where(mask, offsets, -torch.inf) if mask.dtype == torch.bool else mask + offsets
+        return bias
+    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
-def _widened(mask: Tensor | None, columns: int) -> Tensor | None:
-    """`mask` with further keys that every query sees."""
+def _with_extra_columns(mask: Tensor | None, columns: int) -> Tensor | None:
+    """Extend `mask` to `columns` keys, where every query sees the added ones."""
     return None if mask is None else F.pad(mask, (0, columns - mask.shape[-1]), value=mask.dtype == torch.bool)

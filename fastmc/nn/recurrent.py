@@ -1,8 +1,8 @@
-"""Torch's GRU and LSTM modules, with a `mask` that replaces packing, and a `reset` between episodes."""
+"""Replacements for torch's GRU and LSTM, with a `mask` instead of packing and a `reset` between sequences."""
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from fastmc.ops.recurrent_stack import check_input, check_state, recurrent_stack
 
 
 def _list_weight_names(layers: int, bidirectional: bool, bias: bool, projected: bool) -> tuple[str, ...]:
-    """In torch's order."""
+    """List the names of a module's parameters, in torch's order."""
     kinds = ["weight_ih", "weight_hh", *(["bias_ih", "bias_hh"] if bias else []), *(["weight_hr"] if projected else [])]
     suffixes = ("", "_reverse") if bidirectional else ("",)
     return tuple(f"{kind}_l{layer}{suffix}" for layer in range(layers) for suffix in suffixes for kind in kinds)
@@ -26,7 +26,7 @@ _weight_names = functools.cache(_list_weight_names)
 
 
 class _Recurrent(torch.nn.RNNBase):
-    """Built on the base of torch's classes, because Dynamo refuses every subclass of those."""
+    """What `GRU` and `LSTM` share. It derives from `RNNBase`, because Dynamo refuses subclasses of torch's own two."""
 
     def _run(
         self,
@@ -36,7 +36,7 @@ class _Recurrent(torch.nn.RNNBase):
         mask: Tensor | None,
         reset: Tensor | None,
     ) -> Sequence[Any]:
-        """The output, `h_n`, and for an LSTM `c_n`."""
+        """Return the output, `h_n`, and for an LSTM `c_n`."""
         if isinstance(input, PackedSequence):
             if mask is not None or reset is not None:
                 name = "reset" if mask is None else "mask"
@@ -54,6 +54,7 @@ class _Recurrent(torch.nn.RNNBase):
     def _run_unbatched(
         self, input: Tensor, h0: Tensor | None, c0: Tensor | None, mask: Tensor | None, reset: Tensor | None
     ) -> list[Tensor]:
+        """Run a [T,I] input as a batch of one. It is checked first, so that errors show the caller's own shapes."""
         check, count = Arguments(self.mode, "input", input), self.num_layers * (2 if self.bidirectional else 1)
         check_input(check, input, self.input_size, packed=False, rank=2)
         check_state(check, self.mode.lower(), h0, c0, (count,), self.hidden_size, self.proj_size)
@@ -67,7 +68,7 @@ class _Recurrent(torch.nn.RNNBase):
         return [output.squeeze(batch_dim), *(x.squeeze(1) for x in final)]
 
     def _read_weights(self) -> tuple[Tensor, ...]:
-        """By name at each call, since pruning, weight norm and `functional_call` replace the attributes."""
+        """Read the weights by name on every call, since pruning, weight norm and `functional_call` replace them."""
         layout = self.num_layers, self.bidirectional, self.bias, self.proj_size > 0
         if torch.compiler.is_compiling():
             return tuple([getattr(self, name) for name in _list_weight_names(*layout)])
@@ -78,7 +79,29 @@ class _Recurrent(torch.nn.RNNBase):
 
 
 class GRU(_Recurrent):
-    """`torch.nn.GRU` on fused kernels, with a `mask` that replaces packing."""
+    """A replacement for `torch.nn.GRU` on fused kernels, whose `forward` also takes a `mask` and a `reset`.
+
+    The constructor and the `state_dict` are torch's. The class derives from `torch.nn.RNNBase` and not from
+    `torch.nn.GRU`, because `torch.compile` refuses the subclasses of that.
+
+    Args:
+        input_size: The width `I` of the input.
+        hidden_size: The width `H` of the state.
+        num_layers: The number of stacked layers.
+        bias: Whether the layers have biases.
+        batch_first: Whether the input and output are `[B,T,*]` instead of `[T,B,*]`.
+        dropout: The dropout probability between layers, in training.
+        bidirectional: Whether each layer also runs in reverse.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> gru = fastmc.nn.GRU(4, 6, num_layers=2)
+        >>> gru.load_state_dict(torch.nn.GRU(4, 6, num_layers=2).state_dict())
+        <All keys matched successfully>
+    """
 
     def __init__(
         self,
@@ -95,6 +118,14 @@ class GRU(_Recurrent):
         options = num_layers, bias, batch_first, dropout, bidirectional
         torch.nn.RNNBase.__init__(self, "GRU", input_size, hidden_size, *options, 0, device, dtype)
 
+    @overload
+    def forward(
+        self, input: Tensor, hx: Tensor | None = None, *, mask: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]: ...
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: Tensor | None = None, *, mask: None = None, reset: None = None
+    ) -> tuple[PackedSequence, Tensor]: ...
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -102,22 +133,72 @@ class GRU(_Recurrent):
         *,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
-    ) -> tuple[Any, Tensor]:
-        """The last layer's states and `h_n`, as from torch.
+    ) -> tuple[Tensor | PackedSequence, Tensor]:
+        """Run all the layers over a padded, unbatched or packed input.
 
-        `mask` is bool or integer [B,T], where nonzero keeps, or integer lengths [B], whatever
-        `batch_first` is. A masked step leaves the state alone and gives zeros.
+        Below, `N` is 2 for a bidirectional module and 1 otherwise. An unbatched call leaves `B` out of every shape.
 
-        `reset` is bool or integer [B,T], where nonzero starts a new sequence at that step. The result is that of
-        running the pieces separately from zeros. `hx` reaches only the piece that a direction meets first, unless a
-        reset at its first step drops it for the forward one. A reset on a masked step is ignored.
+        Args:
+            input: The sequences, `[T,B,I]`, or `[B,T,I]` with `batch_first`, or a `PackedSequence`.
+            hx: The initial state, `[num_layers*N,B,H]`. The default is zeros.
+            mask: Either a bool or integer `[B,T]` mask, where nonzero keeps a position, or integer lengths `[B]`. The
+                batch comes first here even without `batch_first`. A masked step leaves the state unchanged and outputs
+                zeros, so passing lengths equals packing, running and padding again.
+            reset: A bool or integer `[B,T]` tensor, where nonzero starts a new sequence at that step. The result equals
+                running the pieces separately from a zero state, in both directions. `hx` applies only to the first
+                piece that each direction meets, and a reset at a sample's first step discards it for the forward
+                direction. A reset on a masked step is ignored.
+
+        Returns:
+            The pair `(output, h_n)`. `output` holds the last layer's state at every step, in the form of `input` with a
+            width of `N*H`. `h_n` is the final state, `[num_layers*N,B,H]`.
+
+        Raises:
+            TypeError: An argument has the wrong type or dtype.
+            ValueError: An argument has the wrong shape or device, or `mask` or `reset` is given with packed input.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> gru = fastmc.nn.GRU(4, 6, batch_first=True)
+            >>> output, h_n = gru(torch.randn(2, 5, 4), mask=torch.tensor([5, 3]))
+            >>> output.shape, h_n.shape
+            (torch.Size([2, 5, 6]), torch.Size([1, 2, 6]))
+            >>> output[1, 3:].any().item()  # The padded steps are zeros.
+            False
         """
         output, h_n = self._run(input, hx, None, mask, reset)
         return output, h_n
 
+    if TYPE_CHECKING:
+        __call__ = forward  # torch declares `__call__` as returning Any
+
 
 class LSTM(_Recurrent):
-    """`torch.nn.LSTM` on fused kernels unless `proj_size` is set, with a `mask` that replaces packing."""
+    """A replacement for `torch.nn.LSTM` on fused kernels, whose `forward` also takes a `mask` and a `reset`.
+
+    The constructor and the `state_dict` are torch's. The class derives from `torch.nn.RNNBase` and not from
+    `torch.nn.LSTM`, because `torch.compile` refuses the subclasses of that.
+
+    Args:
+        input_size: The width `I` of the input.
+        hidden_size: The width `H` of the state.
+        num_layers: The number of stacked layers.
+        bias: Whether the layers have biases.
+        batch_first: Whether the input and output are `[B,T,*]` instead of `[T,B,*]`.
+        dropout: The dropout probability between layers, in training.
+        bidirectional: Whether each layer also runs in reverse.
+        proj_size: If above 0, the width that `h` is projected to. Such an LSTM runs on torch's kernels.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> lstm = fastmc.nn.LSTM(4, 6, num_layers=2)
+        >>> lstm.load_state_dict(torch.nn.LSTM(4, 6, num_layers=2).state_dict())
+        <All keys matched successfully>
+    """
 
     def __init__(
         self,
@@ -135,6 +216,19 @@ class LSTM(_Recurrent):
         options = num_layers, bias, batch_first, dropout, bidirectional, proj_size
         torch.nn.RNNBase.__init__(self, "LSTM", input_size, hidden_size, *options, device, dtype)
 
+    @overload
+    def forward(
+        self,
+        input: Tensor,
+        hx: tuple[Tensor, Tensor] | None = None,
+        *,
+        mask: Tensor | None = None,
+        reset: Tensor | None = None,
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]: ...
+    @overload
+    def forward(
+        self, input: PackedSequence, hx: tuple[Tensor, Tensor] | None = None, *, mask: None = None, reset: None = None
+    ) -> tuple[PackedSequence, tuple[Tensor, Tensor]]: ...
     def forward(
         self,
         input: Tensor | PackedSequence,
@@ -142,10 +236,44 @@ class LSTM(_Recurrent):
         *,
         mask: Tensor | None = None,
         reset: Tensor | None = None,
-    ) -> tuple[Any, tuple[Tensor, Tensor]]:
-        """The last layer's states and `(h_n, c_n)`, as from torch. `mask` and `reset` are as for `GRU`."""
+    ) -> tuple[Tensor | PackedSequence, tuple[Tensor, Tensor]]:
+        """Run all the layers over a padded, unbatched or packed input.
+
+        Below, `N` is 2 for a bidirectional module and 1 otherwise. An unbatched call leaves `B` out of every shape.
+
+        Args:
+            input: The sequences, `[T,B,I]`, or `[B,T,I]` with `batch_first`, or a `PackedSequence`.
+            hx: The initial state `(h_0, c_0)`, each `[num_layers*N,B,H]`. The default is zeros.
+            mask: Either a bool or integer `[B,T]` mask, where nonzero keeps a position, or integer lengths `[B]`. The
+                batch comes first here even without `batch_first`. A masked step leaves the state unchanged and outputs
+                zeros, so passing lengths equals packing, running and padding again.
+            reset: A bool or integer `[B,T]` tensor, where nonzero starts a new sequence at that step. The result equals
+                running the pieces separately from a zero state, in both directions. `hx` applies only to the first
+                piece that each direction meets, and a reset at a sample's first step discards it for the forward
+                direction. A reset on a masked step is ignored.
+
+        Returns:
+            The pair `(output, (h_n, c_n))`. `output` holds the last layer's `h` at every step, in the form of `input`
+            with a width of `N*H`. `h_n` and `c_n` are the final state, each `[num_layers*N,B,H]`. If `proj_size` is
+            set, it replaces `H` in `output`, `h_0` and `h_n`.
+
+        Raises:
+            TypeError: An argument has the wrong type or dtype.
+            ValueError: An argument has the wrong shape or device, or `mask` or `reset` is given with packed input.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> lstm = fastmc.nn.LSTM(4, 6, batch_first=True, bidirectional=True)
+            >>> output, (h_n, c_n) = lstm(torch.randn(3, 5, 4), mask=torch.tensor([5, 3, 1]))
+            >>> output.shape, h_n.shape
+            (torch.Size([3, 5, 12]), torch.Size([2, 3, 6]))
+        """
         if hx is not None and (not isinstance(hx, (tuple, list)) or len(hx) != 2):
             raise TypeError(f"LSTM: hx is a {type(hx).__name__}, but must be a pair of tensors (h_0, c_0)")
         h0, c0 = (None, None) if hx is None else hx
         output, h_n, c_n = self._run(input, h0, c0, mask, reset)
         return output, (h_n, c_n)
+
+    if TYPE_CHECKING:
+        __call__ = forward  # torch declares `__call__` as returning Any

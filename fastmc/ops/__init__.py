@@ -1,4 +1,8 @@
-"""The fused ops. Each op's file checks its arguments and builds its call; `planning` and `fused` do the rest."""
+"""The five fused ops, which `fastmc` exports too."""
+
+# Each op's file checks the op's arguments and builds its call: the record of those arguments that a backend receives.
+# From there all ops share one path. `planning.py` chooses a backend and caches the outcome, and `fused.py` runs the
+# call with autograd.
 
 from fastmc.ops.bi_attention import bi_attention
 from fastmc.ops.gated_gru import gated_gru

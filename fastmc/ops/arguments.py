@@ -1,4 +1,7 @@
-"""Checks and conversions for the arguments of one call."""
+"""Checks and conversions for the arguments of the ops and modules.
+
+Every error message names the op and the argument, and says what was expected.
+"""
 
 import numbers
 from collections.abc import Callable, Sequence
@@ -10,9 +13,10 @@ from torch import Tensor
 from fastmc import private, tracing
 from fastmc.backends.calls import Autocast
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_AUTOCAST_FLOATS = (torch.float32, torch.bfloat16, torch.float16)  # autocast leaves float64 alone
+_FLOATS = (*_AUTOCAST_FLOATS, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_BEYOND_ANY_LENGTH = 2**40
+_MAX_WINDOW_SIDE = 2**40  # longer than any sequence, but far from overflowing an int64 index
 Conversion = Callable[[Any], Tensor]
 
 
@@ -30,7 +34,10 @@ def check_choice(op: str, name: str, value: object, choices: Sequence[str]) -> N
 
 
 def as_number(op: str, name: str, value: Any, expected: str) -> float:
-    """Whatever torch takes for a float: a Python or NumPy number, or a 0-d tensor that needs no gradient."""
+    """Return `value` as a float, given anything that torch accepts for one.
+
+    That is a Python or NumPy number, or a 0-d tensor that needs no gradient. `expected` completes the error message.
+    """
     if isinstance(value, Tensor):
         if value.dim() > 0 or value.requires_grad:
             found = "requires a gradient" if value.requires_grad else f"has shape {tuple(value.shape)}"
@@ -38,7 +45,8 @@ def as_number(op: str, name: str, value: Any, expected: str) -> float:
     elif not isinstance(value, (int, float, torch.SymFloat, torch.SymInt, numbers.Real)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be {expected}")
     if isinstance(value, (Tensor, torch.SymFloat, torch.SymInt)) and tracing.exporter():
-        return value  # type: ignore[return-value]  # it may follow from a length, and a number would be a constant
+        # The value may depend on a sequence length, and a Python number would become a constant in the graph.
+        return value  # type: ignore[return-value]
     return float(value)
 
 
@@ -49,16 +57,17 @@ def check_probability(op: str, name: str, value: Any) -> float:
     return probability
 
 
-def check_integer(op: str, name: str, value: Any, least: int) -> int:
-    """Whatever torch takes for a size: a Python or NumPy integer, or a 0-d integer tensor."""
+def check_integer(op: str, name: str, value: Any, minimum: int) -> int:
+    """Return `value` as an int of at least `minimum`. It may be a Python or NumPy integer, or a 0-d integer tensor."""
     is_tensor = isinstance(value, Tensor) and value.dim() == 0 and value.dtype in _INTEGERS
     if not is_tensor and not isinstance(value, (int, torch.SymInt, numbers.Integral)):
         raise TypeError(f"{op}: {name} is a {type(value).__name__}, but must be an integer")
     if is_tensor and tracing.exporter() == "jit":
-        return value  # type: ignore[no-any-return]  # a traced size is a tensor, and a number would be a constant
+        # `torch.jit.trace` passes sizes as tensors, and a Python number would become a constant in the graph.
+        return value  # type: ignore[no-any-return]
     number: int = value.item() if is_tensor else value if isinstance(value, torch.SymInt) else int(value)  # type: ignore[assignment]
-    if tracing.is_always(number < least):
-        raise ValueError(f"{op}: {name} is {value}, but must be at least {least}")
+    if tracing.is_always(number < minimum):
+        raise ValueError(f"{op}: {name} is {value}, but must be at least {minimum}")
     return number
 
 
@@ -67,18 +76,21 @@ def check_positive(op: str, name: str, value: Any) -> int:
 
 
 def check_window(op: str, window_size: Any) -> tuple[int, int]:
-    """How far a query sees to its left and to its right, or -1 for no limit."""
+    """Return how far a query sees to its left and to its right. A side of -1 has no limit."""
     if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
         raise TypeError(f"{op}: window_size is {window_size!r}, but must be a pair (left, right), with -1 for no limit")
     left, right = (check_integer(op, f"window_size[{i}]", window_size[i], -1) for i in range(2))
-    return min(left, _BEYOND_ANY_LENGTH), min(right, _BEYOND_ANY_LENGTH)
+    return min(left, _MAX_WINDOW_SIDE), min(right, _MAX_WINDOW_SIDE)
 
 
 class Arguments:
-    """Checks a call's tensors against its first one, which sets the device and dtype.
+    """Checks a call's tensors against its first one, which sets the call's device and dtype.
 
-    It also notes each conversion under the argument's name, so that a plan can repeat the conversions without
-    the checks.
+    Each method takes the argument's name, for the error message, and most return the argument in the form that the
+    backends need. A `why` parameter ends the message about a wrong shape.
+
+    Every cast, view or copy goes through `convert`, which records it. A plan can then repeat the conversions on a later
+    call's tensors without repeating the checks.
     """
 
     __slots__ = ("_first", "_name", "autocast", "conversions", "device", "dtype", "op")
@@ -93,10 +105,11 @@ class Arguments:
         self.autocast = None if self.dtype == torch.float64 else autocast_dtype(first)
         if self.autocast is not None:
             self.dtype = self.autocast
-        self.conversions: list[tuple[str, Any, Conversion, Tensor]] = []  # name, value, function, its result
+        # Each entry is an argument's name, its value, the function that converted it, and the result.
+        self.conversions: list[tuple[str, Any, Conversion, Tensor]] = []
 
     def convert(self, name: str, x: Tensor | None, function: Conversion) -> Tensor:
-        """`function(x)`. A plan keeps the function, so it must not hold on to any tensor."""
+        """Return `function(x)` and record the conversion. A plan caches `function`, so it must capture no tensor."""
         result = function(x)
         self.conversions.append((name, x, function, result))
         return result
@@ -114,16 +127,19 @@ class Arguments:
             raise ValueError(f"{self.op}: {name} is on {x.device}, but {self._name} is on {self.device}")
 
     def data(self, name: str, x: Tensor) -> Tensor:
-        """`x` in the call's dtype."""
+        """Return `x` in the call's dtype. It is cast under autocast, and must otherwise have that dtype already."""
         self.tensor(name, x)
         if x.dtype == self.dtype:
             return x
-        if self.autocast is not None and x.dtype in _FLOATS[:3]:
+        if self.autocast is not None and x.dtype in _AUTOCAST_FLOATS:
             return self._cast(name, x, self.dtype)
         raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but {self._name} needs {self.dtype}")
 
-    def uncast(self, name: str, x: Tensor) -> Tensor:
-        """`data`, except that float32 stays as it is under autocast. The call must then have `autocast_name`."""
+    def data_or_float32(self, name: str, x: Tensor) -> Tensor:
+        """Like `data`, but leave a float32 tensor as it is under autocast, for kernels that can read it directly.
+
+        The call's `autocast` field must then be set to `autocast_name`, since the tensors no longer show its dtype.
+        """
         return self.data(name, x) if self.autocast is None else self.mixed(name, x)
 
     @property
@@ -131,27 +147,31 @@ class Arguments:
         return "float16" if self.autocast == torch.float16 else "bfloat16" if self.autocast == torch.bfloat16 else "off"
 
     def sequence(self, name: str, x: Tensor, layout: str, *, cast: bool = True) -> Tensor:
-        """`data`, or without `cast` `uncast`, of three dimensions, the last of them a width."""
-        x = self.data(name, x) if cast else self.uncast(name, x)
+        """Check a 3-D tensor whose width is at least 1, with `data`, or with `data_or_float32` if `cast` is off."""
+        x = self.data(name, x) if cast else self.data_or_float32(name, x)
         if len(shape := x.shape) != 3 or shape[2] == 0:
             raise ValueError(f"{self.op}: {name} has shape {tuple(shape)}, but must be {layout}, at least 1 wide")
         return x
 
     def mixed(self, name: str, x: Tensor) -> Tensor:
-        """`x` in the call's dtype or, beside half inputs, in float32. Autocast does not narrow it."""
+        """Return `x` in the call's dtype, or in float32 if the call is in half precision.
+
+        This is for weights, gates and initial states, which autocast should not round to half precision.
+        """
         self.tensor(name, x)
         if x.dtype == self.dtype or (x.dtype == torch.float32 and self.dtype != torch.float64):
             return x
-        if self.autocast is not None and x.dtype in _FLOATS[:3]:
+        if self.autocast is not None and x.dtype in _AUTOCAST_FLOATS:
             return self._cast(name, x, torch.float32)
         expected = f"{self.dtype} or torch.float32" if self.dtype.itemsize == 2 else self.dtype
         raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but {self._name} needs {expected}")
 
     def optional(self, name: str, x: Tensor | None, shape: tuple[int, ...], why: str) -> Tensor | None:
+        """Like `required`, but accept None too."""
         return None if x is None else self.required(name, x, shape, why)
 
     def required(self, name: str, x: Tensor, shape: tuple[int, ...], why: str) -> Tensor:
-        """A `mixed` tensor of a known shape."""
+        """Check the dtype of `x` with `mixed`, and check its shape."""
         return self.shaped(name, self.mixed(name, x), shape, why)
 
     def shaped(self, name: str, x: Tensor, shape: tuple[int, ...], why: str) -> Tensor:
@@ -164,15 +184,18 @@ class Arguments:
         return ValueError(f"{self.op}: {name} has shape {tuple(x.shape)}, but {first} needs {expected}: {why}")
 
     def padding(self, name: str, mask: Tensor | None, batch: int, length: int, *, move: bool = True) -> Tensor | None:
-        """A padding mask as bool [B,T] or int64 lengths [B]. Without `move`, lengths on the CPU stay there."""
+        """Return a padding mask as bool [B,T] or as int64 lengths [B].
+
+        Lengths on the CPU are copied to the call's device, unless `move` is off.
+        """
         if mask is None:
             return None
-        # Packing has taught people to keep lengths on the CPU.
+        # Lengths may be on the CPU while the input is on a GPU, as they are for `pack_padded_sequence`.
         if self._first.is_cpu or not (isinstance(mask, Tensor) and mask.is_cpu and mask.dim() == 1):
             self.tensor(name, mask)
         elif move:
             device = self.device
-            mask = self.convert(name, mask, lambda mask: _sent(mask, device))
+            mask = self.convert(name, mask, lambda mask: _copy_lengths_to(mask, device))
         dtype = mask.dtype
         if dtype != torch.bool and dtype not in _INTEGERS:
             raise TypeError(
@@ -187,7 +210,7 @@ class Arguments:
         raise self.wrong_shape(name, mask, f"{(batch, length)} or {(batch,)}", "a flag per position or integer lengths")
 
     def flags(self, name: str, x: Tensor | None, batch: int, length: int) -> Tensor | None:
-        """A flag for each position, as bool [B,T]."""
+        """Return a flag for each position as bool [B,T]. Unlike `padding`, this does not accept lengths."""
         if x is None:
             return None
         self.tensor(name, x)
@@ -197,7 +220,7 @@ class Arguments:
         return x if x.dtype == torch.bool else self._cast(name, x, torch.bool)
 
     def offsets(self, name: str, x: Tensor) -> Tensor:
-        """Where each sample starts and the last one ends, as int32 or int64 [B+1]."""
+        """Check the offsets at which each sample starts and the last one ends: int32 or int64 [B+1]."""
         self.tensor(name, x)
         if x.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{self.op}: {name} has dtype {x.dtype}, but must be int32 or int64")
@@ -206,12 +229,15 @@ class Arguments:
         return x
 
     def seed(self, dropout_p: float) -> Tensor | None:
-        """What a call's dropout mask is computed from, drawn afresh for each call."""
+        """Draw the seed of the call's dropout mask from torch's generator, or return None if there is no dropout.
+
+        The draw is recorded as a conversion, so that a plan draws a new seed for each call.
+        """
         device = self.device
         return self.convert("seed", None, lambda _: torch.randint(2**31, (2,), device=device)) if dropout_p else None
 
     def rows(self, name: str, x: Tensor) -> Tensor:
-        """`data` that is the rows of a PackedSequence."""
+        """Check the rows [R,I] of a PackedSequence with `data`."""
         x = self.data(name, x)
         if x.dim() != 2 or x.shape[1] == 0:
             raise ValueError(
@@ -223,6 +249,10 @@ class Arguments:
         return TypeError(f"{self.op}: {name} is a {type(x).__name__}, but must be a tensor")
 
 
-def _sent(lengths: Tensor, device: torch.device) -> Tensor:
-    """Lengths copied to a GPU with no wait. The clone is unpinned, so the copy has read it when this returns."""
+def _copy_lengths_to(lengths: Tensor, device: torch.device) -> Tensor:
+    """Copy lengths to a GPU without waiting for it.
+
+    The caller's tensor may be pinned, and may change after the call. A clone is in pageable memory, which the copy has
+    finished reading by the time it returns.
+    """
     return lengths.clone().to(device, non_blocking=True)

@@ -1,4 +1,8 @@
-"""The dropout inside fastmc's own Transformer layers. On a CPU, drawing torch's mask costs more than the rest."""
+"""The dropout inside fastmc's own Transformer layers, fused with the ReLU before it and the residual sum after it.
+
+On a CPU, most of the time of torch's dropout goes into drawing the mask. This op computes the mask from a seed with a
+counter-based generator, which is cheaper, and computes it again in backward instead of saving it.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +19,7 @@ def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool)
     if residual is not None:
         check.tensor("residual", residual)
     dropout_p = check_probability("dropout", "p", dropout_p)
-    # Only the CPU has a kernel, and drawing this on a GPU would cost a launch.
+    # The seed is always drawn on the CPU: only the CPU has a kernel, and a draw on a GPU would cost a launch.
     seed = check.convert("seed", None, lambda _: torch.randint(2**31, (2,), device="cpu"))
     return Dropout(input=input, residual=residual, seed=seed, dropout_p=dropout_p, relu=relu), check
 
@@ -26,7 +30,10 @@ _OP = FusedOp("dropout", Dropout, _build, shapes=lambda call: [tuple(call.input.
 def dropout(
     x: Tensor, p: float, training: bool = True, *, residual: Tensor | None = None, relu: bool = False
 ) -> Tensor:
-    """`residual + F.dropout(relu(x), p, training)`, in one pass and with no stored mask. Autocast leaves it alone."""
+    """Compute `residual + F.dropout(relu(x), p, training)` in one pass. The residual and the ReLU are optional.
+
+    Autocast does not change the result's dtype.
+    """
     if not training or p == 0 or x.dim() < 2 or x.numel() == 0:
         x = F.dropout(x.relu() if relu else x, p, training)
         return x if residual is None else residual + x

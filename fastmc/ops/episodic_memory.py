@@ -1,4 +1,4 @@
-"""The op inside `nn.EpisodicMemory`: all the passes over the facts."""
+"""The internal op behind `nn.EpisodicMemory`, which runs all the passes over the facts in one call."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +12,8 @@ from fastmc.ops.recurrent import Weights
 
 
 class Linear(NamedTuple):
+    """The parameters of a linear layer."""
+
     weight: Tensor
     bias: Tensor
 
@@ -22,11 +24,11 @@ def _shapes(call: EpisodicMemory) -> list[tuple[int, ...]]:
 
 
 def _flops(call: EpisodicMemory) -> int:
-    """As the layers are written: each fact meets the gate and the episode's GRU in every pass."""
+    """Count the products of the unfused layers: in each pass, every fact goes through the gate and the GRU."""
     batch, length, size = call.facts.shape
-    on_facts = call.gate_weight, call.out_weight, call.bilinear, call.weight_ih, call.weight_hh
+    per_fact_weights = call.gate_weight, call.out_weight, call.bilinear, call.weight_ih, call.weight_hh
     update = (6 if call.variant == "dmn" else 3) * size * size
-    return 2 * batch * call.passes * (length * sum(x.numel() for x in on_facts if x is not None) + update)
+    return 2 * batch * call.passes * (length * sum(x.numel() for x in per_fact_weights if x is not None) + update)
 
 
 def _build(
@@ -51,9 +53,11 @@ def _build(
 ) -> tuple[EpisodicMemory, Arguments]:
     check = Arguments("EpisodicMemory", "facts", facts)
     facts = check.sequence("facts", facts, "[B,T,H]")
-    (batch, length, _), size, original = facts.shape, weight_hh.shape[-1], variant == "dmn"
+    batch, length, _ = facts.shape
+    size, is_dmn = weight_hh.shape[-1], variant == "dmn"
     check.shaped("facts", facts, (batch, length, size), "the module's hidden_size")
-    rows, update = (3 * size, (3 * size, size)) if original else (2 * size, (passes * size, 3 * size))
+    rows = 3 * size if is_dmn else 2 * size  # the episode's GRU has no update gate in DMN+
+    update_rows, update_columns = (3 * size, size) if is_dmn else (passes * size, 3 * size)
 
     def weight(name: str, x: Tensor | None, *shape: int) -> Tensor:
         return check.required(name, x, shape, "the shape that the module was built with")  # type: ignore[arg-type]
@@ -62,19 +66,19 @@ def _build(
         facts=facts,
         question=check.required("question", question, (batch, size), "one question for each story"),
         mask=check.padding("mask", mask, batch, length),
-        gate_weight=weight("gate_weight", gate_weight, size, 7 * size + 2 if original else 4 * size),
+        gate_weight=weight("gate_weight", gate_weight, size, 7 * size + 2 if is_dmn else 4 * size),
         gate_bias=weight("gate_bias", gate_bias, size),
         out_weight=weight("out_weight", out_weight, 1, size),
         out_bias=weight("out_bias", out_bias, 1),
-        bilinear=weight("bilinear", bilinear, size, size) if original else None,
+        bilinear=weight("bilinear", bilinear, size, size) if is_dmn else None,
         weight_ih=weight("weight_ih", weight_ih, rows, size),
         weight_hh=weight("weight_hh", weight_hh, rows, size),
         bias_ih=weight("bias_ih", bias_ih, rows),
         bias_hh=weight("bias_hh", bias_hh, rows),
-        update_weight_ih=weight("update_weight_ih", update_weight_ih, *update),
-        update_weight_hh=weight("update_weight_hh", update_weight_hh, *update) if original else None,
-        update_bias_ih=weight("update_bias_ih", update_bias_ih, update[0]),
-        update_bias_hh=weight("update_bias_hh", update_bias_hh, update[0]) if original else None,
+        update_weight_ih=weight("update_weight_ih", update_weight_ih, update_rows, update_columns),
+        update_weight_hh=weight("update_weight_hh", update_weight_hh, update_rows, update_columns) if is_dmn else None,
+        update_bias_ih=weight("update_bias_ih", update_bias_ih, update_rows),
+        update_bias_hh=weight("update_bias_hh", update_bias_hh, update_rows) if is_dmn else None,
         passes=passes,
         variant=variant,
     )
@@ -97,9 +101,11 @@ def episodic_memory(
     update: Weights | Linear,
     bilinear: Tensor | None = None,
 ) -> Sequence[Tensor]:
-    """The memory after each pass [B,P,H], and the gates' logits [B,P,T].
+    """Return the memory after each pass [B,passes,H], and the gates' logits [B,passes,T].
 
-    `update` is a GRU cell for "dmn", and for "dmn+" the ReLU layers of all the passes, concatenated.
+    For "dmn", `update` holds the weights of a GRU cell. For "dmn+", it holds the linear layers of all the passes,
+    concatenated along their rows. `nn.EpisodicMemory` gives the formulas.
     """
-    cell = update if isinstance(update, Weights) else (update.weight, None, update.bias, None)
-    return _OP(facts, question, mask, *gate_hidden, *gate_out, bilinear, *episode, *cell, passes, variant)
+    # The call has four fields for the update's parameters, of which a linear layer fills two.
+    update_fields = update if isinstance(update, Weights) else (update.weight, None, update.bias, None)
+    return _OP(facts, question, mask, *gate_hidden, *gate_out, bilinear, *episode, *update_fields, passes, variant)

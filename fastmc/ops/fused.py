@@ -1,10 +1,13 @@
-"""Running a call on its backend, with autograd, written once for every op.
+"""Runs a call on its backend and connects it to autograd. Every op shares this code.
 
 A call takes one of three routes:
 
-- ordinary differentiable PyTorch, for the backends "torch" and "reference";
-- the registered op `torch.ops.fastmc.<name>`, whenever something is tracing or intercepting torch;
-- otherwise straight to the launcher, since the dispatcher costs as much as a small kernel.
+- The backends "torch" and "reference" are ordinary PyTorch code, which autograd differentiates by itself.
+- If anything is tracing or intercepting torch, the call goes through the registered op `torch.ops.fastmc.<name>`.
+- Otherwise the call is *plain*, and goes directly to the backend's launcher. This skips torch's dispatcher, which costs
+  as much time as a small kernel.
+
+A call lists its tensors first, so `call[:tensor_count]` is its tensors, and `call[0]` sets its device and dtype.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -24,16 +27,18 @@ from fastmc.ops.packing import run_padded
 from fastmc.ops.planning import Builder, PlannedOp, Runner
 from fastmc.ops.registration import RegisteredOp
 
-_PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _HALVES = (torch.float16, torch.bfloat16)
-_LAYOUT_FIELDS = ("autocast", "batch_sizes", "packed_batch")  # these are settled before the reference is called
-_CALLERS_MAY_CHANGE = ("mask", "reset", "cu_seq_q", "cu_seq_k")
+# The reference does not take these fields, because `run_reference` deals with autocast and packing for it.
+_LAYOUT_FIELDS = ("autocast", "batch_sizes", "packed_batch")
+# A field whose name ends in one of these is copied for backward, because the caller may change it after the call.
+_MASK_SUFFIXES = ("mask", "reset", "cu_seq_q", "cu_seq_k")
 _Result = TypeVar("_Result")
 Grads = Sequence[Tensor | None]
 
 
 def _without_autocast(x: Tensor, function: Callable[..., _Result], *args: Any, **options: Any) -> _Result:
-    """`function(*args, **options)` with autocast off for the device of `x`."""
+    """Call `function` with autocast turned off for the device of `x`."""
     if autocast_dtype(x) is None:
         return function(*args, **options)
     with private.autocast_off(x.device):
@@ -41,23 +46,30 @@ def _without_autocast(x: Tensor, function: Callable[..., _Result], *args: Any, *
 
 
 def _is_plain(tensors: Iterable[Tensor | None]) -> bool:
-    """Whether nothing is watching torch's dispatcher, and the tensors' memory holds their values."""
+    """Return whether a launcher may be called directly.
+
+    That needs nothing to be tracing or intercepting torch, and each tensor's memory to hold its actual values.
+    """
     if torch.compiler.is_compiling() or private.is_intercepted():
         return False
-    return all(x is None or (type(x) in _PLAIN and not x.is_neg() and not private.is_lazy_zero(x)) for x in tensors)
+    return all(
+        x is None or (type(x) in _PLAIN_TYPES and not x.is_neg() and not private.is_lazy_zero(x)) for x in tensors
+    )
 
 
 class FusedOp(PlannedOp):
-    """One op on every backend.
+    """One op, which can run on any backend.
 
     Args:
-        name: the op's name in every layer.
-        call_type: its tuple in `backends.calls`.
-        build: checks the op's arguments, and builds its call.
-        shapes: the shapes of a call's outputs.
-        flops: the operations in the products of a call's forward pass, padding included, as torch counts them.
-        follow_layout: lay the first output out as the first input.
-        needs_second_order: whether "torch" runs a call on a kernel that has no second derivative.
+        name: The op's name, which is also that of its launchers, its reference and its stock implementation.
+        call_type: The op's named tuple in `backends.calls`.
+        build: The function that checks the op's arguments and builds its call.
+        shapes: A function that gives the shapes of a call's outputs.
+        flops: A function that counts the floating-point operations in the matrix products of a call's forward pass.
+            Padding is included, as in torch's own counts.
+        follow_layout: Whether the first output should have the memory layout of the first input.
+        needs_second_order: A function that says whether the "torch" backend runs a call on a kernel that has no second
+            derivative. The reference then supplies that derivative.
     """
 
     def __init__(
@@ -77,15 +89,13 @@ class FusedOp(PlannedOp):
         self.reference, self.stock = getattr(reference, name), getattr(stock, name)
         self.fields: tuple[str, ...] = call_type._fields
         self.tensor_count = sum(hint in (Tensor, Tensor | None) for hint in get_type_hints(call_type).values())
-        self.mask_positions = [
-            position for position, field in enumerate(self.fields) if field.endswith(_CALLERS_MAY_CHANGE)
-        ]
+        self.mask_positions = [position for position, field in enumerate(self.fields) if field.endswith(_MASK_SUFFIXES)]
         self.registered = RegisteredOp(self)
 
     def runner(self, call: Any, backend: str, plain: bool) -> Runner:
         tensors = call[: self.tensor_count]
         if backend == "reference" or (not plain and private.is_transformed(tensors)):
-            return self.run_reference
+            return self.run_reference  # `torch.func` can transform only ordinary PyTorch code
         training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
         plain = plain or _is_plain(tensors)
         if getattr(call, "packed_batch", 0) and not (plain and backend in backends.READ_PACKED_ROWS):
@@ -98,56 +108,69 @@ class FusedOp(PlannedOp):
         return partial(_train, launch) if training else launch.infer
 
     def run_reference(self, call: Any) -> list[Tensor]:
+        """Run the reference in at least float32, and cast its outputs to the call's dtype."""
         if getattr(call, "packed_batch", 0):
             return run_padded(self.run_reference, call)
-        widened = [x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in self._for_autograd(call)]
-        fields = {name: x for name, x in zip(self.fields, widened, strict=True) if name not in _LAYOUT_FIELDS}
+        upcast = [
+            x.float() if isinstance(x, Tensor) and x.dtype in _HALVES else x for x in self._with_masks_copied(call)
+        ]
+        fields = {name: x for name, x in zip(self.fields, upcast, strict=True) if name not in _LAYOUT_FIELDS}
         return [y.to(dtype_of(call)) for y in _without_autocast(call[0], self.reference, **fields)]
 
     def _run_stock(self, call: Any) -> list[Tensor]:
-        outputs: list[Tensor] = _without_autocast(call[0], self.stock, self._for_autograd(call))
+        outputs: list[Tensor] = _without_autocast(call[0], self.stock, self._with_masks_copied(call))
         return outputs
 
     def _train_stock(self, call: Any) -> Sequence[Tensor]:
-        call = self._for_autograd(call)
+        """Run stock torch so that the result can be differentiated twice, even if its kernel cannot."""
+        call = self._with_masks_copied(call)
         outputs = _without_autocast(call[0], self.stock, call)
-        results: Sequence[Tensor] = _apply_second_order(self, call, *call[: self.tensor_count], *outputs)
+        results: Sequence[Tensor] = _apply_stock(self, call, *call[: self.tensor_count], *outputs)
         return results
 
-    def _for_autograd(self, call: Any) -> Any:
-        """The call with masks that autograd may save."""
+    def _with_masks_copied(self, call: Any) -> Any:
+        """Return the call with its masks copied, if autograd may save them for backward."""
         if not torch.is_grad_enabled() or torch.compiler.is_compiling() or private.is_transformed(call):
             return call
         return self.call_type._make(with_masks_copied(call, self.mask_positions))
 
-    # Autograd, shared by the direct route and the registered op.
+    # The methods below implement autograd, both for plain calls and for the registered op.
 
-    def remember(self, ctx: Any, launch: Launch, call: Any, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:
+    def save_for_backward(
+        self, ctx: Any, launch: Launch, call: Any, outputs: Sequence[Tensor], saved: Sequence[Tensor]
+    ) -> None:
+        """Store in `ctx` what `differentiate` needs: the call, and the tensors that the launcher saved."""
         ctx.set_materialize_grads(False)
         ctx.launch, ctx.options = launch, call[self.tensor_count :]
         tensors = with_masks_copied(call, self.mask_positions)[: self.tensor_count]
         ctx.save_for_backward(*tensors, *launch.for_backward(outputs, saved))
 
     def differentiate(self, ctx: Any, output_grads: Grads, wanted: Sequence[bool], has_saved: bool = True) -> Grads:
-        """The gradient of each tensor field, or None where it is not wanted."""
+        """Return the gradient of each of the call's tensors, or None where `wanted` is false.
+
+        `has_saved` is false if forward ran without saving anything. That happens when a graph that was traced without
+        gradients is trained.
+        """
         tensors, launch = ctx.saved_tensors, ctx.launch
         call = tuple.__new__(self.call_type, tensors[: self.tensor_count] + ctx.options)
         saved, output_grads = tensors[self.tensor_count :], tuple(output_grads)
         compiling = torch.compiler.is_compiling()
         plain = not compiling and not private.is_intercepted() and signature(tensors, output_grads) is not None
-        if torch.is_grad_enabled() or (not plain and _is_mapped(output_grads, compiling)):
+        if torch.is_grad_enabled() or (not plain and _is_vmapped(output_grads, compiling)):
+            # The kernels have no second derivative, and take one gradient at a time.
             return self.differentiate_reference(call, output_grads, wanted)
         if has_saved and (plain or _is_plain([*tensors, *output_grads])):
             with private.profiled(f"{self.label}_backward"):
                 return launch.backward(call, saved, output_grads, wanted)  # type: ignore[no-any-return]
-        if not has_saved:  # a graph that was traced without gradients is being trained
+        if not has_saved:  # run forward again, this time to save what backward needs
             results, count = self.registered.forward(call, launch.backend, True), len(output_grads)
             saved = launch.for_backward(results[:count], results[count:])
         return self.registered.backward(call, launch.backend, saved, output_grads, wanted)
 
     def differentiate_reference(self, call: Any, output_grads: Grads, wanted: Sequence[bool]) -> Grads:
+        """Compute the same gradients as `differentiate`, by running the reference forward and backward."""
         with torch.enable_grad():
-            # Aliases keep the fields' gradients apart when one tensor fills several.
+            # One tensor may fill several fields, as in self-attention. A view for each gives each its own gradient.
             tensors = [x.view_as(x) if want else x for x, want in zip(call, wanted, strict=False)]
             outputs = self.run_reference(self.call_type._make([*tensors, *call[self.tensor_count :]]))
             pairs = [
@@ -156,25 +179,28 @@ class FusedOp(PlannedOp):
                 if y.requires_grad
             ]
         inputs = [x for x, want in zip(tensors, wanted, strict=True) if want]
-        reached, grads = zip(*pairs, strict=True)
+        differentiable_outputs, grads = zip(*pairs, strict=True)
         differentiate = partial(torch.autograd.grad, create_graph=torch.is_grad_enabled(), materialize_grads=True)
-        found = iter(_without_autocast(call[0], differentiate, reached, inputs, grads))
-        return [next(found) if want else None for want in wanted]
+        input_grads = iter(_without_autocast(call[0], differentiate, differentiable_outputs, inputs, grads))
+        return [next(input_grads) if want else None for want in wanted]
 
 
-def _is_mapped(output_grads: Grads, compiling: bool) -> bool:
-    """Whether backward runs under `torch.func`, or for a batch of gradients."""
+def _is_vmapped(output_grads: Grads, compiling: bool) -> bool:
+    """Return whether backward is running under `torch.func`, or on a batch of gradients (`is_grads_batched`)."""
     present = [grad for grad in output_grads if grad is not None]
     return private.is_transformed(present) or (not compiling and any(map(private.is_batched, present)))
 
 
 class _Kernel(torch.autograd.Function):
-    """The direct route. Its inputs are the launch, the call, and then the call's tensors again for autograd to see."""
+    """The autograd function of a plain call.
+
+    Its inputs are the launch, the call, and then the call's tensors again, since autograd does not look inside a tuple.
+    """
 
     @staticmethod
     def forward(ctx: Any, launch: Launch, call: Any, *_: Tensor | None) -> tuple[Tensor, ...]:
         outputs, saved = launch.forward(call, True)
-        launch.op.remember(ctx, launch, call, outputs, saved)
+        launch.op.save_for_backward(ctx, launch, call, outputs, saved)
         return tuple(outputs)
 
     @staticmethod
@@ -182,10 +208,13 @@ class _Kernel(torch.autograd.Function):
         return None, None, *ctx.launch.op.differentiate(ctx, output_grads, ctx.needs_input_grad[2:])
 
 
-class _SecondOrder(torch.autograd.Function):
-    """Passes stock torch's outputs on. If their gradient is to be differentiated again, the reference supplies it.
+class _StockWithDoubleBackward(torch.autograd.Function):
+    """Adds a second derivative to a stock kernel that has none.
 
-    Its inputs are the op, the call, the call's tensors and the outputs.
+    Forward passes stock torch's outputs through unchanged, and an ordinary backward passes their gradients back to
+    stock torch. With `create_graph=True`, backward differentiates the reference instead.
+
+    Its inputs are the op, the call, the call's tensors, and then stock torch's outputs.
     """
 
     @staticmethod
@@ -204,7 +233,7 @@ class _SecondOrder(torch.autograd.Function):
         return None, None, *op.differentiate_reference(call, output_grads, wanted), *[None] * len(output_grads)
 
 
-_apply_kernel, _apply_second_order = private.direct_apply(_Kernel), private.direct_apply(_SecondOrder)
+_apply_kernel, _apply_stock = private.direct_apply(_Kernel), private.direct_apply(_StockWithDoubleBackward)
 
 
 def _train(launch: Launch, call: Any) -> Sequence[Tensor]:

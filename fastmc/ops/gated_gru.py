@@ -1,7 +1,7 @@
 """The attention-gated GRU of Dynamic Memory Networks and DIEN."""
 
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Literal, get_args, overload
 
 import torch
 from torch import Tensor
@@ -25,7 +25,8 @@ def _flops(call: GatedGRU) -> int:
     return 2 * call.gate.numel() * (call.weight_ih.numel() + call.weight_hh.numel())
 
 
-def _without_update(x: Tensor) -> Tensor:
+def _without_update_gate(x: Tensor) -> Tensor:
+    """Remove the update gate's block from a GRU cell's weight or bias."""
     reset, _, new = x.chunk(3)
     return torch.cat([reset, new])
 
@@ -57,10 +58,10 @@ def _build(
     bias_ih = check.optional("bias_ih", bias_ih, (rows,), "an entry for each row of weight_hh")
     bias_hh = check.optional("bias_hh", bias_hh, (rows,), "an entry for each row of weight_hh")
     if mode == "agru" and rows == 3 * size:
-        weight_ih = check.convert("weight_ih", weight_ih, _without_update)
-        weight_hh = check.convert("weight_hh", weight_hh, _without_update)
-        bias_ih = None if bias_ih is None else check.convert("bias_ih", bias_ih, _without_update)
-        bias_hh = None if bias_hh is None else check.convert("bias_hh", bias_hh, _without_update)
+        weight_ih = check.convert("weight_ih", weight_ih, _without_update_gate)
+        weight_hh = check.convert("weight_hh", weight_hh, _without_update_gate)
+        bias_ih = None if bias_ih is None else check.convert("bias_ih", bias_ih, _without_update_gate)
+        bias_hh = None if bias_hh is None else check.convert("bias_hh", bias_hh, _without_update_gate)
     call = GatedGRU(
         input=input,
         gate=check.required("gate", gate, tuple(input.shape[:-1]), "one gate for each step"),
@@ -81,6 +82,48 @@ def _build(
 _OP = FusedOp("gated_gru", GatedGRU, _build, shapes=_shapes, flops=_flops)
 
 
+@overload
+def gated_gru(
+    input: Tensor,
+    gate: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    h0: Tensor | None = None,
+    mode: str = "dmn",
+    return_states: Literal[False] = False,
+) -> Tensor: ...
+@overload
+def gated_gru(
+    input: Tensor,
+    gate: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    h0: Tensor | None = None,
+    mode: str = "dmn",
+    return_states: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gated_gru(
+    input: Tensor,
+    gate: Tensor,
+    weight_ih: Tensor,
+    weight_hh: Tensor,
+    bias_ih: Tensor | None = None,
+    bias_hh: Tensor | None = None,
+    *,
+    mask: Tensor | None = None,
+    h0: Tensor | None = None,
+    mode: str = "dmn",
+    return_states: bool,
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def gated_gru(
     input: Tensor,
     gate: Tensor,
@@ -93,26 +136,48 @@ def gated_gru(
     h0: Tensor | None = None,
     mode: str = "dmn",
     return_states: bool = False,
-) -> Any:
-    """A GRU whose state moves, at each step, only as far as an attention gate lets it.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Run a GRU in which an attention gate scales each step's update of the state.
 
-    With the GRU's candidate `n` and update gate `z`, a step is `h += gate * share * (n - h)`.
+    With the update gate `z` and the candidate state `n` of `torch.nn.GRUCell`, each kept step computes:
+
+        h = h + gate * (1 - z) * (n - h)    # mode="dmn": Dynamic Memory Networks
+        h = h + gate * (n - h)              # mode="agru": DMN+, and DIEN's AGRU
+        h = h + gate * z * (n - h)          # mode="augru": DIEN's AUGRU
+
+    A padded step leaves the state unchanged.
 
     Args:
-        input: [B,T,I].
-        gate: [B,T].
-        weight_ih: [3H,I], as in `torch.nn.GRUCell`. "agru" also takes [2H,I], with no update block.
-        weight_hh: [3H,H], likewise.
-        bias_ih: [3H], likewise.
-        bias_hh: [3H], likewise.
-        mask: bool or integer [B,T], where nonzero keeps, or integer lengths [B].
-        h0: the initial state [B,H]; zeros by default.
-        mode: `share` is `1 - z` for "dmn", 1 for "agru" (DMN+, DIEN) and `z` for "augru" (DIEN).
-        return_states: also return the state after every step, with zeros in the padding.
+        input: The sequences, `[B,T,I]`.
+        gate: The attention gate of each step, `[B,T]`, usually between 0 and 1.
+        weight_ih: The input weights, `[3H,I]`, in the blocks of `torch.nn.GRUCell`: reset, update and new. Mode
+            `"agru"` has no update gate, so it also accepts all four parameters without that block, with `2H` rows.
+        weight_hh: The recurrent weights, `[3H,H]`.
+        bias_ih: The input bias, `[3H]`.
+        bias_hh: The recurrent bias, `[3H]`.
+        mask: Either a bool or integer `[B,T]` mask, where nonzero keeps a position, or integer lengths `[B]`.
+        h0: The initial state, `[B,H]`. The default is zeros.
+        mode: `"dmn"`, `"agru"` or `"augru"`.
+        return_states: Whether to return the state after every step as well.
 
     Returns:
-        The last state [B,H], or `(states [B,T,H], last)`.
+        The last state, `[B,H]`. With `return_states=True`, the pair `(states, last)`, where `states` is `[B,T,H]` and
+        holds zeros at the padded steps.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> cell = torch.nn.GRUCell(4, 6)
+        >>> x, gate, lengths = torch.randn(2, 5, 4), torch.rand(2, 5), torch.tensor([5, 3])
+        >>> states, last = fastmc.gated_gru(x, gate, *cell.parameters(), mask=lengths, return_states=True)
+        >>> states.shape, last.shape
+        (torch.Size([2, 5, 6]), torch.Size([2, 6]))
     """
+    # The last two arguments say that the input is not packed. The outputs are the last state, and then the states.
     outputs = _OP(input, gate, weight_ih, weight_hh, bias_ih, bias_hh, mask, h0, mode, return_states, None, 0)
     return (outputs[1], outputs[0]) if return_states else outputs[0]
 
@@ -120,9 +185,9 @@ def gated_gru(
 def packed_gated_gru(
     input: PackedSequence, gate: Tensor, weights: Weights, h0: Tensor | None, mode: str, return_states: bool
 ) -> Sequence[Tensor]:
-    """The last state, then the states' rows if asked for. `gate` has an entry for each of the input's rows.
+    """Run `gated_gru` on packed input. Return the last state and, with `return_states`, the packed rows of the states.
 
-    `h0` and the last state have the samples longest first.
+    `gate` has one entry for each of the input's rows. In `h0` and the last state, the samples are sorted longest first.
     """
     packing = input.batch_sizes, int(input.batch_sizes[0])
     return _OP(input.data, gate, *weights, None, h0, mode, return_states, *packing)
@@ -131,14 +196,17 @@ def packed_gated_gru(
 def exported_packed_gated_gru(
     input: PackedSequence, gate: PackedSequence, weights: Weights, h0: Tensor | None, mode: str
 ) -> tuple[PackedSequence, Tensor]:
-    """The states and the last state, for `tracing.exporter()`. `h0` and the last state have the samples longest first.
+    """Run `gated_gru` on packed input while an exporter is recording. Return the packed states and the last state.
 
-    ONNX has no packed rows. Its exporter takes out each packing that is padded again, with nothing in between.
+    ONNX has no packed sequences, but torch's exporter removes each packing that is directly followed by an unpacking.
+    So this function unpacks its inputs, runs the padded op, and packs the states again.
+
+    In `h0` and the last state, the samples are sorted longest first.
     """
     check_exporter_packs("GatedGRU")
     padded, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes), batch_first=True)
     gates = longest_first(pad_packed_sequence(gate)[0], input, dim=1).transpose(0, 1)
-    lengths = lengths.long()  # in ONNX they have become int32
+    lengths = lengths.long()  # the ONNX exporter turns the lengths into int32
     states, last = gated_gru(padded, gates.flatten(1), *weights, mask=lengths, h0=h0, mode=mode, return_states=True)
     packed = pack_padded_sequence(states, lengths, batch_first=True)
     return PackedSequence(packed.data, packed.batch_sizes, input.sorted_indices, input.unsorted_indices), last

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, overload
 
 import torch
 from torch import Tensor
@@ -28,12 +28,12 @@ def _flops(call: MaskedAttention) -> int:
 
 
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
-    queries, keys, values = query.shape, key.shape, value.shape
-    if queries[-1] == 0:
+    query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
+    if query_shape[-1] == 0:
         raise ValueError(f"masked_attention: query has shape {tuple(query.shape)}, but must be at least 1 wide")
-    if keys[-1] != queries[-1]:
+    if key_shape[-1] != query_shape[-1]:
         raise check.wrong_shape("key", key, f"a last dimension of {query.shape[-1]}", "the query's width")
-    if values[-2] != keys[-2] or values[-1] == 0:
+    if value_shape[-2] != key_shape[-2] or value_shape[-1] == 0:
         raise ValueError(
             f"masked_attention: value has shape {tuple(value.shape)}, but key {tuple(key.shape)} needs "
             f"{key.shape[-2]} rows, at least 1 wide: one value for each key"
@@ -43,7 +43,7 @@ def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) ->
 def _broadcast(
     check: Arguments, query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """4-D operands with one batch size, and key and value heads that are equal and divide the query's."""
+    """Broadcast 4-D operands to one batch size, with one head count for key and value that divides the query's."""
     batch, heads = query.shape[:2]
     for name, x in (("key", key), ("value", value)):
         if not broadcasts(x.shape[0], batch):
@@ -57,31 +57,35 @@ def _broadcast(
         heads = x.shape[1] if heads == 1 else heads
     key_heads = key.shape[1] if key.shape[1] == value.shape[1] else heads
     return (
-        _spread(check, "query", query, batch, heads),
-        _spread(check, "key", key, batch, key_heads),
-        _spread(check, "value", value, batch, key_heads),
+        _expand_batch_and_heads(check, "query", query, batch, heads),
+        _expand_batch_and_heads(check, "key", key, batch, key_heads),
+        _expand_batch_and_heads(check, "value", value, batch, key_heads),
     )
 
 
-def _spread(check: Arguments, name: str, x: Tensor, batch: int, heads: int) -> Tensor:
-    """`x` with its samples and heads repeated to the given counts."""
+def _expand_batch_and_heads(check: Arguments, name: str, x: Tensor, batch: int, heads: int) -> Tensor:
+    """Repeat the samples and heads of `x` up to the given counts. Only grouped heads need a copy."""
     if x.shape[1] not in (1, heads):
         x = check.convert(name, x, lambda x: x.repeat_interleave(heads // x.shape[1], 1))
     return x if x.shape[:2] == (batch, heads) else check.convert(name, x, lambda x: x.expand(batch, heads, -1, -1))
 
 
-def _with_heads(x: Tensor) -> Tensor:
+def _add_head_dim(x: Tensor) -> Tensor:
     return x.unsqueeze(1)
 
 
-def _without_heads(y: Tensor) -> Tensor:
-    """Never a view, nor a tensor that backward reads: SDPA's 3-D result may be changed in place."""
+def _remove_head_dim(y: Tensor) -> Tensor:
+    """Remove the head dimension that a 3-D call was given.
+
+    Callers may change SDPA's 3-D result in place, so this result must be neither a view nor a tensor that backward
+    reads.
+    """
     in_graph = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
     return y.squeeze(1).clone() if y.requires_grad or in_graph else y.squeeze_(1)
 
 
-def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`attn_mask` expanded to the scores' shape. Autograd sums its gradient back."""
+def _expand_attn_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Check `attn_mask`, and expand it to the scores' shape. Autograd sums its gradient back to its own shape."""
     check.tensor("attn_mask", mask)
     if mask.dtype not in (torch.bool, torch.float32):
         if not mask.is_floating_point():
@@ -90,7 +94,7 @@ def _full_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) -> Tensor
     trailing = zip(reversed(mask.shape), reversed(shape), strict=False)
     if mask.dim() > len(shape) or not all(broadcasts(have, need) for have, need in trailing):
         raise check.wrong_shape("attn_mask", mask, f"one that broadcasts to {shape}", "an entry for each score")
-    if tracing.exporter():  # standard operators broadcast it, and an expanded one would be a copy in ONNX
+    if tracing.exporter():  # the exported operators broadcast the mask, while ONNX would copy an expanded one
         return mask[(None,) * (len(shape) - mask.dim())]
     return mask if mask.shape == shape else check.convert("attn_mask", mask, lambda mask: mask.expand(shape))
 
@@ -119,16 +123,18 @@ def _build(
     _check_sizes(check, query, key, value)
     one_head = query.dim() == 3
     if one_head:
-        query = check.convert("query", query, _with_heads)
-        key, value = check.convert("key", key, _with_heads), check.convert("value", value, _with_heads)
+        query = check.convert("query", query, _add_head_dim)
+        key, value = check.convert("key", key, _add_head_dim), check.convert("value", value, _add_head_dim)
     (batch, heads, rows, width), (key_batch, key_heads, columns, _) = query.shape, key.shape
     value_batch, value_heads, _, _ = value.shape
     if key_batch != batch or value_batch != batch or key_heads != heads or value_heads != heads:
         query, key, value = _broadcast(check, query, key, value, enable_gqa)
         batch, heads = query.shape[:2]
     if attn_mask is not None:
-        attn_mask = _full_mask(check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns))
-        attn_mask = check.convert("attn_mask", attn_mask, _with_heads) if one_head else attn_mask
+        attn_mask = _expand_attn_mask(
+            check, attn_mask, (batch, rows, columns) if one_head else (batch, heads, rows, columns)
+        )
+        attn_mask = check.convert("attn_mask", attn_mask, _add_head_dim) if one_head else attn_mask
     window_left, window_right = check_window("masked_attention", window_size)
     call = MaskedAttention(
         query=query,
@@ -156,11 +162,62 @@ _OP = FusedOp(
     shapes=_shapes,
     flops=_flops,
     follow_layout=True,
-    # With dropout, the reference would draw another mask than SDPA did.
+    # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
     needs_second_order=lambda call: not call.need_weights and call.dropout_p == 0,
 )
 
 
+@overload
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_mask: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    align: str = "top_left",
+    need_weights: Literal[False] = False,
+    window_size: Sequence[int] = (-1, -1),
+) -> Tensor: ...
+@overload
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_mask: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    align: str = "top_left",
+    need_weights: Literal[True],
+    window_size: Sequence[int] = (-1, -1),
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def masked_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    key_mask: Tensor | None = None,
+    query_mask: Tensor | None = None,
+    align: str = "top_left",
+    need_weights: bool,
+    window_size: Sequence[int] = (-1, -1),
+) -> Tensor | tuple[Tensor, Tensor]: ...
 def masked_attention(
     query: Tensor,
     key: Tensor,
@@ -176,33 +233,60 @@ def masked_attention(
     align: str = "top_left",
     need_weights: bool = False,
     window_size: Sequence[int] = (-1, -1),
-) -> Any:
-    """`F.scaled_dot_product_attention` with padding masks. All masks combine.
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Compute scaled dot-product attention, with padding masks and sliding windows.
+
+        output = dropout(softmax(scale * query @ key.T + attn_mask)) @ value
+
+    A call to `torch.nn.functional.scaled_dot_product_attention` works unchanged. All the masks combine: a query sees a
+    key only if each of them allows it. A query that sees no key gives zeros.
 
     Args:
-        query: [...,L,d], usually [B,heads,L,d]. The leading dimensions broadcast, and the first is the batch.
-        key: [...,S,d].
-        value: [...,S,dv].
-        attn_mask: bool, where True attends, or floats to add; broadcasts to the scores. Or a `CausalBias`.
-        dropout_p: the share of weights to drop.
-        is_causal: hide later keys.
-        scale: multiplies the scores; `d ** -0.5` by default.
-        enable_gqa: let groups of query heads share a key and value head.
-        key_mask: bool or integer [B,S], where nonzero keeps, or integer lengths [B].
-        query_mask: the same for [B,L]. Padded queries give zeros.
-        align: "bottom_right" lines up each sample's last kept query with its last kept key.
-        need_weights: also return the weights, after dropout.
-        window_size: query i sees keys i - left to i + right, counted from the diagonal that `align` gives.
-            -1 is no limit.
+        query: The queries, `[...,L,d]`, usually `[B,heads,L,d]`. The leading dimensions of the query, key and value
+            broadcast, and the first of them is the batch.
+        key: The keys, `[...,S,d]`.
+        value: The values, `[...,S,dv]`.
+        attn_mask: A mask that broadcasts to the scores, `[...,L,S]`. In a bool mask, True lets a query see a key. A
+            float mask is added to the scores. A `torch.nn.attention.bias.CausalBias` is accepted too.
+        dropout_p: The probability of dropping each attention weight. As in torch, it applies whenever it is above 0, so
+            pass 0 outside training.
+        is_causal: Whether to hide the keys that come after the diagonal that `align` selects.
+        scale: The factor that multiplies the scores. The default is `d ** -0.5`.
+        enable_gqa: Whether groups of query heads may share one key and value head (grouped-query attention).
+        key_mask: Either a bool or integer `[B,S]` mask, where nonzero keeps a position, or integer lengths `[B]`. The
+            kernels skip padding, so this is faster than the same `attn_mask`.
+        query_mask: The same for the queries, `[B,L]` or `[B]`. A padded query gives zeros.
+        align: The diagonal for `is_causal` and `window_size`. `"top_left"` lines up query `i` with key `i`.
+            `"bottom_right"` lines up each sample's last kept query with its last kept key, as decoding needs.
+        need_weights: Whether to return the attention weights as well.
+        window_size: A pair `(left, right)`. A query sees the keys from `left` before its diagonal to `right` after it.
+            A side of -1 has no limit.
 
     Returns:
-        [...,L,dv], or `(that, weights [...,L,S])`.
+        The output, `[...,L,dv]`. With `need_weights=True`, the pair `(output, weights)`, where `weights` is `[...,L,S]`
+        and has had dropout applied.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> query, key, value = torch.zeros(1, 1, 2, 8), torch.randn(1, 1, 4, 8), torch.randn(1, 1, 4, 8)
+        >>> output, weights = fastmc.masked_attention(query, key, value, key_mask=torch.tensor([2]), need_weights=True)
+        >>> output.shape
+        torch.Size([1, 1, 2, 8])
+        >>> weights[0, 0, 0]  # The last two keys are padding.
+        tensor([0.5000, 0.5000, 0.0000, 0.0000])
     """
     leading = LeadingDimensions.unless_standard(query, key, value, enable_gqa)
-    window = tuple(window_size) if isinstance(window_size, list) else window_size  # a list has no signature
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing the class would import Dynamo
-        has_padding, has_band = key_mask is not None or query_mask is not None, is_causal or window != (-1, -1)
-        attn_mask, diagonal = causal_bias_as_options(attn_mask, query, key, has_padding, has_band)
+    window = tuple(window_size) if isinstance(window_size, list) else window_size  # a signature cannot hold a list
+    # The class is recognised by its name, because importing it would import Dynamo, which is slow.
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":
+        has_padding = key_mask is not None or query_mask is not None
+        has_diagonal = is_causal or window != (-1, -1)
+        attn_mask, diagonal = causal_bias_as_options(attn_mask, query, key, has_padding, has_diagonal)
         is_causal, align = (True, diagonal) if diagonal else (is_causal, align)
     if leading:
         query, key, value, attn_mask = leading.merge_operands(query, key, value, attn_mask)
@@ -212,5 +296,5 @@ def masked_attention(
     if leading:
         outputs = [leading.restore(y) for y in outputs]
     elif query.dim() == 3:
-        outputs = [_without_heads(y) for y in outputs]
+        outputs = [_remove_head_dim(y) for y in outputs]
     return (outputs[0], outputs[1]) if need_weights else outputs[0]

@@ -1,4 +1,8 @@
-"""The order of a `PackedSequence`'s samples and rows, and its padded form for the routes that need one."""
+"""Helpers for a `PackedSequence`: the order of its samples and rows, and its conversion to a padded batch.
+
+A packed sequence sorts its samples longest first, and a sample's *rank* is its index in that order. Its rows hold step
+0 of every sample, then step 1 of those that have one, and so on. `batch_sizes[t]` counts the rows of step t.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -14,6 +18,7 @@ _State = TypeVar("_State", Tensor, Tensor | None)
 
 
 def check_exporter_packs(op: str) -> None:
+    """Raise if the exporter that is recording this call cannot translate packed input."""
     if tracing.exporter() == "onnx":
         raise NotImplementedError(
             f"{op}: input is a PackedSequence, which torch's default ONNX exporter cannot translate: "
@@ -22,7 +27,10 @@ def check_exporter_packs(op: str) -> None:
 
 
 def longest_first(state: _State, sequence: PackedSequence, dim: int) -> _State:
-    """A state with its samples along `dim` in packed order. One that does not fit is left for the op to refuse."""
+    """Sort the samples of `state`, which lie along `dim`, into the order of `sequence`.
+
+    A state of the wrong type, size or device is returned as it is, so that the op's checks report it.
+    """
     order = sequence.sorted_indices
     if order is None or not isinstance(state, Tensor) or state.shape[dim : dim + 1] != order.shape:
         return state
@@ -30,11 +38,12 @@ def longest_first(state: _State, sequence: PackedSequence, dim: int) -> _State:
 
 
 def in_batch_order(state: Tensor, sequence: PackedSequence, dim: int) -> Tensor:
+    """Undo `longest_first`."""
     return state if sequence.unsorted_indices is None else state.index_select(dim, sequence.unsorted_indices)
 
 
 def steps_and_ranks(batch_sizes: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """For each packed row, its step, and its sample's place among the samples, longest first."""
+    """Return the time step of each packed row, and the rank of its sample."""
     if int(batch_sizes.sum()) != rows or bool((batch_sizes.diff() > 0).any()):
         raise ValueError(
             f"the packed data has {rows} rows, but batch_sizes must never increase and must add up to that"
@@ -44,17 +53,19 @@ def steps_and_ranks(batch_sizes: Tensor, rows: int) -> tuple[Tensor, Tensor]:
 
 
 def run_padded(run: Callable[[Any], Sequence[Tensor]], call: Any) -> list[Tensor]:
-    """The outputs of a packed `GatedGRU` or `Recurrent` call, from `run` on its padded form.
+    """Run a packed `GatedGRU` or `Recurrent` call on a backend that needs padded input, and pack its states again.
 
-    Each way is one indexed copy, where torch's helpers copy step by step.
+    `run` receives the padded call. Padding and packing each take one indexed copy, whereas torch's own helpers copy
+    step by step.
     """
     batch, length, device = call.packed_batch, len(call.batch_sizes), call.input.device
     steps, ranks = steps_and_ranks(call.batch_sizes, len(call.input))
-    places = steps.add(ranks, alpha=length).to(device, non_blocking=True)
+    # Each packed row goes to row `rank * length + step` of the flattened [B,T] batch.
+    padded_rows = steps.add(ranks, alpha=length).to(device, non_blocking=True)
 
     def padded(rows: Tensor) -> Tensor:
         """The padding is left unwritten, since no op reads it."""
-        flat = rows.new_empty((batch * length, *rows.shape[1:])).index_copy_(0, places, rows)
+        flat = rows.new_empty((batch * length, *rows.shape[1:])).index_copy_(0, padded_rows, rows)
         return flat.view(batch, length, *rows.shape[1:])
 
     lengths = ranks.bincount(minlength=batch).to(device, non_blocking=True)
@@ -62,6 +73,6 @@ def run_padded(run: Callable[[Any], Sequence[Tensor]], call: Any) -> list[Tensor
     gated = isinstance(call, GatedGRU)
     outputs = list(run(call._replace(gate=padded(call.gate)) if gated else call))
     if not gated or call.return_states:
-        states = 1 if gated else 0
-        outputs[states] = outputs[states].flatten(0, 1).index_select(0, places)
+        states_index = 1 if gated else 0
+        outputs[states_index] = outputs[states_index].flatten(0, 1).index_select(0, padded_rows)
     return outputs

@@ -1,7 +1,8 @@
-"""The path of every call: check it, choose its backend, and keep the outcome for the next call like it.
+"""The path of every call: check its arguments, choose its backend, and cache the outcome for later calls like it.
 
-A plan is what follows from a call's signature: the shapes, strides and dtypes of its tensors, its options, and the
-settings that affect the choice. It holds no tensor, so weights and masks are read afresh on every call.
+Checking and choosing take longer than a small kernel does, but they depend only on the call's *signature*: the devices,
+dtypes, shapes and strides of its tensors, its options, and the settings that affect the choice. Their cached outcome is
+a *plan*. A plan holds no tensor, so weights and masks are read afresh on every call.
 """
 
 import inspect
@@ -17,17 +18,20 @@ from fastmc import backends, exporting, private, tracing
 from fastmc.backends.signature import SignatureCache, signature
 from fastmc.ops.arguments import Arguments, Conversion, autocast_dtype
 
+# A runner takes a call and returns its outputs.
 Runner = Callable[[Any], Sequence[Tensor]]
-# Takes an op's arguments, and returns the checked call and the `Arguments` that checked it. A parameter that
-# becomes a tensor field of the call has that field's name.
+# A builder takes an op's arguments, and returns the checked call and the `Arguments` that checked it. A parameter that
+# becomes a tensor field of the call must have that field's name.
 Builder = Callable[..., tuple[Any, Arguments]]
 
 
 class _Plan(NamedTuple):
-    autocast: torch.dtype | None  # the region that the plan was made in
+    """How to build and run a call from the op's arguments without checking them again."""
+
+    autocast: torch.dtype | None  # the plan is valid only under this autocast dtype
     constants: tuple[Any, ...]  # the fields that do not come from a tensor argument
-    pick: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # the call's fields, from the arguments and the constants
-    conversions: tuple[tuple[int, Conversion], ...]  # each is applied to the field at that position
+    select_fields: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # maps arguments + constants to the call's fields
+    conversions: tuple[tuple[int, Conversion], ...]  # a field's position, and a function to apply to it
     run: Runner
 
 
@@ -36,23 +40,27 @@ def _has_tensor(value: object) -> bool:
 
 
 class PlannedOp(ABC):
-    """An op that is called with the arguments of its builder, in order, and returns a list of outputs."""
+    """An op that caches a plan for each signature.
+
+    Call it with the arguments of its builder, by position. It returns a sequence of outputs.
+    """
 
     def __init__(self, name: str, call_type: Any, build: Builder) -> None:
         self.name, self.call_type, self.build = name, call_type, build
         self.label = f"fastmc::{name}"
         self._positions = {parameter: index for index, parameter in enumerate(inspect.signature(build).parameters)}
+        # False marks a signature that has been seen, but has no plan.
         self._plans: SignatureCache[_Plan | Literal[False]] = SignatureCache()
 
     @abstractmethod
     def runner(self, call: Any, backend: str, plain: bool) -> Runner:
-        """A function that runs calls like this one on `backend`.
+        """Return a function that runs calls with the same signature as `call` on `backend`.
 
-        With `plain`, their tensors are known to be ordinary ones, and nothing is intercepting torch.
+        `plain` means that their tensors are known to be ordinary ones, and that nothing is intercepting torch.
         """
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling() or private.is_intercepted():
+        if torch.compiler.is_compiling() or private.is_intercepted():  # a tracer must see the builder's conversions
             call, _ = self.build(*arguments)
             if tracing.exporter():
                 return exporting.run(self.name, call)
@@ -62,35 +70,41 @@ class PlannedOp(ABC):
         key = signature(arguments, settings)
         plan = self._plans.get(key)
         if not plan or plan.autocast is not autocast_dtype(arguments[0]):
-            call, run = self._plan(key, arguments, is_repeat=plan is not None)
+            call, run = self._check_and_choose(key, arguments, is_repeat=plan is not None)
         else:
-            fields: Any = plan.pick(arguments + plan.constants)
+            fields: Any = plan.select_fields(arguments + plan.constants)
             if plan.conversions:
                 fields = list(fields)
                 for position, convert in plan.conversions:
                     fields[position] = convert(fields[position])
+            # `tuple.__new__` is faster than the named tuple's own constructor, which is Python code.
             call, run = tuple.__new__(self.call_type, fields), plan.run
         if private.is_profiling():
             with torch.profiler.record_function(self.label):
                 return run(call)
         return run(call)
 
-    def _plan(self, key: bytes | None, arguments: tuple[Any, ...], is_repeat: bool) -> tuple[Any, Runner]:
-        """Check the arguments and choose a backend.
+    def _check_and_choose(self, key: bytes | None, arguments: tuple[Any, ...], is_repeat: bool) -> tuple[Any, Runner]:
+        """Check the arguments and choose a backend, for a call that has no plan. Return the call and its runner.
 
-        A signature's first call is only noted, since a decoder's lengths never come again. Its second keeps a plan.
+        A plan is made only on the second call with a signature. The first call is just noted, because many signatures
+        never come again: a decoder's key length grows with every step.
         """
         call, check = self.build(*arguments)
         run = self.runner(call, backends.choose(self.name, call, explain=not is_repeat).backend, key is not None)
-        recipe = self._recipe(arguments, call, check) if is_repeat else None
-        self._plans.keep(key, _Plan(autocast_dtype(arguments[0]), *recipe, run) if recipe else False)
+        plan = self._make_plan(arguments, call, check, run) if is_repeat else None
+        self._plans.keep(key, plan or False)
         return call, run
 
-    def _recipe(self, arguments: tuple[Any, ...], call: Any, check: Arguments) -> tuple[Any, Any, Any] | None:
-        """A plan's constants, pick and conversions. None if the builder did anything to a tensor but `convert` it."""
+    def _make_plan(self, arguments: tuple[Any, ...], call: Any, check: Arguments, run: Runner) -> _Plan | None:
+        """Work out where each field of `call` came from, so that later calls can skip the builder.
+
+        Return None if the builder changed a tensor other than through `Arguments.convert`, since a plan could not
+        repeat that.
+        """
         names, positions = self.call_type._fields, self._positions
         values = {name: arguments[position] for name, position in positions.items()}
-        conversions = []
+        conversions = []  # Follow each argument through its conversions, to the value that the call should hold.
         for name, source, function, result in check.conversions:
             if name not in names or source is not values.get(name):
                 return None
@@ -98,7 +112,7 @@ class PlannedOp(ABC):
             values[name] = result
 
         constants: list[Any] = []
-        sources = []
+        sources = []  # the index of each field in arguments + constants
         for name, field in zip(names, call, strict=True):
             value = values.pop(name, None)
             has_tensor = _has_tensor(field) or _has_tensor(value)
@@ -106,9 +120,10 @@ class PlannedOp(ABC):
                 return None
             if has_tensor and name in positions:
                 sources.append(positions[name])
-            else:  # an option, or a tensor that a conversion makes from nothing
+            else:  # an option, or a tensor that a conversion creates, such as the dropout seed
                 sources.append(len(arguments) + len(constants))
                 constants.append(None if has_tensor else field)
-        if any(map(_has_tensor, values.values())):  # a scalar came as a tensor, and no signature holds its value
+        # A tensor that is left over was a scalar option. The signature does not hold its value, which may change.
+        if any(map(_has_tensor, values.values())):
             return None
-        return tuple(constants), itemgetter(*sources), tuple(conversions)
+        return _Plan(autocast_dtype(arguments[0]), tuple(constants), itemgetter(*sources), tuple(conversions), run)

@@ -1,4 +1,4 @@
-"""One GRU or LSTM layer, in one direction or both."""
+"""The internal op for one GRU or LSTM layer, in one direction or both. `recurrent_stack.py` stacks the layers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -54,21 +54,22 @@ def _build(
     input = check.rows("input", input) if packed_batch else check.sequence("input", input, "[B,T,I]")
     batch, steps, width, size = packed_batch or input.shape[0], input.shape[-2], input.shape[-1], weight_hh.shape[-1]
     rows = (4 if cell == "lstm" else 3) * size
+    # Each of these is an expected shape, and the explanation for an error message.
     state = (2 if bidirectional else 1, batch, size), "one state for each direction and sample"
-    on_input = (rows, width), "a column for each input feature"
-    on_state = (rows, size), "a block of rows for each gate"
+    input_weight = (rows, width), "a column for each input feature"
+    state_weight = (rows, size), "a block of rows for each gate"
     bias = (rows,), "an entry for each row of weight_hh"
     call = Recurrent(
         input=input,
         mask=check.padding("mask", mask, batch, steps),
         h0=check.optional("h0", h0, *state),
         c0=check.optional("c0", c0, *state),
-        weight_ih=check.required("weight_ih", weight_ih, *on_input),
-        weight_hh=check.required("weight_hh", weight_hh, *on_state),
+        weight_ih=check.required("weight_ih", weight_ih, *input_weight),
+        weight_hh=check.required("weight_hh", weight_hh, *state_weight),
         bias_ih=check.optional("bias_ih", bias_ih, *bias),
         bias_hh=check.optional("bias_hh", bias_hh, *bias),
-        reverse_weight_ih=check.optional("reverse_weight_ih", reverse_weight_ih, *on_input),
-        reverse_weight_hh=check.optional("reverse_weight_hh", reverse_weight_hh, *on_state),
+        reverse_weight_ih=check.optional("reverse_weight_ih", reverse_weight_ih, *input_weight),
+        reverse_weight_hh=check.optional("reverse_weight_hh", reverse_weight_hh, *state_weight),
         reverse_bias_ih=check.optional("reverse_bias_ih", reverse_bias_ih, *bias),
         reverse_bias_hh=check.optional("reverse_bias_hh", reverse_bias_hh, *bias),
         reset=check.flags("reset", reset, batch, steps),
@@ -94,10 +95,21 @@ def recurrent(
     reset: Tensor | None = None,
     packing: tuple[Tensor, int] | None = None,
 ) -> Sequence[Tensor]:
-    """For N directions: states [B,T,NH], zero in the padding; last h [N,B,H]; and an LSTM's last c.
+    """Run one layer, with N directions.
 
-    `cell` is "gru" or "lstm", and `input` is [B,T,I]. The states are time-major in memory if it is.
-    With `packing`, a PackedSequence's `batch_sizes` and its number of samples, the input and the states are rows.
+    Args:
+        cell: "gru" or "lstm".
+        input: The sequences [B,T,I], or their packed rows [R,I].
+        directions: The forward direction's weights, and then the reverse direction's if there is one.
+        mask: A padding mask, as flags [B,T] or lengths [B].
+        h0: The initial state [N,B,H].
+        c0: An LSTM's initial cell state [N,B,H].
+        reset: Flags [B,T] for the steps at which a new sequence starts.
+        packing: For packed rows, the PackedSequence's `batch_sizes` and its number of samples.
+
+    Returns:
+        The states [B,T,NH], the last h [N,B,H], and for an LSTM the last c. The states are zero in the padding. They
+        are packed if the input is, and time-major in memory if the input is.
     """
     bidirectional = len(directions) == 2
     reverse = directions[1] if bidirectional else (None, None, None, None)

@@ -1,7 +1,8 @@
-"""The op inside `nn.GRU` and `nn.LSTM`: all the layers of a module.
+"""The internal op behind `nn.GRU` and `nn.LSTM`, which runs all the layers of a module.
 
-The backend is chosen for the whole stack, because cuDNN wants every layer's weights in one call. The CPU kernels
-take a whole stack too. Otherwise, and under tracing, autocast or dropout, the layers go one at a time to `recurrent`.
+The backend is chosen for the whole stack, because cuDNN takes every layer's weights in one call. The CPU kernels also
+take a whole stack, through `whole_stack.py`. With any other backend, and under tracing, autocast or dropout, the layers
+go one at a time to the `recurrent` op.
 """
 
 from collections.abc import Sequence
@@ -34,6 +35,7 @@ def check_input(check: Arguments, input: Tensor, input_size: int, *, packed: boo
 def check_state(
     check: Arguments, cell: str, h0: Any, c0: Any, leading: tuple[int, ...], hidden_size: int, proj_size: int
 ) -> None:
+    """Check an initial state, if one is given. `leading` is its expected shape without the width."""
     why = "one state for each layer, direction and sample"
     if h0 is not None or c0 is not None:
         check.required("hx[0]" if cell == "lstm" else "hx", h0, (*leading, proj_size or hidden_size), why)
@@ -76,7 +78,7 @@ def _build(
     training: bool,
     batch_first: bool,
 ) -> tuple[RecurrentStack, Arguments]:
-    """`packed_batch` is the number of samples in a PackedSequence, and 0 for a padded input."""
+    """Check the arguments and build the call. `packed_batch` is a PackedSequence's batch size, or 0 if padded."""
     check, batch = Arguments(mode, "input", input), packed_batch
     cell: Cell = "lstm" if mode == "LSTM" else "gru"
     check_input(check, input, input_size, packed=batch_sizes is not None)
@@ -108,24 +110,26 @@ def _build(
     return call, check
 
 
-def _run_in_layers(dtype: torch.dtype, call: RecurrentStack) -> list[Tensor]:
-    directions, count = 2 if call.bidirectional else 1, 4 if call.bias else 2
-    weights = [Weights(*call.weights[start : start + count]) for start in range(0, len(call.weights), count)]
+def _run_layer_by_layer(dtype: torch.dtype, call: RecurrentStack) -> list[Tensor]:
+    """Run the stack with one `recurrent` call for each layer, and return its results in `dtype`."""
+    directions, per_cell = 2 if call.bidirectional else 1, 4 if call.bias else 2
+    weights = [Weights(*call.weights[start : start + per_cell]) for start in range(0, len(call.weights), per_cell)]
     time_major = not call.packed and not call.batch_first
     output, finals = call.input.transpose(0, 1) if time_major else call.input, []
     packing = (call.batch_sizes, call.batch) if call.batch_sizes is not None else None
     for layer in range(call.layers):
         if layer > 0 and call.dropout > 0:
             output = F.dropout(output, call.dropout)
-        own = slice(layer * directions, (layer + 1) * directions)
-        h0, c0 = (x if x is None or call.layers == 1 else x[own] for x in (call.h0, call.c0))
+        cells = slice(layer * directions, (layer + 1) * directions)
+        h0, c0 = (x if x is None or call.layers == 1 else x[cells] for x in (call.h0, call.c0))
         output, *final = recurrent(
-            call.cell, output, weights[own], call.mask, h0, c0, reset=call.reset, packing=packing
+            call.cell, output, weights[cells], call.mask, h0, c0, reset=call.reset, packing=packing
         )
         finals.append(final)
     final = finals[0] if call.layers == 1 else [torch.cat(parts) for parts in zip(*finals, strict=True)]
     if time_major:
-        # Torch's time-major output is dense, so callers `view` it, and it is no view, so they `detach_` it.
+        # Callers use `view` and `detach_` on torch's time-major output, so ours must be contiguous and must not be a
+        # view. That is why the transpose is done in place where possible.
         eager = not torch.compiler.is_compiling() and not private.is_intercepted()
         output = (output.transpose_(0, 1) if eager else output.transpose(0, 1)).contiguous()
     return [output, *final] if output.dtype == dtype else [y.to(dtype) for y in (output, *final)]
@@ -138,27 +142,31 @@ def _run_stock(call: RecurrentStack) -> list[Tensor]:
 
 
 def _result_dtype(call: RecurrentStack, backend: str) -> torch.dtype:
-    """As torch gives it under autocast: on a CPU it narrows the results of an unpacked LSTM and of nothing else."""
-    on_cpu = call.input.is_cpu and backend != "triton"  # Triton's interpreter stands in for a GPU
-    region = None if call.input.dtype == torch.float64 else autocast_dtype(call.input)
-    if region is None or (on_cpu and (call.cell == "gru" or call.packed)):
+    """Return the dtype that torch's own module would give.
+
+    On a GPU, autocast casts the results of every call. On a CPU, it casts only those of an LSTM with unpacked input.
+    """
+    on_cpu = call.input.is_cpu and backend != "triton"  # Triton's interpreter follows the rule for a GPU
+    autocast = None if call.input.dtype == torch.float64 else autocast_dtype(call.input)
+    if autocast is None or (on_cpu and (call.cell == "gru" or call.packed)):
         return call.input.dtype
-    return region
+    return autocast
 
 
 class _Stack(PlannedOp):
     def runner(self, call: RecurrentStack, backend: str, plain: bool) -> Runner:
         tensors = [x for x in (call.input, call.h0, call.c0, *call.weights) if x is not None]
         if backend == "torch":
-            # Packing reads the masks' values, which a graph or a transform cannot. The layers then use the reference.
+            # Stock torch serves a mask or a reset by packing, which reads their values. A compiled graph or a
+            # `torch.func` transform cannot do that, so such calls go layer by layer, to the reference.
             masked = call.mask is not None or call.reset is not None
             traced = masked and call.input.is_cpu and torch.compiler.is_compiling()
             if call.proj_size or not (traced or (not plain and private.is_transformed(tensors))):
                 return _run_stock
-        in_layers = partial(_run_in_layers, _result_dtype(call, backend))
+        layer_by_layer = partial(_run_layer_by_layer, _result_dtype(call, backend))
         if backend not in backends.TAKE_WHOLE_STACKS or not plain or call.dropout or autocast_dtype(call.input):
-            return in_layers
-        stack = WholeStack(backend, call, in_layers)
+            return layer_by_layer
+        stack = WholeStack(backend, call, layer_by_layer)
         return stack.train if torch.is_grad_enabled() and any(x.requires_grad for x in tensors) else stack.infer
 
 
@@ -175,10 +183,10 @@ def recurrent_stack(
     reset: Tensor | None = None,
     packing: PackedSequence | None = None,
 ) -> Sequence[Tensor]:
-    """The last layer's states, laid out as `input`; then `h_n`, and for an LSTM `c_n`.
+    """Run all of a module's layers. Return the last layer's states in the form of `input`, `h_n`, and an LSTM's `c_n`.
 
-    `module` gives the sizes and options, and `weights` are its parameters in torch's order. With `packing`, `input`
-    is that sequence's rows, and the initial and final states are in the order of its samples, longest first.
+    `module` supplies the sizes and options, and `weights` holds its parameters in torch's order. With `packing`,
+    `input` is that sequence's rows, and the samples of the initial and final states are sorted longest first.
     """
     batch_sizes, packed_batch = (None, 0) if packing is None else (packing.batch_sizes, int(packing.batch_sizes[0]))
     return _OP(

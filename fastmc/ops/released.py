@@ -1,8 +1,11 @@
-"""The registered ops' signatures as they were released. Stored graphs call them by position, so these never change.
+"""The schemas of the registered ops as they were first released.
 
-`registration` puts each op's released fields first, then `backend` and `training`, and then any newer field with a
-default. An op that is not listed here puts all its fields first, and must be listed when it is released. A stored
-graph also indexes the results, so a launcher may never save fewer tensors than it once did.
+Graphs that `torch.export` has stored pass arguments by position, so these lists must never change. `registration.py`
+puts an op's released fields first, then `backend` and `training`, and then each newer field with a default. An op that
+is not listed here has all its fields first, and must be added here when it is released.
+
+A stored graph also picks an op's results by index, so a launcher must never save fewer tensors than it did in a
+release.
 """
 
 from collections.abc import Callable, Mapping
@@ -34,7 +37,7 @@ FIELDS = {
     "varlen_attn": "query key value cu_seq_q cu_seq_k seed max_q max_k dropout_p scale window_left window_right",
 }
 
-# Fields that a released signature states only by which of its tensors are absent.
+# These fields of a call are not in its schema. Each is inferred from whether an optional tensor is present.
 IMPLIED: dict[str, dict[str, Callable[[Mapping[str, Any]], Any]]] = {
     "recurrent": {"bidirectional": lambda fields: fields["reverse_weight_hh"] is not None},
     "episodic_memory": {"variant": lambda fields: "dmn+" if fields["bilinear"] is None else "dmn"},
@@ -42,14 +45,18 @@ IMPLIED: dict[str, dict[str, Callable[[Mapping[str, Any]], Any]]] = {
 
 
 def _gate_scores(*arguments: Any) -> list[Tensor]:
-    """Graphs of `nn.EpisodicMemory` that release 0.1.0 exported on a GPU call this once for each pass."""
+    """Implement an op that only stored graphs use, by running the reference.
+
+    An `nn.EpisodicMemory` that release 0.1.0 exported on a GPU calls this op once for each pass.
+    """
     *tensors, _backend, training = arguments
     facts, match_keys = tensors[0], tensors[-1]
     with torch.autocast(facts.device.type, enabled=False):
         [scores] = reference.gate_scores(
             *(x.float() if x is not None and x.is_floating_point() else x for x in tensors)
         )
-    saved_count = (1 if match_keys is None else 3) if training else 0  # such a graph never reads them
+    # The graph expects as many saved tensors as the kernel returned then, but never reads them.
+    saved_count = (1 if match_keys is None else 3) if training else 0
     return [scores.to(facts.dtype), *(facts.new_empty(0) for _ in range(saved_count))]
 
 

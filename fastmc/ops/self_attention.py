@@ -1,7 +1,10 @@
-"""A short call of `nn.MultiheadAttention` in inference, as one native call with both of its projections.
+"""The fast path of `nn.MultiheadAttention`: small self-attention in inference on a CPU, as one native call.
 
-Torch has such a path too, and at these sizes a dozen views and two `linear` calls would take longer than all of it.
-This op checks nothing aloud: it declines whatever is unusual, and the module's own route then serves or refuses it.
+That call includes the input and output projections. At these sizes, the dozen views and two `linear` calls of the
+general path would take longer than all the arithmetic. Torch has a similar fast path.
+
+This op does not raise on bad arguments. It declines any call that it does not recognise, and the module's general path
+then either runs the call or reports the error.
 """
 
 from collections.abc import Sequence
@@ -16,9 +19,9 @@ from fastmc.ops.arguments import Arguments
 from fastmc.ops.launching import allocator, contiguous
 from fastmc.ops.planning import PlannedOp, Runner
 
-# Beyond these, Python's share is small, and torch's matrix products are as fast as ours.
-MOST_ELEMENTS = 2**17  # of the input
-_MOST_PRODUCTS = 2**26  # multiply-adds of one projection
+# Above these sizes Python takes a small share of the time, and torch's matrix products are as fast as ours.
+MAX_INPUT_ELEMENTS = 2**17
+_MAX_MULTIPLY_ADDS = 2**26  # in one projection
 
 
 def _build(
@@ -50,7 +53,7 @@ def _build(
     return call, Arguments("MultiheadAttention", "query", input)
 
 
-def _is_usual(call: SelfAttention, batch: int, length: int) -> bool:
+def _is_supported(call: SelfAttention, batch: int, length: int) -> bool:
     input, width = call.input, call.input.shape[2]
     expected: list[tuple[Any, tuple[int, ...], torch.dtype]] = [
         (call.padding, (batch, length), torch.bool),
@@ -59,7 +62,7 @@ def _is_usual(call: SelfAttention, batch: int, length: int) -> bool:
         (call.out_weight, (width, width), input.dtype),
         (call.out_bias, (width,), input.dtype),
     ]
-    if not 0 < input.numel() * width <= _MOST_PRODUCTS or width % call.heads or torch.is_autocast_enabled("cpu"):
+    if not 0 < input.numel() * width <= _MAX_MULTIPLY_ADDS or width % call.heads or torch.is_autocast_enabled("cpu"):
         return False
     return all(
         x is None or (isinstance(x, Tensor) and x.is_cpu and x.shape == shape and x.dtype == dtype)
@@ -70,7 +73,7 @@ def _is_usual(call: SelfAttention, batch: int, length: int) -> bool:
 class _SelfAttention(PlannedOp):
     def runner(self, call: SelfAttention, backend: str, plain: bool) -> Runner:
         batch, length = call.input.shape[:2] if call.batch_first else call.input.shape[1::-1]
-        if backend != "cpu" or not plain or not _is_usual(call, batch, length):
+        if backend != "cpu" or not plain or not _is_supported(call, batch, length):
             return lambda _: ()
         layouts = [contiguous(call.input.shape)]
         if call.need_weights:
@@ -86,6 +89,6 @@ class _SelfAttention(PlannedOp):
         return run
 
 
-# Takes the arguments of `_build`, for an input of three dimensions on a CPU with gradients off. Gives the call's
-# outputs, or none if it declines.
+# Call this with the arguments of `_build`, with gradients off, for a 3-D input on a CPU. It returns the call's outputs,
+# or an empty tuple if it declines.
 self_attention = _SelfAttention("masked_attention", SelfAttention, _build)

@@ -8,6 +8,7 @@ from fastmc.ops.fused import FusedOp
 
 
 def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Check the three tensors that this op shares with `bi_attention`."""
     context = check.sequence("context", context, "[B,T,D]", cast=False)
     query = check.sequence("query", query, "[B,J,D]", cast=False)
     batch, _, width = context.shape
@@ -39,15 +40,30 @@ _OP = FusedOp(
 
 
 def trilinear_similarity(context: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`weight . [c; q; c*q] + bias` for every context row `c` and query row `q`.
+    """Compute BiDAF's similarity score for every pair of a context position and a query position.
+
+    For a context row `c` and a query row `q`, the score is `dot(weight, [c; q; c * q]) + bias`. The `[B,T,J,3D]` tensor
+    of concatenated features is never built.
 
     Args:
-        context: [B,T,D].
-        query: [B,J,D].
-        weight: [3D], in the order context, query, product.
-        bias: one element.
+        context: The context, `[B,T,D]`.
+        query: The query, `[B,J,D]`.
+        weight: The weights for `c`, `q` and `c * q`, in that order, `[3D]`.
+        bias: A number to add to every score, as a tensor of shape `[1]` or `[]`.
 
     Returns:
-        Scores [B,T,J].
+        The scores, `[B,T,J]`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> context, query = torch.ones(2, 5, 4), torch.ones(2, 3, 4)
+        >>> scores = fastmc.trilinear_similarity(context, query, torch.ones(12))
+        >>> scores.shape, scores[0, 0, 0].item()
+        (torch.Size([2, 5, 3]), 12.0)
     """
     return _OP(context, query, weight, bias)[0]

@@ -1,4 +1,4 @@
-"""Attention for a batch without padding, whose samples lie end to end."""
+"""Attention for a batch whose samples are concatenated without padding, and delimited by offsets."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _NAME = "varlen_attn"
 
 
 def _flops(call: VarlenAttn) -> int:
-    """As for the batch padded to `max_q` and `max_k`, since the offsets' values may be out of reach."""
+    """Count as if the batch were padded to `max_q` and `max_k`, since the offsets' values may not be readable here."""
     _, heads, width = call.query.shape
     return 2 * (call.cu_seq_q.shape[0] - 1) * heads * call.max_q * call.max_k * (width + call.value.shape[2])
 
@@ -35,8 +35,11 @@ def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor, en
         raise ValueError(f"{_NAME}: key has {key_heads} heads, but must have {expected}")
 
 
-def _bound(name: str, value: int, packed: Tensor) -> Any:
-    """An exported file has no use for it, and reads the longest length from the offsets."""
+def _max_length(name: str, value: int, packed: Tensor) -> Any:
+    """Check `max_q` or `max_k`, and limit it to the number of rows.
+
+    An exported graph does not use the value: it finds the longest length from the offsets.
+    """
     return 0 if tracing.exporter() else torch.sym_min(check_integer(_NAME, name, value, 0), packed.shape[0])
 
 
@@ -72,8 +75,8 @@ def _build(
         cu_seq_q=cu_seq_q,
         cu_seq_k=cu_seq_k,
         seed=check.seed(dropout_p),
-        max_q=_bound("max_q", max_q, query),
-        max_k=_bound("max_k", max_k, key),
+        max_q=_max_length("max_q", max_q, query),
+        max_k=_max_length("max_k", max_k, key),
         dropout_p=dropout_p,
         scale=1 / math.sqrt(query.shape[2]) if scale is None else as_number(_NAME, "scale", scale, "a number or None"),
         window_left=window_left,
@@ -88,7 +91,7 @@ _OP = FusedOp(
     _build,
     shapes=lambda call: [(*call.query.shape[:2], call.value.shape[2])],
     flops=_flops,
-    # With dropout, the reference would draw another mask than SDPA did.
+    # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
     needs_second_order=lambda call: call.dropout_p == 0,
 )
 
@@ -107,32 +110,42 @@ def varlen_attn(
     enable_gqa: bool = False,
     dropout_p: float = 0.0,
 ) -> Tensor:
-    """Attention within each sample of a batch that has no padding, as `torch.nn.attention.varlen.varlen_attn`.
+    """Compute attention within each sample of a batch whose samples are concatenated without padding.
 
-    Bad offsets, or a sample longer than `max_q` or `max_k`, raise on a CPU. On a GPU they are clamped, since a check
-    would wait for the device.
+    The arguments are those of `torch.nn.attention.varlen.varlen_attn`, which has no CPU or float32 kernel. A query that
+    sees no key gives zeros.
 
     Args:
-        query: [rows,heads,d], one sample after another.
-        key: [key rows,heads,d].
-        value: [key rows,heads,dv].
-        cu_seq_q: int32 or int64 [B+1]: 0, and then the running total of the samples' queries.
-        cu_seq_k: the same for their keys.
-        max_q: the most queries that a sample may have.
-        max_k: the most keys that a sample may have.
-        scale: multiplies the scores; `d ** -0.5` by default.
-        window_size: query i sees keys i - left to i + right, where a sample's last query lines up with its last key.
-            -1 is no limit, so (-1, 0) is causal.
-        enable_gqa: let groups of query heads share a key and value head.
-        dropout_p: the share of weights to drop.
+        query: The queries of all the samples, one sample after another, `[rows,heads,d]`.
+        key: The keys, `[key_rows,heads,d]`.
+        value: The values, `[key_rows,heads,dv]`.
+        cu_seq_q: The samples' offsets in `query`, int32 or int64 `[B+1]`: 0, and then the running total of their
+            lengths, which ends at `rows`. A sample may be empty.
+        cu_seq_k: The same for `key` and `value`.
+        max_q: An upper bound on the number of queries in a sample.
+        max_k: An upper bound on the number of keys in a sample.
+        scale: The factor that multiplies the scores. The default is `d ** -0.5`.
+        window_size: A pair `(left, right)`. A query sees the keys from `left` before its diagonal to `right` after it,
+            where a sample's last query lines up with its last key. A side of -1 has no limit, so `(-1, 0)` is causal
+            attention.
+        enable_gqa: Whether groups of query heads may share one key and value head (grouped-query attention).
+        dropout_p: The probability of dropping each attention weight.
 
     Returns:
-        [rows,heads,dv]. A query that sees no key gives zeros.
+        The output, `[rows,heads,dv]`.
+
+    Raises:
+        TypeError: An argument has the wrong type or dtype.
+        ValueError: An argument has the wrong shape, device or value. On a CPU this includes bad offsets, and a sample
+            that is longer than `max_q` or `max_k`. On a GPU those are clamped instead, because checking them would wait
+            for the device.
 
     Example:
-        >>> x, offsets = torch.randn(8, 2, 16), torch.tensor([0, 3, 8])  # samples of 3 and 5 positions
-        >>> varlen_attn(x, x, x, offsets, offsets, 5, 5, window_size=(-1, 0)).shape
+        >>> import torch
+        >>> import fastmc
+        >>> x, offsets = torch.randn(8, 2, 16), torch.tensor([0, 3, 8])  # two samples, of 3 and 5 positions
+        >>> fastmc.varlen_attn(x, x, x, offsets, offsets, 5, 5, window_size=(-1, 0)).shape
         torch.Size([8, 2, 16])
     """
-    window = tuple(window_size) if isinstance(window_size, list) else window_size  # a list has no signature
+    window = tuple(window_size) if isinstance(window_size, list) else window_size  # a signature cannot hold a list
     return _OP(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, window, enable_gqa, dropout_p)[0]
