@@ -1,4 +1,4 @@
-"""Bad input is refused, by name, before any backend sees it."""
+"""Bad input raises an error that names the argument, on every backend."""
 
 import inspect
 
@@ -10,6 +10,7 @@ from torch.nn.attention.bias import causal_lower_right
 import fastmc
 from tests.ops.examples import example
 
+# Each case is an argument's name, a bad value, the error's type, and a pattern in its message.
 # The examples have a batch of 3, lengths of 7 and 5, and a width of 12.
 REFUSED = {
     "trilinear_similarity": [

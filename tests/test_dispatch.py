@@ -1,4 +1,4 @@
-"""Which backend runs, and by which route."""
+"""The choice of a call's backend, the routes for unusual tensors, and the checks on loading a native module."""
 
 import os
 import subprocess
@@ -26,7 +26,7 @@ def fresh_choices():
 
 
 def call_of(op, dtype=torch.float32, width=8):
-    """The named call that an example makes."""
+    """Capture the call that an op's example builds, without running it."""
     function, args, options = example(op, width=width)
     with mock.patch.object(backends, "choose", side_effect=LookupError) as spy, pytest.raises(LookupError):
         function(*[x.to(dtype) for x in args], **options)
@@ -34,6 +34,7 @@ def call_of(op, dtype=torch.float32, width=8):
 
 
 def chosen(op="gated_gru", device=None, **how):
+    """The backend that an op's example would get. A `device` is faked, so it need not exist."""
     call = call_of(op, **how)
     if device:
         call = call._replace(
@@ -51,7 +52,7 @@ def test_cpu_kernels_are_the_default_and_float64_goes_to_torch(op):
 def test_use_backend_nests_restores_and_stays_in_its_thread():
     with fastmc.use_backend("reference"):
         with pytest.raises(KeyError), fastmc.use_backend("cpu"):
-            {}[chosen()]
+            raise KeyError(chosen())
         assert chosen() == "reference"
         assert ThreadPoolExecutor(1).submit(chosen).result() == "cpu"
     assert chosen() == "cpu"
@@ -84,7 +85,7 @@ def test_width_beyond_the_gpu_kernels_falls_back():
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_fallback_warns_and_compiles_whole(op, monkeypatch):
+def test_fallback_warns_and_compiles_to_one_graph(op, monkeypatch):
     function, args, options = example(op, long=3)
     options = {name: mask.sum(1) for name, mask in options.items()}
     expected = evaluate(function, args, options)
@@ -101,7 +102,9 @@ def test_fallback_warns_and_compiles_whole(op, monkeypatch):
     [({}, False, "torch"), ({"dropout_p": 0.1}, False, "cpu"), ({}, True, "cpu")],
     ids=["plain", "dropout", "deterministic"],
 )
-def test_a_backend_may_hand_a_call_over_unless_a_promise_keeps_it(monkeypatch, options, deterministic, expected):
+def test_a_slower_call_goes_to_torch_unless_it_has_dropout_or_must_be_deterministic(
+    monkeypatch, options, deterministic, expected
+):
     monkeypatch.setattr(cpu, "handover", lambda call: "it is long")
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
     call = call_of("masked_attention")._replace(**options)
@@ -112,7 +115,7 @@ def test_a_backend_may_hand_a_call_over_unless_a_promise_keeps_it(monkeypatch, o
         assert backends.choose("masked_attention", call).backend == "cpu"
 
 
-def test_each_new_kind_of_call_can_say_why_it_went_where_it_did(monkeypatch, capsys):
+def test_explain_prints_the_backend_and_the_reason_once_for_each_signature(monkeypatch, capsys):
     monkeypatch.setattr(backends, "_EXPLAIN", True)
     x = torch.ones(1, 2, 3)
     for query in (x, x, x.double()):
@@ -140,7 +143,7 @@ def test_tensors_whose_memory_is_not_their_value(target):
     negated = torch.complex(x, x).conj().imag
     assert negated.is_neg()
     torch.testing.assert_close(fastmc.masked_attention(x, x, negated), fastmc.masked_attention(x, x, -x))
-    fastmc.masked_attention(x.requires_grad_(), x, x).sgn().sum().backward()  # a gradient with no memory at all
+    fastmc.masked_attention(x.requires_grad_(), x, x).sgn().sum().backward()  # sgn gives a lazy zero gradient
     assert not x.grad.any()
 
 
@@ -199,7 +202,7 @@ def test_a_mismatch_stops_the_import_of_fastmc():
     assert "GatedGRU has the field packed_batch in calls.py" in done.stderr
 
 
-def test_environment_is_read_and_import_is_light():
+def test_environment_is_read_and_no_slow_module_is_imported():
     code = """
 import sys, torch, fastmc
 print(fastmc.backends.choose("gated_gru", [torch.ones(1)]).backend, fastmc.backends.cpu.describe())

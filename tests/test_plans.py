@@ -1,4 +1,4 @@
-"""The plan cache: a repeated call skips its checks, and still gets what a first call would."""
+"""The plan cache: a repeated call skips its checks, and still gets the same results as a first call."""
 
 import gc
 import weakref
@@ -20,7 +20,7 @@ from tests.ops.examples import OPS, cell_weights, example
 
 @pytest.fixture(autouse=True)
 def choices():
-    """Counts the calls that were planned."""
+    """A spy on `backends.choose`, which only the calls without a plan reach."""
     backends.forget_choices()
     with mock.patch.object(backends, "choose", side_effect=backends.choose) as spy:
         yield spy
@@ -32,7 +32,7 @@ def test_a_repeated_call_is_not_planned_again(choices, op, autocast):
     with torch.autocast("cpu", enabled=autocast):
         for _ in range(4):
             evaluate(*example(op))
-    assert choices.call_count == 2
+    assert choices.call_count == 2  # the first call is only noted, and the second makes the plan
 
 
 def test_a_module_is_planned_as_one_call(choices):
@@ -42,6 +42,7 @@ def test_a_module_is_planned_as_one_call(choices):
     assert choices.call_count == 2
 
 
+# Calls whose builder casts, reshapes or creates a tensor, as a function, its arguments and its options.
 CONVERTED = {
     "one head": lambda: (fastmc.masked_attention, [*torch.randn(3, 2, 5, 4), torch.randn(5, 5)], {}),
     "broadcast": lambda: (fastmc.masked_attention, [torch.randn(2, 4, 5, 4), *torch.randn(2, 1, 1, 5, 4)], {}),
@@ -90,15 +91,12 @@ def test_scalars_are_whatever_torch_takes_and_are_read_on_each_call(kind):
         assert_close(got, F.scaled_dot_product_attention(x, x, x, is_causal=True, scale=scale))
 
 
-def test_modules_take_numpy_sizes_and_keep_python_ones():
+def test_modules_accept_numpy_sizes_and_store_python_numbers():
     layer = fastmc.nn.BiAttention(np.int64(4), dropout=np.float32(0.5))
     assert (type(layer.width), type(layer.dropout)) == (int, float)
     assert fastmc.nn.KVCache(torch.tensor(3)).capacity == 3
-    assert fastmc.nn.EpisodicMemory(np.int32(4), np.int64(2))(torch.ones(1, 3, 4), torch.ones(1, 4))[1].shape == (
-        1,
-        2,
-        3,
-    )
+    _, logits = fastmc.nn.EpisodicMemory(np.int32(4), np.int64(2))(torch.ones(1, 3, 4), torch.ones(1, 4))
+    assert logits.shape == (1, 2, 3)
 
 
 def test_a_scale_that_needs_a_gradient_is_refused():
@@ -107,7 +105,7 @@ def test_a_scale_that_needs_a_gradient_is_refused():
         fastmc.masked_attention(x, x, x, scale=torch.ones((), requires_grad=True))
 
 
-def test_a_plan_follows_the_settings_around_it():
+def test_a_plan_is_not_reused_under_another_grad_mode_autocast_or_backend():
     x = torch.randn(2, 2, 5, 8, requires_grad=True)
     for _ in range(3):
         assert fastmc.masked_attention(x, x, x).requires_grad

@@ -31,7 +31,7 @@ RELEASED = {
 
 
 @pytest.mark.parametrize("op", RELEASED)
-def test_released_signatures_stand(op):
+def test_released_schemas_are_unchanged(op):
     schema = getattr(torch.ops.fastmc, op).default._schema
     assert str(schema).startswith(f"fastmc::{op}({RELEASED[op]}, str backend, bool training")
     assert all(argument.has_default_value() for argument in schema.arguments[RELEASED[op].count(",") + 3 :])
@@ -53,7 +53,7 @@ def test_a_stored_call_of_gate_scores_still_runs_and_trains():
 
 
 class Grown(NamedTuple):
-    """A call that was released with `x` and `factor` alone."""
+    """A call that was released with only `x` and `factor`, and gained its other fields later."""
 
     x: torch.Tensor
     shift: torch.Tensor | None = None

@@ -1,4 +1,4 @@
-"""The ops under torch's profiler and its counter of operations, with and without torch's private APIs."""
+"""The ops under torch's profiler and FlopCounterMode, and without torch's private APIs."""
 
 import re
 from pathlib import Path
@@ -35,7 +35,7 @@ def flops(function, *args, **options):
 
 
 @each_op
-def test_the_counter_counts_what_the_formula_multiplies(op):
+def test_flop_count_matches_that_of_the_reference(op):
     function, args, options = example(op, width=64)
     counted = flops(function, *args, **options)
     with fastmc.use_backend("reference"):
@@ -45,6 +45,7 @@ def test_the_counter_counts_what_the_formula_multiplies(op):
 
 @pytest.fixture
 def public_routes(monkeypatch):
+    """Hide torch's private APIs from `fastmc.private`, so that it takes its public fallbacks."""
     for name in ("_SEES_MODES", "_SEES_TRANSFORMS", "_SEES_BATCHED", "_SEES_LAZY_ZEROS"):
         monkeypatch.setattr(private, name, False)
     monkeypatch.setattr(private, "_has", lambda *_: False)

@@ -1,4 +1,4 @@
-"""What the module and adapter tests share: the comparison of two modules, and proof that kernels ran."""
+"""Helpers for the module and adapter tests, which compare two modules and check that the fused kernels ran."""
 
 import pytest
 import torch
@@ -22,12 +22,15 @@ def assert_trained_fused(launches, op, count=1):
 
 
 def is_data(x):
-    """Floating, and not a mask of zeros and ones."""
+    """Whether `x` is a floating tensor to differentiate, as opposed to a mask of zeros and ones."""
     return is_float(x) and not ((x == 0) | (x == 1)).all()
 
 
 def results(module, *args, call=None, **options):
-    """The outputs, then the gradients of the floating arguments and of the parameters."""
+    """Run `module` forward and backward, through `call(module, ...)` if that is given.
+
+    Return the outputs, and the gradients of the floating arguments and of the parameters.
+    """
     leaves = {id(x): x.detach().requires_grad_() for x in tree_leaves((args, options)) if is_data(x)}
     args, options = tree_map(lambda x: leaves.get(id(x), x), (args, options))
     torch.manual_seed(1)
@@ -38,7 +41,7 @@ def results(module, *args, call=None, **options):
 
 
 def assert_close(got, expected):
-    """Equal but for float32 rounding, in sums of a few hundred terms."""
+    """Allow for float32 rounding in sums of a few hundred terms, and no more."""
     torch.testing.assert_close(got, expected, rtol=2e-5, atol=2e-5)
 
 
@@ -47,14 +50,14 @@ def assert_same_results(ours, theirs, *args, **options):
 
 
 def randomised(module):
-    """`module` with no parameter left at zero."""
+    """Give `module` random parameters, so that none is left at an initial zero, and return it."""
     for parameter in module.parameters():
         torch.nn.init.uniform_(parameter, -0.5, 0.5)
     return module
 
 
 def twins(ours, theirs, *args, **options):
-    """One of each class, with the same random parameters."""
+    """Build one module of each class, with the same random parameters."""
     fused, stock = ours(*args, **options), randomised(theirs(*args, **options))
     fused.load_state_dict(stock.state_dict())
     return fused, stock

@@ -1,4 +1,4 @@
-"""What holds for every module: each weight is read once, and results take in-place methods as torch's do."""
+"""Rules for every module: it reads each weight once per call, and in-place methods work on its results."""
 
 from collections import Counter
 
@@ -35,6 +35,8 @@ MODULES = {
 
 
 class Counted(torch.nn.Module):
+    """A parametrization that counts how often its weight is read."""
+
     def __init__(self, reads, name):
         super().__init__()
         self.reads, self.name = reads, name

@@ -13,7 +13,7 @@ def pack(x, lengths=LENGTHS):
 
 
 @pytest.mark.parametrize("bias", [False, True])
-def test_open_gates_make_it_torch_s_gru_cell(launches, bias):
+def test_with_gates_of_one_it_equals_torch_s_gru_cell(launches, bias):
     def stepped(cell, x):
         h = None
         for step in x.unbind(1):

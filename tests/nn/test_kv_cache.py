@@ -140,7 +140,7 @@ def test_a_compiled_decoder_that_owns_its_cache_stops_recompiling(mode):
         assert_close(got, [eager(*step) for step in steps[:-1]])
 
 
-def test_a_copy_goes_on_by_itself():
+def test_a_copy_is_independent():
     cache, x = KVCache(9), torch.randn(3, 2, 1, 4)
     cache.append(x[0], x[0])
     fork = copy.copy(cache)
@@ -149,7 +149,7 @@ def test_a_copy_goes_on_by_itself():
     assert_close(cache.read()[0], torch.cat([x[0], x[1]], 1))
 
 
-def test_a_cache_pickled_by_the_first_release_goes_on():
+def test_a_cache_pickled_by_the_first_release_still_works():
     x, cache = torch.randn(3, 7, 4), KVCache.__new__(KVCache)
     cache.__setstate__({"_capacity": 7, "_steps": 4, "_buffers": [x.clone(), -x], "_kept": KEPT.clone()})
     assert_close(cache.append(x[:, :3], x[:, :3])[::2], (x[:, [0, 1, 2, 3, 0, 1, 2]], KEPT | (torch.arange(7) > 3)))

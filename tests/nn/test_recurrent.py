@@ -28,7 +28,7 @@ def state_for(module, *batch):
 
 
 def sample_by_sample(module, x, hx, mask):
-    """What a mask means, from a batch-first torch module run on each sample's kept steps."""
+    """The expected result of `mask`: run a batch-first torch module on each sample's kept steps."""
     outputs, finals = [], []
     for index, kept in enumerate(mask):
         state = tree_map(lambda s, index=index: s[:, index].contiguous(), hx)
@@ -89,15 +89,15 @@ def test_mask_with_gaps_skips_steps_whatever_they_hold(launches, kind):
 
 
 def piece_by_piece(module, x, hx, mask, reset):
-    """What `reset` means, from a batch-first torch module of one layer run on each piece alone."""
+    """The expected result of `reset`: run a batch-first torch module of one layer on each piece separately."""
     outputs, finals = [], []
     for index, kept in enumerate(mask):
         start, flags = tree_map(lambda s, index=index: s[:, index], hx), reset[index, kept].tolist()
         pieces = x[index, kept].tensor_split([t for t, flag in enumerate(flags) if flag and t]) if flags else []
         output, results = x.new_zeros(x.shape[1], 14), []
         for place, piece in enumerate(pieces):
-            takes = torch.tensor([[place == 0 and not flags[0]], [place == len(pieces) - 1]], device=x.device)
-            results.append(module(piece, tree_map(lambda s, takes=takes: s * takes, start)))
+            uses_hx = torch.tensor([[place == 0 and not flags[0]], [place == len(pieces) - 1]], device=x.device)
+            results.append(module(piece, tree_map(lambda s, uses_hx=uses_hx: s * uses_hx, start)))
         if results:
             output[kept] = torch.cat([states for states, _ in results])
             start = tree_map(lambda last, first: torch.stack([last[0], first[1]]), results[-1][1], results[0][1])
@@ -157,15 +157,17 @@ def test_second_derivatives_and_batched_gradients_of_a_stack(kind, packed):
             return module(pack_padded_sequence(x, [3, 1]))[0].data if packed else module(x)[0]
 
         loss = run(x).sin().sum()
-        slope = torch.autograd.grad(loss, x, create_graph=True)[0]
-        curvature = torch.autograd.grad(slope.square().sum(), [x, *module.parameters()])
-        return curvature, None if packed else torch.autograd.functional.jacobian(run, x, vectorize=True)
+        gradient = torch.autograd.grad(loss, x, create_graph=True)[0]
+        second_order = torch.autograd.grad(gradient.square().sum(), [x, *module.parameters()])
+        return second_order, None if packed else torch.autograd.functional.jacobian(run, x, vectorize=True)
 
     (ours, theirs), x = pair(kind, **DEEP), torch.randn(3, 2, 5, requires_grad=True)
     assert_close(derivatives(ours), derivatives(theirs))
 
 
 class Watching(fastmc.private.DispatchMode):
+    """A dispatch mode that changes nothing, but sends calls through the registered ops."""
+
     def __torch_dispatch__(self, function, types, args=(), options=None):
         return function(*args, **(options or {}))
 
