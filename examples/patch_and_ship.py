@@ -1,4 +1,4 @@
-"""From a stock model to an ONNX file: measure the swaps, train with them, export, and undo.
+"""Take a stock model to an ONNX file: patch it and measure the gain, train it, export it, and undo the patch.
 
 pip install onnxscript onnxruntime
 python examples/patch_and_ship.py tagger.onnx
@@ -18,7 +18,7 @@ WORDS, TAGS = 100, 5
 
 
 class Tagger(nn.Module):
-    """Plain PyTorch, with nothing of fastmc in it."""
+    """A sequence tagger in plain PyTorch, with nothing from fastmc in it."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ def loss_of(model: nn.Module, words: Tensor) -> Tensor:
 
 
 def run_onnx(path: Path, words: Tensor) -> Tensor:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when the package is imported
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # This must be set before the import.
     import onnxruntime
 
     return torch.from_numpy(onnxruntime.InferenceSession(path).run(None, {"words": words.numpy()})[0])
@@ -47,7 +47,7 @@ def main(path: Path) -> None:
     torch.manual_seed(0)
     model, words = Tagger(), torch.randint(WORDS, (16, 50))
 
-    # Measure each swap on a real training step, and keep those that pay. This leaves no gradient behind.
+    # Time each swap on a real training step, and accept those that are no slower. This leaves no gradient behind.
     print(fastmc.patch(model, example=lambda model: loss_of(model, words).backward()))
 
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
@@ -58,7 +58,7 @@ def main(path: Path) -> None:
         optimizer.step()
     print(f"loss after training: {loss.item():.3f}")
 
-    # Export with the batch and the length free, and check the file at other sizes than the example's.
+    # Export with a dynamic batch size and length, and check the file on an input of a different size.
     sizes = {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}
     torch.onnx.export(model.eval(), (words,), path, dynamic_shapes=(sizes,), external_data=False, verbose=False)
     others = torch.randint(WORDS, (3, 21))

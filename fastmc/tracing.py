@@ -1,7 +1,8 @@
-"""Whether a call is being recorded into a graph that will run at other sizes, and by which exporter.
+"""Detecting whether a call is being recorded into a graph that will run at other sizes, and by which exporter.
 
-A recorded graph keeps the branches that Python took for the example. So code that may be recorded must not branch on
-a batch size, a length, a stride, a tensor's values or the gradient mode, nor turn a length into a Python number.
+A recorded graph contains only the branches that Python took for the example input. So code that may be recorded must
+not branch on a batch size, a length, a stride, a tensor's values or the gradient mode. Nor may it turn a length into a
+Python number. The helpers here do such things safely.
 """
 
 import warnings
@@ -16,9 +17,9 @@ Exporter = Literal["jit", "onnx"]
 
 
 def ignore_warnings_from_checks() -> None:
-    """`torch.jit.trace` warns of each comparison of sizes, and so of every check of an argument.
+    """Silence the warnings that `torch.jit.trace` gives for each comparison of sizes in our argument checks.
 
-    No result depends on those in the modules named here. Torch silences its own modules in the same way.
+    In the modules named here, no result depends on those comparisons. Torch silences its own modules in the same way.
     """
     modules = r"backends|exporting|nn|ops|reference|tracing"
     modules += r"|adapters\.(adapter|dynamic_gru|shapes)|models\.(bidaf|dmn|ids)"
@@ -29,7 +30,7 @@ ignore_warnings_from_checks()
 
 
 def exporter() -> Exporter | None:
-    """What is recording this call for a file that runs without fastmc, if anything is.
+    """The exporter that is recording this call for a file that runs without fastmc, or None.
 
     "jit" is `torch.jit.trace`, which `torch.onnx.export(dynamo=False)` uses too. "onnx" is the default ONNX exporter.
     """
@@ -42,31 +43,34 @@ def exporter() -> Exporter | None:
 
 
 def is_recording() -> bool:
-    """Whether an `exporter` or `torch.export` is at work. Unlike `torch.compile`, they cannot record again."""
+    """Whether an `exporter` or `torch.export` is recording. Unlike `torch.compile`, they cannot retrace later."""
     return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined]
 
 
 def larger(first: int, second: int) -> int:
-    """`max` of two lengths, which a graph works out afresh on every run."""
+    """The larger of two lengths. Unlike `max`, it is recorded as an operation and not as the example's answer."""
     if torch.jit.is_tracing():  # type: ignore[attr-defined]
-        return torch.maximum(first, second)  # type: ignore[arg-type, return-value]  # a traced size is a tensor
+        return torch.maximum(first, second)  # type: ignore[arg-type, return-value]  # Traced sizes are tensors.
     return torch.sym_max(first, second)  # type: ignore[return-value]
 
 
 def is_always(condition: bool) -> bool:
-    """Whether a comparison of sizes holds at every size. Unlike `bool`, asking does not tie a graph to the answer."""
+    """Whether a comparison of sizes holds at every size. Unlike `bool`, it adds no guard that would fix a size."""
     if not torch.compiler.is_exporting():
         return bool(condition)
-    from torch.fx.experimental.symbolic_shapes import statically_known_true  # this imports SymPy, which is slow
+    from torch.fx.experimental.symbolic_shapes import statically_known_true  # This imports SymPy, which is slow.
 
     return statically_known_true(condition)
 
 
 def dense(x: Tensor) -> Tensor:
-    """`x.contiguous()`. That looks at the sizes, so the default ONNX exporter would fix those that are 1."""
+    """`x.contiguous()`, in a form that is safe to export.
+
+    `contiguous` inspects the sizes, which would make the default ONNX exporter fix those that are 1 in the example.
+    """
     return x.clone(memory_format=torch.contiguous_format) if exporter() == "onnx" else x.contiguous()
 
 
 @private.constant_while_compiling
 def _is_in_onnx_export() -> bool:
-    return torch.onnx.is_in_onnx_export()  # if Dynamo traced this, it would always answer False
+    return torch.onnx.is_in_onnx_export()  # If Dynamo traced this call, it would always return False.

@@ -1,4 +1,4 @@
-"""What `patch` needs to know about a family of modules."""
+"""The interface between `patch` and the code for one family of modules."""
 
 import inspect
 from abc import ABC, abstractmethod
@@ -13,67 +13,78 @@ from torch.nn import Linear, Module
 from torch.nn.utils import parametrize
 
 from fastmc import private
-from fastmc.adapters.samples import Samples
+from fastmc.adapters.probe_inputs import ProbeInputs
 
 Arguments = tuple[Any, ...]
 
 
 class Adapter(ABC):
-    """One family. An adapter holds no state: a swap only changes a module's class."""
+    """How to recognise, probe and replace the modules of one family.
 
-    name: str  # shown in reports and stored in pickles, so it never changes
-    class_names: tuple[str, ...] = ()  # such classes are reported even if they are not recognised
-    is_probed = True  # whether a module is compared with its replacement before the swap
+    An adapter stores nothing about a particular module, because a swap only changes the module's class.
+    """
+
+    name: str  # Reports show this name and pickles store it, so it must never change.
+    class_names: tuple[str, ...] = ()  # A class with one of these names is reported even if it is not recognised.
+    is_probed = True  # Whether a module is compared with its replacement before the swap.
 
     @abstractmethod
     def recognises(self, module: Any) -> bool:
-        """Whether `module` is built like this family. The probe decides whether it computes the same."""
+        """Whether `module` has the structure of this family. The probe decides whether it also computes the same."""
 
     @abstractmethod
     def obstacle(self, module: Any) -> str | None:
-        """Why a recognised module cannot be swapped, whatever a probe would show."""
+        """The reason why a recognised module cannot be swapped, whatever the probe would show, or None."""
 
     @abstractmethod
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
         """The bases and attributes of the class that replaces `original`."""
 
     @abstractmethod
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
-        """Calls that between them exercise every argument."""
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        """The argument tuples with which the probe calls `module`. Together they exercise every argument."""
 
     def prepare_probe(self, copy: Any) -> None:  # noqa: B027
         """Adjust the throwaway copy that the probe runs on."""
 
     def is_wrapper(self, module: Any) -> bool:
-        """Whether the `forward` of `module` stays, and reaches the replacement through `super()`."""
+        """Whether `module` is a subclass whose own `forward` stays, and reaches the fused code through `super()`."""
         return False
 
     def wrapped_forwards(self, module: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-        """What a wrapper calls before and after the swap, if it is enough for the probe to compare those."""
+        """The `forward` methods that a wrapper calls through `super()`, before and after the swap.
+
+        If the wrapper does not accept the probe's arguments, the probe compares these two instead. None means that such
+        a comparison would not be enough.
+        """
         return None
 
     def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
-        """Where the swap promises the original's values in `module(*args, **options)`, or None for everywhere.
+        """The positions of `module(*args, **options)` at which the swap must give the original's values.
 
-        It is a bool mask with the leading dimensions of the output, such as [B,T].
+        The result is a bool mask with the leading dimensions of the output, such as [B,T], or None for every position.
         """
         return None
 
 
 class OutsideAdapter(Adapter):
-    """A family from another package. A call that it does not cover runs the class's own `forward`."""
+    """A family from a third-party package.
 
-    arity: int  # how many arguments `covers` and `run` get; missing ones are None
-    called_children: tuple[str, ...] = ()  # `run` calls these just as the original does, so they may have hooks
-    linears: tuple[str, ...] = ()  # paths of the layers that `run` takes for plain `Linear`s
+    The swapped class calls `run` where `covers` accepts the arguments, and otherwise falls back on its original
+    `forward`.
+    """
+
+    arity: int  # `covers` and `run` get this many arguments, with None for those that the class does not have.
+    called_children: tuple[str, ...] = ()  # `run` calls these children as the original does, so they may have hooks.
+    linears: tuple[str, ...] = ()  # `run` reads the weights of the layers at these paths, so each must be a `Linear`.
 
     @abstractmethod
     def covers(self, module: Any, args: Arguments) -> bool:
-        """Whether `run` can serve this call. It can serve every probe call."""
+        """Whether `run` supports these arguments. It must support all those from `probe_calls`."""
 
     @abstractmethod
     def run(self, module: Any, args: Arguments) -> Any:
-        """What `module(*args)` returns, from the fused ops."""
+        """Compute the result of `module(*args)` with the fused ops."""
 
     def obstacle(self, module: Any) -> str | None:
         parameters = _parameters(type(module).forward)
@@ -82,7 +93,10 @@ class OutsideAdapter(Adapter):
         return self.layer_obstacle(module)
 
     def layer_obstacle(self, module: Any) -> str | None:
-        """Checked at every call too, since hooks, pruning and quantisation can come after the swap."""
+        """The reason why `run` cannot bypass the layers inside `module`, or None.
+
+        This is also checked on every call, since hooks, pruning and quantisation can be added after the swap.
+        """
         for name, child in module.named_children():
             if name not in self.called_children and any(is_hooked(layer) for layer in child.modules()):
                 return f"{name} has hooks, which would no longer run"
@@ -92,21 +106,22 @@ class OutsideAdapter(Adapter):
         return None
 
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
-        own_forward = original.forward
-        parameters = _parameters(own_forward)
+        original_forward = original.forward
+        parameters = _parameters(original_forward)
         names = [p.name for p in parameters]
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         absent = (None,) * (self.arity - len(names))
 
-        @wraps(own_forward)
+        @wraps(original_forward)
         def forward(module: Module, /, *args: Any, **options: Any) -> Any:
+            # This binds the arguments by hand. A call that does not fit goes to the original, which raises the error.
             rest, given = names[len(args) :], {**defaults, **options}
             if len(args) <= len(names) and all(x in rest for x in options) and all(x in given for x in rest):
                 bound = (*args, *[given[name] for name in rest], *absent)
                 with _weights_read_once(module):
                     if self.covers(module, bound) and self.layer_obstacle(module) is None:
                         return self.run(module, bound)
-            return own_forward(module, *args, **options)
+            return original_forward(module, *args, **options)
 
         return (original,), {"forward": forward}
 
@@ -124,13 +139,17 @@ def original_class(module: Module) -> type[Module]:
 
 
 def _weights_read_once(module: Module) -> AbstractContextManager[None]:
-    """An adapter looks at a weight's shape before it uses the weight, and a parametrized one may be random."""
+    """A context in which each parametrized weight of `module` is computed only once.
+
+    An adapter reads a weight for its shape and then again for its values, and a parametrization may be random.
+    """
     if torch.compiler.is_compiling() or not any(map(parametrize.is_parametrized, module.modules())):
         return nullcontext()
     return parametrize.cached()
 
 
 def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
+    """The parameters of a method, without `self`."""
     return list(inspect.signature(forward).parameters.values())[1:]
 
 

@@ -1,4 +1,7 @@
-"""torch-rechub's `AUGRU`, which computes its own gates."""
+"""The adapter for torch-rechub's `AUGRU`.
+
+That module computes its own attention scores, `softmax(input @ Wa @ item)`, and uses them as the gates of a gated GRU.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +11,7 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 from fastmc.adapters.shapes import has_shape, shape_at
 from fastmc.ops.gated_gru import gated_gru
 
@@ -22,10 +25,10 @@ class _AUGRU(OutsideAdapter):
         paths = [f"augru_cell.{kind}{block}" for kind in "WUb" for block in "ruh"]
         return len(shape_at(module, "Wa")) == 2 and all(shape_at(module, path) for path in paths)
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
-        inputs = samples.sequences(module.Wa.shape[0]), samples.states(BATCH, module.Wa.shape[1])
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        inputs = probe.sequences(module.Wa.shape[0]), probe.states(BATCH, module.Wa.shape[1])
         yield inputs
-        yield *inputs, samples.mask(samples.steps)
+        yield *inputs, probe.mask(probe.steps)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         input, item, mask = args
@@ -35,16 +38,17 @@ class _AUGRU(OutsideAdapter):
             return True
         if not has_shape(mask, *input.shape[:2]) or mask.dtype != torch.bool:
             return False
-        # The original syncs to look for an empty history too. It cannot differentiate one, so no probe can.
+        # A batch with an empty history falls back on the original. The probe cannot check that case, because the
+        # original cannot differentiate it. This test synchronises a GPU, but the original has the same test.
         return tracing.is_recording() or bool(mask.any(1).all())
 
     def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
         (input, item, mask), cell = args, module.augru_cell
-        # Mapping the item costs one row per sample, where mapping the history costs one per step.
+        # `Wa` is applied to the item, which has one row for each sample, and not to the history's row for each step.
         scores = torch.bmm((item @ module.Wa.T).unsqueeze(1), input.transpose(1, 2)).squeeze(1)
         if mask is not None and tracing.is_recording():
-            # A graph cannot leave an empty history to the original, so it does as that does: the attention is then
-            # even, and only the gates hide the padding.
+            # A recorded graph cannot fall back for an empty history, so it imitates the original: such a history gets
+            # uniform attention, and in the others the padding is hidden only by its gates of zero.
             scores, mask = torch.where(mask, scores, torch.finfo(scores.dtype).min), None
         elif mask is not None:
             scores = torch.where(mask, scores, -torch.inf)
@@ -54,12 +58,16 @@ class _AUGRU(OutsideAdapter):
         states, last = gated_gru(
             input, scores.softmax(1), weight_ih, weight_hh, bias, mask=mask, mode="augru", return_states=True
         )
-        states = states if mask is None else _carried(states, mask)
-        return states.to(bias.dtype), last.to(bias.dtype)  # under autocast the original's state stays wide
+        states = states if mask is None else _forward_filled(states, mask)
+        # Under autocast, the original's state stays in the weights' dtype.
+        return states.to(bias.dtype), last.to(bias.dtype)
 
 
-def _carried(states: Tensor, mask: Tensor) -> Tensor:
-    """`states` with each padded step showing the last kept one before it. Leading padding stays zeros."""
+def _forward_filled(states: Tensor, mask: Tensor) -> Tensor:
+    """Fill each padded step with the state of the last kept step before it, as the original does.
+
+    Leading padding stays zero.
+    """
     batch, steps, _ = states.shape
     rows = torch.arange(batch * steps, device=states.device).view(batch, steps)
     latest = torch.where(mask, rows, rows[:, :1]).cummax(1).values

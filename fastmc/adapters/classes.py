@@ -1,4 +1,4 @@
-"""Changing the class of a module that is in use, and listening to its calls."""
+"""Changing the class of an existing module, and temporarily intercepting its calls."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -14,33 +14,40 @@ Setter = Callable[[Any], None]
 
 
 def with_parametrizations(module: Module, cls: type[Module]) -> type[Module]:
-    """The class that makes `module` a `cls`. Torch keeps a module's parametrizations in a subclass of its class."""
+    """The class to assign to `module` so that it becomes a `cls` and retains its parametrizations.
+
+    Torch stores parametrizations as properties of a generated subclass, so that subclass is rebuilt on top of `cls`.
+    """
     if not is_parametrized(module):
         return cls
     return type(type(module).__name__, (cls,), dict(vars(type(module))))
 
 
 def set_class(module: Module, cls: type[Module]) -> None:
-    for hold in forward_holders(module):
-        hold(MethodType(cls.forward, module))
+    """Change the class of `module`, and update any stored reference to the old class's `forward`."""
+    for set_forward in stored_forward_setters(module):
+        set_forward(MethodType(cls.forward, module))
     module.__class__ = cls
 
 
-def forward_holders(module: Module) -> list[Setter]:
-    """A setter for each place where a `forward` on the instance keeps the class's own, in order to call it.
+def stored_forward_setters(module: Module) -> list[Setter]:
+    """Find the stored references to the module's bound `forward`, and return a setter for each.
 
-    Weight dropout is often written so, with a closure. The method kept there would not follow a change of class.
+    Weight dropout often replaces `module.forward` with a function that calls the old bound method, which it holds in a
+    closure or an attribute. That method would still run the old class's code after a swap, unless it is replaced too.
     """
     attributes = vars(module)
     if "forward" not in attributes:
         return []
 
-    def is_own(x: Any) -> bool:
+    def is_class_forward(x: Any) -> bool:
         return inspect.ismethod(x) and x.__self__ is module and x.__func__ is type(module).forward
 
-    setters: list[Setter] = [partial(attributes.__setitem__, name) for name, x in attributes.items() if is_own(x)]
+    setters: list[Setter] = [
+        partial(attributes.__setitem__, name) for name, x in attributes.items() if is_class_forward(x)
+    ]
     return setters + [
-        partial(setattr, cell, "cell_contents") for cell, x in _closure(attributes["forward"]) if is_own(x)
+        partial(setattr, cell, "cell_contents") for cell, x in _closure(attributes["forward"]) if is_class_forward(x)
     ]
 
 
@@ -49,7 +56,7 @@ def _closure(function: Any) -> Iterator[tuple[CellType, Any]]:
     functions = [function]
     for each in functions:
         for cell in getattr(each, "__closure__", None) or ():
-            with suppress(ValueError):  # the cell is empty
+            with suppress(ValueError):  # An empty cell raises this.
                 contents = cell.cell_contents
                 yield cell, contents
                 if inspect.isfunction(contents) and contents not in functions:
@@ -58,25 +65,26 @@ def _closure(function: Any) -> Iterator[tuple[CellType, Any]]:
 
 @contextmanager
 def intercepted(module: Module, around: Callable[[Callable[..., Any], Any, Any], Any]) -> Iterator[None]:
-    """Send the calls of `module` to `around(forward, args, options)`.
+    """Route the calls of `module` through `around(forward, args, options)` inside a `with` block.
 
-    A hook would miss callers that write `module.forward(x)`, and would take torch's encoder off its inference path.
+    A forward hook would not do. It would miss callers that write `module.forward(x)`, and it would turn off the
+    inference fast path of torch's encoder.
     """
-    attributes, holders = vars(module), forward_holders(module)
-    own = MethodType(type(module).forward, module) if holders else module.forward
+    attributes, setters = vars(module), stored_forward_setters(module)
+    original = MethodType(type(module).forward, module) if setters else module.forward
     had_forward = "forward" in attributes
-    holders = holders or [partial(attributes.__setitem__, "forward")]
+    setters = setters or [partial(attributes.__setitem__, "forward")]
 
-    @wraps(own)
+    @wraps(original)
     def forward(*args: Any, **options: Any) -> Any:
-        return around(own, args, options)
+        return around(original, args, options)
 
     try:
-        for hold in holders:
-            hold(forward)
+        for set_forward in setters:
+            set_forward(forward)
         yield
     finally:
-        for hold in holders:
-            hold(own)
+        for set_forward in setters:
+            set_forward(original)
         if not had_forward:
             del attributes["forward"]

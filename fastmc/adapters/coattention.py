@@ -1,4 +1,8 @@
-"""CS224n's `BiDAFAttention`, and the `CQAttention` of QANet and of VSLNet."""
+"""Adapters for CS224n's `BiDAFAttention`, and for the `CQAttention` of QANet and of VSLNet.
+
+All three compute `bi_attention` in mode "coattention". They differ in their weights' names, their layout, and whether a
+projection follows.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +14,7 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 from fastmc.adapters.shapes import has_shape, shape_at
 from fastmc.ops.bi_attention import bi_attention
 
@@ -18,9 +22,9 @@ from fastmc.ops.bi_attention import bi_attention
 @dataclass
 class _Coattention(OutsideAdapter):
     name: str
-    weights: tuple[str, str, str]  # for context [D,1], query [D,1] and product [1,1,D]
-    channels_first: bool = False
-    projected: bool = False  # whether `cqa_linear` follows
+    weights: tuple[str, str, str]  # The names of the weights for the context [D,1], query [D,1] and product [1,1,D].
+    channels_first: bool = False  # Whether the inputs and the output are [B,D,T].
+    projected: bool = False  # Whether the layer `cqa_linear` is applied to the output.
 
     class_names = ("BiDAFAttention", "CQAttention")
     arity = 4
@@ -32,31 +36,32 @@ class _Coattention(OutsideAdapter):
         return shapes == [(width, 1), (width, 1), (1, 1, width)] and hasattr(module, "cqa_linear") == self.projected
 
     def prepare_probe(self, copy: Any) -> None:
-        # A probability of 0 would hide where the dropout is applied.
+        # With a probability of 0, the probe could not see where the module applies its dropout.
         dropout = getattr(copy, _dropout_name(copy), None)
         if isinstance(dropout, torch.nn.Dropout):
             dropout.p = 0.25
         elif isinstance(dropout, (int, float)):
             setattr(copy, _dropout_name(copy), 0.25)
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         width = self._width(module)
-        inputs = samples.sequences(width), samples.values(BATCH, 4, width)
+        inputs = probe.sequences(width), probe.values(BATCH, 4, width)
         context, query = (x.mT.contiguous() if self.channels_first else x for x in inputs)
-        for dtype in (torch.bool, samples.dtype):
-            yield context, query, samples.mask(samples.steps).to(dtype), samples.mask(4).roll(1, 0).to(dtype)
+        for dtype in (torch.bool, probe.dtype):
+            yield context, query, probe.mask(probe.steps).to(dtype), probe.mask(4).roll(1, 0).to(dtype)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         if tracing.exporter():
-            return False  # the originals have no loop, and a file could not leave an empty sample to them
+            # The originals export as they are, and an exported file could not fall back for an empty sample.
+            return False
         shape = (self._width(module), None) if self.channels_first else (None, self._width(module))
         for x, mask in zip(args[:2], args[2:], strict=True):
             if not has_shape(x, None, *shape) or x.shape[0] != args[0].shape[0]:
                 return False
             if not has_shape(mask, x.shape[0], x.shape[2 if self.channels_first else 1]):
                 return False
-            # The originals spread a wholly masked sample's attention over its padding, where the op gives
-            # zeros. Looking for one is free on a CPU, but would sync a GPU or break a graph.
+            # For a fully masked sample the originals average over the padding, while the op gives zeros. On a CPU
+            # such a batch falls back on the original. The test would synchronise a GPU or break a compiled graph.
             if mask.is_cpu and not torch.compiler.is_compiling() and not _kept(mask).any(1).all():
                 return False
         return True
@@ -67,7 +72,8 @@ class _Coattention(OutsideAdapter):
             context, query = context.mT, query.mT
         weight = torch.cat([getattr(module, name).flatten() for name in self.weights])
         if isinstance(bias := getattr(module, "bias", None), Tensor):
-            # It cancels in both softmaxes. Weight decay and DistributedDataParallel still need its gradient.
+            # The bias cancels in both softmaxes, but weight decay and DistributedDataParallel still need it to get a
+            # gradient. Adding an empty sum of it gives it a gradient of zero.
             weight = weight + bias.flatten()[:0].sum()
         output: Tensor = bi_attention(
             context,
@@ -89,12 +95,12 @@ class _Coattention(OutsideAdapter):
 
 
 def _dropout_name(module: Any) -> str:
-    """The attribute that holds a probability or a layer."""
+    """The name of the attribute that holds the module's dropout, which is a probability or a layer."""
     return "drop_prob" if hasattr(module, "drop_prob") else "dropout"
 
 
 def _dropped(module: Any, x: Tensor) -> Tensor | None:
-    """`x` after the module's dropout, or None if that leaves it alone."""
+    """`x` after the module's dropout, or None if the dropout is inactive."""
     dropout = getattr(module, _dropout_name(module), 0.0)
     if callable(dropout):
         dropped: Tensor = dropout(x)
@@ -103,7 +109,7 @@ def _dropped(module: Any, x: Tensor) -> Tensor | None:
 
 
 def _kept(mask: Tensor) -> Tensor:
-    """The originals add `(1 - mask) * -1e30` to the scores, so a fraction hides a position as 0 does."""
+    """The mask as bools. The originals add `(1 - mask) * -1e30` to the scores, so a fraction hides a position too."""
     return mask if mask.dtype == torch.bool else mask >= 1
 
 

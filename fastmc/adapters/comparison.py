@@ -1,6 +1,6 @@
-"""Whether two runs on a user's own inputs agree.
+"""Comparing the results of two runs on a user's own inputs, one without the swaps and one with them.
 
-The bounds are looser than the probe's, since these runs have the model's own precision and depth.
+The tolerances are looser than the probe's, since these runs have the model's own precision and depth.
 """
 
 import dataclasses
@@ -15,18 +15,25 @@ from fastmc.private import tree_leaves
 
 
 class Tolerance(NamedTuple):
-    values: float  # for the largest error, as a share of the tensor's largest value
-    gradients: float  # for the error's norm, since rounding can tip a ReLU and so move a few entries a long way
+    """The relative errors that are allowed.
+
+    Gradients are compared by norm, because rounding can flip a ReLU and so change a few entries by a large amount.
+    """
+
+    values: float  # The largest error, as a fraction of the tensor's largest value.
+    gradients: float  # The norm of the error, as a fraction of the gradient's norm.
 
 
-FULL, TF32, HALF = Tolerance(1e-3, 1e-2), Tolerance(1e-2, 5e-2), Tolerance(5e-2, 2e-1)
+FULL = Tolerance(values=1e-3, gradients=1e-2)
+TF32 = Tolerance(values=1e-2, gradients=5e-2)
+HALF = Tolerance(values=5e-2, gradients=2e-1)
 
 
 def tolerance_for(tensors: Iterable[Tensor], autocast: bool) -> Tolerance:
     floats = [x for x in tensors if x.is_floating_point()]
     if autocast or any(x.element_size() < 4 for x in floats):
         return HALF
-    return FULL if all(x.is_cpu for x in floats) else TF32  # cuDNN's recurrences use TF32 by default
+    return FULL if all(x.is_cpu for x in floats) else TF32  # cuDNN's recurrences use TF32 by default.
 
 
 def values_in(result: Any) -> list[Any]:
@@ -47,28 +54,32 @@ def values_in(result: Any) -> list[Any]:
 
 
 def dense(x: Tensor) -> Tensor:
+    """`x` as an ordinary detached tensor, even if it is nested or sparse."""
     x = x.detach()
     return torch.cat([part.flatten() for part in x.unbind()]) if x.is_nested else x.to_dense()
 
 
 def without_padding(x: Tensor, masks: Sequence[Tensor]) -> Tensor:
-    """`x` with zeros in the padding of each mask that its leading dimensions fit: [B,T], [T,B] or [B*T]."""
+    """`x` with zeros in the padding of each mask [B,T] that fits its leading dimensions: [B,T], [T,B] or [B*T]."""
     for mask in masks:
-        for form in (mask, mask.transpose(0, -1), mask.flatten()):
-            if x.shape[: form.dim()] == form.shape:
-                x = x.masked_fill(~form.to(x.device)[(..., *[None] * (x.dim() - form.dim()))], 0)
+        for layout in (mask, mask.transpose(0, -1), mask.flatten()):
+            if x.shape[: layout.dim()] == layout.shape:
+                x = x.masked_fill(~layout.to(x.device)[(..., *[None] * (x.dim() - layout.dim()))], 0)
                 break
     return x
 
 
 def values_differ(old: list[Any], new: list[Any], masks: Sequence[Tensor], tolerance: Tolerance) -> str | None:
-    """How the values differ, as the end of a sentence, or None. `masks` give the positions that are not padding."""
-    if list(map(_form, old)) != list(map(_form, new)):
+    """How two lists from `values_in` differ, as the end of a sentence, or None if they agree.
+
+    A tensor that fits one of `masks` is compared only at that mask's kept positions.
+    """
+    if list(map(_description, old)) != list(map(_description, new)):
         return "differ in shape, type or text"
-    for theirs, ours in zip(old, new, strict=True):
-        if isinstance(theirs, Tensor) and theirs.numel():
-            error, size = _errors(without_padding(theirs, masks), without_padding(ours, masks))
-            allowed = tolerance.values * size.max() if theirs.is_floating_point() or theirs.is_complex() else 0
+    for expected, got in zip(old, new, strict=True):
+        if isinstance(expected, Tensor) and expected.numel():
+            error, size = _errors(without_padding(expected, masks), without_padding(got, masks))
+            allowed = tolerance.values * size.max() if expected.is_floating_point() or expected.is_complex() else 0
             if not error.max() <= allowed:
                 return f"differ by {float(error.max()):.2g}"
     return None
@@ -77,13 +88,16 @@ def values_differ(old: list[Any], new: list[Any], masks: Sequence[Tensor], toler
 def gradients_differ(
     old: Sequence[Tensor | None], new: Sequence[Tensor | None], tolerance: Tolerance, floor: float = 0.0
 ) -> str | None:
-    """Like `values_differ`. A gradient whose norm is below `floor` may err as much as one of that norm."""
+    """How two lists of gradients differ, as the end of a sentence, or None if they agree.
+
+    A missing gradient counts as zeros. A gradient whose norm is below `floor` gets the tolerance of one of that norm.
+    """
     norms = []
     for pair in zip(old, new, strict=True):
         if present := [dense(x) for x in pair if x is not None]:
-            theirs = torch.zeros_like(present[0]) if pair[0] is None else present[0]
-            ours = torch.zeros_like(theirs) if pair[1] is None else present[-1]
-            norms.append([float(x.norm()) for x in _errors(theirs, ours)])
+            expected = torch.zeros_like(present[0]) if pair[0] is None else present[0]
+            got = torch.zeros_like(expected) if pair[1] is None else present[-1]
+            norms.append([float(x.norm()) for x in _errors(expected, got)])
     # A gradient that cancels exactly comes out as rounding noise, in proportion to the other gradients.
     floor = max([floor, *(0.01 * size for _, size in norms)])
     for error, size in norms:
@@ -92,12 +106,13 @@ def gradients_differ(
     return None
 
 
-def _form(x: Any) -> Any:
+def _description(x: Any) -> Any:
+    """What must be exactly equal in two results: a tensor's shape, dtype and device, or the whole of a string."""
     return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
 
 
-def _errors(theirs: Tensor, ours: Tensor) -> tuple[Tensor, Tensor]:
-    """The error and the size of each entry. Where the original gives NaN, any value will do."""
-    excused = (theirs == ours) | theirs.isnan()
-    theirs, ours = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (theirs, ours))
-    return (theirs - ours).abs().masked_fill(excused, 0), theirs.abs().nan_to_num(0, 0)
+def _errors(expected: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
+    """The absolute error and the magnitude of each entry. Where the original gives NaN, any value is accepted."""
+    excused = (expected == got) | expected.isnan()
+    expected, got = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (expected, got))
+    return (expected - got).abs().masked_fill(excused, 0), expected.abs().nan_to_num(0, 0)

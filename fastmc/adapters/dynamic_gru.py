@@ -1,6 +1,7 @@
-"""DIEN's gated GRU over packed sequences, as DeepCTR-Torch, RecBole and FuxiCTR write it.
+"""Adapters for DIEN's gated GRU over packed sequences, as DeepCTR-Torch, RecBole and FuxiCTR write it.
 
-All take `(input, gate, h0)`, with `h0` in sorted order, and read the gates in the input's order.
+All three take `(input, gate, h0)`. They expect `h0` with its samples sorted by length, and they assume that the gates
+were packed in the same order as the input.
 """
 
 from abc import abstractmethod
@@ -13,33 +14,35 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 from fastmc.adapters.shapes import has_shape, shape_at
 from fastmc.ops.gated_gru import exported_packed_gated_gru, packed_gated_gru
 from fastmc.ops.recurrent import Weights
 
 
 class PackedGatedGRU(OutsideAdapter):
+    """What the three packages share. A subclass says where the weights are, and what its `forward` returns."""
+
     class_names = ("DynamicGRU", "DynamicRNN")
     arity = 3
-    matrices: tuple[str, str]  # the paths of the weights on the input and on the state
+    matrices: tuple[str, str]  # The paths of the input-to-hidden and the hidden-to-hidden weights.
 
     def __init__(self, family: str, mode: str) -> None:
         self.name, self.mode = f"{family} ({mode.upper()})", mode
 
     @abstractmethod
     def weights(self, module: Any) -> Weights:
-        """In the op's order of blocks."""
+        """The module's weights, with their blocks of rows in the op's order: reset, update, new."""
 
     def recognises(self, module: Any) -> bool:
         on_input, on_state = (shape_at(module, path) for path in self.matrices)
         return len(on_input) == len(on_state) == 2 and on_input[0] == on_state[0] == 3 * on_state[1]
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         width, size = (shape_at(module, path)[1] for path in self.matrices)
-        inputs = samples.packed(samples.sequences(width)), samples.packed(samples.gates())
+        inputs = probe.packed(probe.sequences(width)), probe.packed(probe.gates())
         yield inputs
-        yield *inputs, samples.states(BATCH, size)
+        yield *inputs, probe.states(BATCH, size)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         input, gate, h0 = args
@@ -51,7 +54,7 @@ class PackedGatedGRU(OutsideAdapter):
         )
 
     def scan(self, module: Any, args: Arguments, dtype: torch.dtype) -> tuple[PackedSequence, Tensor]:
-        """The packed states, and the last ones in sorted order, both in `dtype` whatever autocast does."""
+        """The packed states, and the last states sorted by length. Both are cast to `dtype`, even under autocast."""
         input, gate, h0 = args
         if tracing.exporter():
             gate = PackedSequence(gate.data, gate.batch_sizes, input.sorted_indices, input.unsorted_indices)
@@ -84,7 +87,8 @@ class _FuxiCTR(PackedGatedGRU):
         return Weights(_reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh)
 
     def covers(self, module: Any, args: Arguments) -> bool:
-        # Without indices the original's last state gains a dimension, an accident that copies may have fixed.
+        # For an input that was already sorted, the original indexes its last state with None, which adds a dimension.
+        # Copies may or may not have fixed that, so such a call falls back on the module's own code.
         return super().covers(module, args) and args[0].unsorted_indices is not None
 
     def run(self, module: Any, args: Arguments) -> tuple[PackedSequence, Tensor]:
@@ -93,11 +97,12 @@ class _FuxiCTR(PackedGatedGRU):
 
 
 def _reset_first(x: Tensor) -> Tensor:
+    """Reorder FuxiCTR's blocks of rows (update, reset, new) for the op."""
     update, reset, new = x.chunk(3)
     return torch.cat([reset, update, new])
 
 
-# Copies often keep a cell's name and change its arithmetic, so the probe alone tells the modes apart.
+# Copies often change a cell's arithmetic without renaming it, so each mode has an adapter and the probe picks one.
 ADAPTERS = (
     *(_DeepCTR("DeepCTR-Torch DynamicGRU or RecBole DynamicRNN", mode) for mode in ("augru", "agru")),
     *(_FuxiCTR("FuxiCTR DynamicGRU", mode) for mode in ("augru", "agru")),

@@ -1,4 +1,4 @@
-"""Running the user's example many times, from the same state each time."""
+"""Running the user's example repeatedly, from the same state each time, to check and time the model as a whole."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,87 +17,96 @@ from fastmc.adapters.adapter import Arguments
 from fastmc.adapters.candidates import Candidate, applied
 from fastmc.adapters.classes import intercepted
 from fastmc.adapters.comparison import FULL, gradients_differ, values_differ, values_in
-from fastmc.adapters.noise import Calm
+from fastmc.adapters.noise import NoiseRemoval
 from fastmc.adapters.probe import describe
-from fastmc.adapters.recording import Call, Recorder
-from fastmc.adapters.state import SavedState, devices_of, kept_random_state
+from fastmc.adapters.recording import RecordedCall, Recorder
+from fastmc.adapters.state import SavedState, devices_of, preserved_random_state
 from fastmc.adapters.timing import Seconds, clock
 
 
 class _Outcome(NamedTuple):
-    result: list[Any]  # what the example returned
-    output: list[Any]  # what the model last returned
+    result: list[Any]  # The values that the example returned.
+    output: list[Any]  # The values that the model's last call returned.
     gradients: list[Tensor | None]
-    masks: dict[Candidate, list[Tensor]]  # the positions that each would keep, if it skipped its padding
+    masks: dict[Candidate, list[Tensor]]  # For each candidate that may skip padding, its calls' kept positions.
 
 
 class Example:
-    """`function(model)`. Each run leaves the model, and all else that the first was seen to use, as it was."""
+    """The user's `function(model)`.
+
+    After each run, this restores the model and every other object that the first run was seen to use.
+    """
 
     def __init__(self, function: Callable[[Any], object], model: Module, candidates: Sequence[Candidate]) -> None:
         self._function, self._model, self._candidates = function, model, candidates
         self.devices = devices_of(model)
-        self._parameters = [x for x in model.parameters() if x.is_leaf]  # weight dropout may list results there too
+        # Weight dropout may list computed tensors among the parameters, and those have no `grad`.
+        self._parameters = [x for x in model.parameters() if x.is_leaf]
         self._state = SavedState(model)
-        self._history: list[Call] = []
-        self._expected: dict[Calm, _Outcome] = {}
-        self.is_repeatable = True  # until two runs without a swap are found to differ
+        self._history: list[RecordedCall] = []
+        self._expected: dict[NoiseRemoval, _Outcome] = {}
+        self.is_repeatable = True  # This holds until two runs without any swap are found to differ.
 
-    def record(self) -> dict[Candidate, list[Call]]:
-        """The first run, which finds the calls of each candidate."""
+    def record(self) -> dict[Candidate, list[RecordedCall]]:
+        """Run the example for the first time, and return the calls that each candidate received."""
         recorders = {candidate: Recorder(candidate.module, self._history) for candidate in self._candidates}
         thread = threading.current_thread()
 
-        def save_outsider(owner: Any, args: Arguments, options: Any = None) -> None:
-            # A loss module or an optimizer, or the larger model of which this one is a part.
+        def save_other_owner(owner: Any, args: Arguments, options: Any = None) -> None:
+            # The example may also use a loss module, an optimizer, or a larger model that contains this one.
             if threading.current_thread() is thread and owner not in self._state:
                 self._state.add(owner)
                 self._state.add(args)
 
         def save_inputs(forward: Callable[..., Any], args: Arguments, options: dict[str, Any]) -> Any:
-            if not self._history:  # later inputs, as in decoding, are the example's own work
+            if not self._history:  # The inputs of later calls, as in decoding, are made by the example itself.
                 self._state.add((args, options))
             return forward(*args, **options)
 
-        with self._restoring(), ExitStack() as listeners:
+        with self._restoring(), ExitStack() as hooks:
             if private.may_have_compiled():
-                listeners.enter_context(torch.compiler.set_stance("force_eager"))
-            listeners.enter_context(register_module_forward_pre_hook(save_outsider))
-            listeners.enter_context(register_optimizer_step_pre_hook(save_outsider))
+                hooks.enter_context(torch.compiler.set_stance("force_eager"))
+            hooks.enter_context(register_module_forward_pre_hook(save_other_owner))
+            hooks.enter_context(register_optimizer_step_pre_hook(save_other_owner))
             for candidate, recorder in recorders.items():
-                listeners.enter_context(intercepted(candidate.module, recorder))
-            listeners.enter_context(intercepted(self._model, save_inputs))
+                hooks.enter_context(intercepted(candidate.module, recorder))
+            hooks.enter_context(intercepted(self._model, save_inputs))
             self._function(self._model)
         return {candidate: list(recorder.calls.values()) for candidate, recorder in recorders.items()}
 
     def seconds(self, swapped: Sequence[Candidate]) -> Seconds:
+        """The time of one run with these swaps."""
         with self._restoring(), applied(swapped):
             start = clock(self.devices)
             self._function(self._model)
             return (clock(self.devices) - start,)
 
-    def breakage(self, swapped: Sequence[Candidate]) -> str | None:
-        """How the example fails or differs with these swaps, or None."""
-        for calm in Calm:
+    def failure(self, swapped: Sequence[Candidate]) -> str | None:
+        """How the example fails or changes its result with these swaps, or None if it does neither.
+
+        A difference may be only dropout, so the comparison is repeated with more and more randomness removed. If even
+        two runs without swaps differ, the example is marked as not repeatable, and only errors count from then on.
+        """
+        for removal in NoiseRemoval:
             try:
-                if calm not in self._expected:
-                    self._expected[calm] = self._outcome([], calm)
+                if removal not in self._expected:
+                    self._expected[removal] = self._outcome([], removal)
             except Exception as error:
-                if calm is Calm.NONE:
+                if removal is NoiseRemoval.NONE:
                     raise
                 return f"the example's results differ, and it does not run without its dropout ({describe(error)})"
             try:
-                got = self._outcome(swapped, calm)
+                got = self._outcome(swapped, removal)
             except Exception as error:
                 return f"after the swap the example raises {describe(error)}"
-            difference = self._difference(self._expected[calm], got, swapped)
+            difference = self._difference(self._expected[removal], got, swapped)
             if difference is None or not self.is_repeatable:
                 return None
-        self.is_repeatable = self._difference(self._expected[calm], self._outcome([], calm), []) is None
+        self.is_repeatable = self._difference(self._expected[removal], self._outcome([], removal), []) is None
         return f"after the swap {difference}" if self.is_repeatable else None
 
     def restore(self) -> None:
-        for call in reversed(self._history):  # so that each object ends in the earliest state that was seen
+        for call in reversed(self._history):  # In reverse, so that each object ends in its earliest recorded state.
             call.arguments.restore()
         self._state.restore()
         torch.clear_autocast_cache()
@@ -105,32 +114,32 @@ class Example:
     @contextmanager
     def _restoring(self) -> Iterator[None]:
         try:
-            with kept_random_state(self.devices):
+            with preserved_random_state(self.devices):
                 for parameter in self._parameters:
                     parameter.grad = None
                 yield
         finally:
             self.restore()
 
-    def _outcome(self, swapped: Sequence[Candidate], calm: Calm) -> _Outcome:
+    def _outcome(self, swapped: Sequence[Candidate], removal: NoiseRemoval) -> _Outcome:
         output: list[Any] = []
         masks = {x: list[Tensor]() for x in self._candidates if not swapped and x.skips_padding}
 
-        def keep_output(forward: Callable[..., Any], args: Arguments, options: dict[str, Any]) -> Any:
+        def record_output(forward: Callable[..., Any], args: Arguments, options: dict[str, Any]) -> Any:
             returned = forward(*args, **options)
             output[:] = values_in(returned)
             return returned
 
-        def keep_mask(candidate: Candidate, forward: Callable[..., Any], args: Arguments, options: Any) -> Any:
+        def record_mask(candidate: Candidate, forward: Callable[..., Any], args: Arguments, options: Any) -> Any:
             if (mask := candidate.swaps[0].adapter.kept_positions(candidate.module, args, options)) is not None:
                 masks[candidate].append(mask.clone())
             return forward(*args, **options)
 
-        with self._restoring(), applied(swapped), ExitStack() as listeners:
+        with self._restoring(), applied(swapped), ExitStack() as hooks:
             for candidate in masks:
-                listeners.enter_context(intercepted(candidate.module, partial(keep_mask, candidate)))
-            listeners.enter_context(intercepted(self._model, keep_output))
-            with calm.applied(x.module for x in self._candidates):
+                hooks.enter_context(intercepted(candidate.module, partial(record_mask, candidate)))
+            hooks.enter_context(intercepted(self._model, record_output))
+            with removal.applied(x.module for x in self._candidates):
                 result = self._function(self._model)
             return _Outcome(values_in(result), output, [x.grad for x in self._parameters], masks)
 
@@ -138,14 +147,15 @@ class Example:
         tolerance = max((call.tolerance for call in self._history), default=FULL)
         masks = [mask for x in swapped if x.skips_padding for mask in old.masks[x]]
         found = values_differ(old.result, new.result, masks, tolerance)
-        # A sum may cancel to rounding noise, as that of a layer norm's output does. Then its terms decide.
+        # A scalar result may be only rounding noise, as the sum of a layer norm's output is. So if a scalar differs,
+        # or the example returns nothing, the model's output is compared instead.
         only_scalars = all(isinstance(x, Tensor) and x.dim() == 0 for x in old.result)
         if old.output and only_scalars and (found or not old.result):
             # A scalar that has changed may have read the padding, so the padding is then compared too.
             found = values_differ(old.output, new.output, [] if found else masks, tolerance)
         if found:
             return f"the example's results {found}"
-        # Every gradient is noise if the example sums a softmax, so the weights give a scale too.
+        # If the example sums a softmax, every gradient is rounding noise. So the weights' norm sets a floor too.
         weight = max((float(x.detach().norm()) for x in self._parameters if x.requires_grad), default=0.0)
         found = gradients_differ(old.gradients, new.gradients, tolerance, floor=tolerance.values * weight)
         return found and f"the example's gradients {found}"

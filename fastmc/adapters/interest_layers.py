@@ -1,9 +1,11 @@
-"""The two layers around the recurrences of DeepCTR-Torch's DIEN.
+"""Adapters for `InterestExtractor` and `InterestEvolving`, the layers around the recurrences of DeepCTR-Torch's DIEN.
 
-With the recurrences fused, most of a step is left in these: the backward of `pad_packed_sequence` copies
-the whole batch once per step, and their small networks run on the padding too. Here nothing is packed,
-and the networks see the kept steps alone. Like the originals, they read the lengths back from a GPU.
-A recorded graph cannot read them, so there the networks run on the padding too.
+Once the recurrences are fused, these layers take most of a training step: the backward pass of `pad_packed_sequence`
+copies the whole batch once for each time step, and their small networks also run on the padding. The replacements pack
+nothing, and run the networks on the kept steps alone.
+
+Like the originals, they read the lengths back from a GPU. A recorded graph cannot do that, so there the networks run on
+the padding too.
 """
 
 from collections.abc import Iterator
@@ -16,24 +18,24 @@ from torch import Tensor
 from fastmc import nn, tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter, adapter_of
 from fastmc.adapters.dynamic_gru import PackedGatedGRU
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 from fastmc.adapters.shapes import has_shape
 from fastmc.backends.stock.padding import softmax, zeroed
 from fastmc.ops.gated_gru import gated_gru
 
 
-def _probe_lengths(samples: Samples) -> Iterator[Tensor]:
-    """With and without an empty history. Both have `BATCH` that are not."""
-    for lengths in ([samples.steps - 2, 0, samples.steps, 1], [2, samples.steps - 1, 3]):
-        yield torch.tensor(lengths, device=samples.device)
+def _probe_lengths(probe: ProbeInputs) -> Iterator[Tensor]:
+    """Lengths with an empty history, and lengths without one. Both have `BATCH` non-empty histories."""
+    for lengths in ([probe.steps - 2, 0, probe.steps, 1], [2, probe.steps - 1, 3]):
+        yield torch.tensor(lengths, device=probe.device)
 
 
 def _are_lengths(x: Any, batch: int) -> bool:
     return has_shape(x, batch) and x.dtype in (torch.int64, torch.int32)
 
 
-def _started(lengths: Tensor, steps: int) -> int:
-    """How many histories are not empty, or 0 if one is longer than `steps`."""
+def _count_non_empty(lengths: Tensor, steps: int) -> int:
+    """The number of non-empty histories, or 0 if one is longer than `steps`, so that such a call falls back."""
     values = lengths.tolist()
     return sum(value > 0 for value in values) if max(values, default=0) <= steps else 0
 
@@ -43,19 +45,22 @@ def _kept(lengths: Tensor, steps: int) -> Tensor:
 
 
 def _kept_rows(lengths: Tensor, steps: int) -> Tensor:
-    """The positions of the kept steps in a flattened [B,T]."""
+    """The indices of the kept steps in a flattened [B,T] batch."""
     return _kept(lengths, steps).flatten().nonzero().squeeze(1)
 
 
-def _take(x: Tensor, rows: Tensor) -> Tensor:
+def _gather_rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.flatten(0, 1).index_select(0, rows)
 
 
 def _is_fused_gru(layer: Any) -> bool:
-    return type(layer).forward is nn.GRU.forward and layer.batch_first  # a subclass's own may take no mask
+    """Whether `layer` is a batch-first GRU with our own `forward`. A subclass's `forward` might not take `mask`."""
+    return type(layer).forward is nn.GRU.forward and layer.batch_first
 
 
 class _InterestExtractor(OutsideAdapter):
+    """A GRU over the history. It returns the non-empty histories' states, and DIEN's auxiliary loss."""
+
     name = "DeepCTR-Torch InterestExtractor"
     arity = 3
 
@@ -65,9 +70,9 @@ class _InterestExtractor(OutsideAdapter):
     def layer_obstacle(self, module: Any) -> str | None:
         return super().layer_obstacle(module) if _is_fused_gru(module.gru) else "its gru is not a fused batch-first GRU"
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
-        for lengths in _probe_lengths(samples):
-            keys, negatives = (samples.values(len(lengths), samples.steps, module.gru.input_size) for _ in range(2))
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        for lengths in _probe_lengths(probe):
+            keys, negatives = (probe.values(len(lengths), probe.steps, module.gru.input_size) for _ in range(2))
             yield keys, lengths, negatives
         yield keys, lengths
 
@@ -77,7 +82,7 @@ class _InterestExtractor(OutsideAdapter):
             return False
         if negatives is not None and not has_shape(negatives, *keys.shape):
             return False
-        return tracing.is_recording() or _started(lengths, keys.shape[1]) > 0
+        return tracing.is_recording() or _count_non_empty(lengths, keys.shape[1]) > 0
 
     def run(self, module: Any, args: Arguments) -> tuple[Tensor, Tensor]:
         keys, lengths, negatives = args
@@ -88,27 +93,31 @@ class _InterestExtractor(OutsideAdapter):
             loss = _padded_loss(module.auxiliary_net, states, keys, negatives, lengths) if has_loss else loss
             return states[lengths > 0], loss
         if has_loss and len(rows := _kept_rows(lengths - 1, keys.shape[1])):
-            # Each state tells the next click from a negative sample.
-            earlier = _take(states, rows)
-            chances = [module.auxiliary_net(torch.cat([earlier, _take(x, rows + 1)], 1)) for x in (keys, negatives)]
+            # The auxiliary loss trains each state to distinguish the next click from a negative example.
+            earlier = _gather_rows(states, rows)
+            probabilities = [
+                module.auxiliary_net(torch.cat([earlier, _gather_rows(x, rows + 1)], 1)) for x in (keys, negatives)
+            ]
             clicked = torch.arange(2 * len(rows), device=keys.device) < len(rows)
-            loss = F.binary_cross_entropy(torch.cat(chances).flatten(), clicked.float())
-        started = lengths > 0
-        return states if started.all() else states[started], loss
+            loss = F.binary_cross_entropy(torch.cat(probabilities).flatten(), clicked.float())
+        non_empty = lengths > 0
+        return states if non_empty.all() else states[non_empty], loss
 
 
 def _padded_loss(network: Any, states: Tensor, keys: Tensor, negatives: Tensor, lengths: Tensor) -> Tensor:
-    """The extractor's loss, with shapes that do not depend on the lengths."""
+    """The auxiliary loss for a recorded graph, computed with shapes that do not depend on the lengths."""
     kept = _kept(lengths - 1, keys.shape[1]).unsqueeze(2)
     following = (F.pad(x, (0, 0, 0, 1))[:, 1:] for x in (keys, negatives))
     click, negative = (network(zeroed(torch.cat([states, x], 2), kept)) for x in following)
-    # `binary_cross_entropy` has this floor too, but ONNX has no such operator.
+    # `binary_cross_entropy` clamps its logarithms in the same way, but ONNX has no such operator.
     losses = -click.log().clamp(min=-100) - (1 - negative).log().clamp(min=-100)
     loss: Tensor = zeroed(losses, kept).sum() / (2 * kept.sum()).clamp(min=1)
     return loss
 
 
 class _InterestEvolving(OutsideAdapter):
+    """Attention over the extracted interests, combined with a second recurrence in the way that `gru_type` names."""
+
     name = "DeepCTR-Torch InterestEvolving"
     arity = 4
 
@@ -122,10 +131,10 @@ class _InterestEvolving(OutsideAdapter):
             return "its interest_evolution is not fused"
         return super().layer_obstacle(module)
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         width = module.interest_evolution.input_size
-        for lengths in _probe_lengths(samples):
-            yield samples.states(len(lengths), width), samples.states(BATCH, samples.steps, width), lengths
+        for lengths in _probe_lengths(probe):
+            yield probe.states(len(lengths), width), probe.states(BATCH, probe.steps, width), lengths
 
     def covers(self, module: Any, args: Arguments) -> bool:
         query, keys, lengths, mask = args
@@ -133,19 +142,19 @@ class _InterestEvolving(OutsideAdapter):
             return False
         if not _are_lengths(lengths, query.shape[0]):
             return False
-        return tracing.is_recording() or 0 < len(keys) == _started(lengths, keys.shape[1])
+        return tracing.is_recording() or 0 < len(keys) == _count_non_empty(lengths, keys.shape[1])
 
     def run(self, module: Any, args: Arguments) -> Tensor:
-        # `keys` has a row for each history that is not empty, and the others a row for every sample.
+        # `keys` holds only the non-empty histories, while `query` and `lengths` cover the whole batch.
         query, keys, lengths, _ = args
         lengths = lengths.to(keys.device)
         if tracing.is_recording():
             # The empty histories get a row of zeros, and their last state is then zeros too.
             rows = torch.where(lengths > 0, (lengths > 0).long().cumsum(0), 0)
             return self._evolve(module, query, F.pad(keys, (0, 0, 0, 0, 1, 0))[rows], lengths.clamp(min=0))
-        started, result = (lengths > 0).nonzero().squeeze(1), torch.zeros(query.shape, device=query.device)
-        last = self._evolve(module, query[started], keys, lengths[started])
-        return result.index_copy(0, started, last.to(result.dtype))
+        non_empty, result = (lengths > 0).nonzero().squeeze(1), torch.zeros(query.shape, device=query.device)
+        last = self._evolve(module, query[non_empty], keys, lengths[non_empty])
+        return result.index_copy(0, non_empty, last.to(result.dtype))
 
     def _evolve(self, module: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
         layer = module.interest_evolution
@@ -164,7 +173,7 @@ class _InterestEvolving(OutsideAdapter):
 
 
 def _scores(attention: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Tensor:
-    """The attention of `query` [B,D] over `keys` [B,T,D], as [B,T]."""
+    """The attention scores [B,T] of `query` [B,D] over `keys` [B,T,D], with zeros in the padding."""
     batch, steps, _ = keys.shape
     network = attention.local_att
     if tracing.is_recording():
@@ -172,9 +181,10 @@ def _scores(attention: Any, query: Tensor, keys: Tensor, lengths: Tensor) -> Ten
         return softmax(padded, allowed, 1) if attention.weight_normalization else zeroed(padded, allowed)
     rows = _kept_rows(lengths, steps)
     if any(isinstance(layer, (torch.nn.BatchNorm1d, torch.nn.SyncBatchNorm)) for layer in network.modules()):
-        kept = _take(network(query.unsqueeze(1), keys), rows)  # Dice's statistics include the padding
+        # The Dice activation has a batch norm, whose statistics include the padding in the original.
+        kept = _gather_rows(network(query.unsqueeze(1), keys), rows)
     else:
-        kept = network(query.index_select(0, rows // steps).unsqueeze(1), _take(keys, rows).unsqueeze(1))
+        kept = network(query.index_select(0, rows // steps).unsqueeze(1), _gather_rows(keys, rows).unsqueeze(1))
     scores: Tensor = kept.new_full((batch * steps,), -torch.inf if attention.weight_normalization else 0)
     scores = scores.index_copy(0, rows, kept.flatten()).view(batch, steps)
     return scores.softmax(1) if attention.weight_normalization else scores

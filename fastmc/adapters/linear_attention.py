@@ -1,4 +1,4 @@
-"""AllenNLP's `LinearMatrixAttention` with the combination "x,y,x*y"."""
+"""The adapter that runs AllenNLP's `LinearMatrixAttention("x,y,x*y")` on `trilinear_similarity`."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 from fastmc.adapters.shapes import has_shape, shape_at
 from fastmc.ops.trilinear_similarity import trilinear_similarity
 
@@ -26,9 +26,9 @@ class _LinearMatrixAttention(OutsideAdapter):
             return f"its combination is {combination!r}, and only 'x,y,x*y' is fused"
         return super().obstacle(module)
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         width = module._weight_vector.shape[0] // 3
-        yield samples.sequences(width), samples.values(BATCH, 4, width)
+        yield probe.sequences(width), probe.values(BATCH, 4, width)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         (context, query), width = args, module._weight_vector.shape[0] // 3
@@ -36,7 +36,7 @@ class _LinearMatrixAttention(OutsideAdapter):
 
     def run(self, module: Any, args: Arguments) -> Tensor:
         context, query = args
-        # Under autocast, adding the bias widens the original's scores.
+        # Under autocast, the original's scores are promoted to the dtype of the bias that it adds.
         scores = trilinear_similarity(context, query, module._weight_vector, module._bias).to(module._bias.dtype)
         return module._activation(scores) if hasattr(module, "_activation") else scores
 

@@ -1,7 +1,8 @@
-"""Making two versions of a module comparable in training mode.
+"""Removing randomness, so that a module and its replacement can be compared in training mode.
 
-One seed is not enough. The kernels draw their own dropout masks, and torch fills a random tensor in the order of its
-memory, so the noise that a caller adds to an output depends on that output's strides.
+Using the same seed is not enough, for two reasons. The kernels draw their own dropout masks. And torch fills a random
+tensor in memory order, so the noise that a caller adds to an output depends on that output's strides, which a swap may
+change.
 """
 
 from collections.abc import Iterable, Iterator
@@ -16,27 +17,28 @@ from torch.nn import Module
 from fastmc import private
 
 _aten = torch.ops.aten
-_SCALE = 0.9  # not 1, so that a dropout which a swap would leave out still shows
+# Dropout becomes a multiplication by this. It is not 1, so that a swap which omits a dropout still gives other values.
+_SCALE = 0.9
 
 
-class Calm(Enum):
-    """How much of the noise is taken away. A comparison tries each in turn, to stay as near the real run as it can."""
+class NoiseRemoval(Enum):
+    """How much randomness is removed. A comparison tries the levels in order, to stay close to the real run."""
 
     NONE = auto()
-    DROPOUT_ATTRIBUTES = auto()
-    ALL = auto()
+    DROPOUT_ATTRIBUTES = auto()  # The dropout probabilities of the swapped modules are set to zero.
+    ALL = auto()  # In addition, everything runs under `RepeatableNoise`.
 
     @contextmanager
     def applied(self, modules: Iterable[Module]) -> Iterator[None]:
-        """`modules` are those that a swap may give other dropout masks."""
+        """Apply this level inside a `with` block. `modules` are those whose dropout masks a swap may change."""
         with ExitStack() as undo:
-            if self is not Calm.NONE:
+            if self is not NoiseRemoval.NONE:
                 for layer in (layer for module in modules for layer in module.modules()):
                     probabilities = _dropout_probabilities(layer)
                     undo.callback(vars(layer).update, probabilities)
                     vars(layer).update(dict.fromkeys(probabilities, 0.0))
-            if self is Calm.ALL:
-                undo.enter_context(SteadyNoise())
+            if self is NoiseRemoval.ALL:
+                undo.enter_context(RepeatableNoise())
             yield
 
 
@@ -46,15 +48,17 @@ def _dropout_probabilities(layer: Module) -> dict[str, float]:
     return {name: x for name, x in vars(layer).items() if "dropout" in name and isinstance(x, float)}
 
 
-class SteadyNoise(private.DispatchMode):
-    """Turns torch's dropout into a fixed scaling, and makes its other noise independent of strides."""
+class RepeatableNoise(private.DispatchMode):
+    """A dispatch mode that turns torch's dropout into a fixed scaling, and makes other noise independent of strides."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is _aten.bernoulli_.float and len(args) == 2 and args[0].is_floating_point():
-            return args[0].fill_(args[1] * _SCALE)  # dropout goes on to divide by this chance of keeping a unit
+            mask, keep_probability = args
+            return mask.fill_(keep_probability * _SCALE)  # Dropout then divides its mask by that probability.
         if func is _aten.native_dropout.default or func is _aten.dropout.default:
-            return func(args[0] * _SCALE if args[1] and args[2] else args[0], 0.0, args[2])
+            input, p, training = args
+            return func(input * _SCALE if p and training else input, 0.0, training)
         tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
         is_random = torch.Tag.nondeterministic_seeded in getattr(func, "tags", ())
         if is_random and len(tensors) == 1 and args and args[0] is tensors[0]:

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`."""
+"""`patch` and `unpatch`: finding a swap for each module, generating its class, and reporting the outcome."""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -24,11 +24,11 @@ from fastmc.adapters import (
 )
 from fastmc.adapters.adapter import Adapter, adapter_of, original_class
 from fastmc.adapters.candidates import Candidate, Swap, applied
-from fastmc.adapters.classes import forward_holders, set_class, with_parametrizations
+from fastmc.adapters.classes import set_class, stored_forward_setters, with_parametrizations
 from fastmc.adapters.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
 from fastmc.adapters.selection import Patterns, matched
-from fastmc.adapters.state import devices_of, kept_random_state
+from fastmc.adapters.state import devices_of, preserved_random_state
 from fastmc.adapters.trial import Verdict, try_swaps
 from fastmc.adapters.unsupported import missing_kernel
 
@@ -42,9 +42,11 @@ _FAMILIES = (
     interest_layers,
     augru,
 )
+# These are the adapters that do not depend on `skip_padding`.
 _ORDINARY: tuple[Adapter, ...] = tuple(adapter for family in _FAMILIES for adapter in family.ADAPTERS)
 _ADAPTERS = {adapter.name: adapter for adapter in (*unpadded.ADAPTERS, *_ORDINARY)}
-_REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}  # by family and original class
+# The generated classes are cached by family name and original class.
+_REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}
 
 
 def patch(
@@ -60,7 +62,7 @@ def patch(
     A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
     `state_dict`, hooks and training mode do not change. Each recurrent or attention module is first compared with its
     replacement on small random inputs, and is left alone if their outputs or gradients differ. The random number
-    generators are not disturbed. Call `patch` before wrapping the model in `torch.compile` or
+    generators are not disturbed. RecordedCall `patch` before wrapping the model in `torch.compile` or
     `DistributedDataParallel`.
 
     Args:
@@ -101,9 +103,10 @@ def patch(
     excluded = matched(model, "exclude", exclude)
     included = matched(model, "include", [""] if include is None else include)
     candidates = {name: Candidate(module) for name, module in model.named_modules()}
-    with kept_random_state(devices_of(model)), ExitStack() as undo:
+    # The swaps are applied only temporarily here, so that an outer module is judged with its inner ones swapped.
+    with preserved_random_state(devices_of(model)), ExitStack() as undo:
         for candidate in _children_first(candidates):
-            _plan(candidate, included, excluded, skip_padding)
+            _find_swaps(candidate, included, excluded, skip_padding)
             undo.enter_context(applied([candidate] if candidate.swaps else []))
     swappable = [x for x in candidates.values() if x.swaps]
     verdict = try_swaps(model, example, swappable) if example is not None and swappable else None
@@ -133,7 +136,7 @@ def unpatch(model: Module) -> None:
     """
     _check_model("unpatch", model)
     for module in model.modules():
-        _take_off_swap(module)
+        _undo_swap(module)
 
 
 def _check_model(function: str, model: Module) -> None:
@@ -157,21 +160,28 @@ def _check_example(model: Module, example: object) -> None:
 
 
 def _children_first(candidates: dict[str, Candidate]) -> list[Candidate]:
-    """An adapter may build on the swaps inside its module, which has more modules in it than any of those has."""
+    """Order the candidates so that each comes after those inside it, since its swap may depend on theirs.
+
+    Sorting by the number of submodules does that, even if a module has several parents.
+    """
     return sorted(candidates.values(), key=lambda x: len(list(x.module.modules())))
 
 
-def _take_off_swap(module: Module) -> None:
+def _undo_swap(module: Module) -> None:
     if (original := original_class(module)) is not type_before_parametrizations(module):
         set_class(module, with_parametrizations(module, original))
 
 
-def _plan(candidate: Candidate, included: set[int], excluded: set[int], skip_padding: bool) -> None:
-    """Give `candidate` the swaps that pass the probe, or the reason why none does."""
+def _find_swaps(candidate: Candidate, included: set[int], excluded: set[int], skip_padding: bool) -> None:
+    """Record on `candidate` the swaps that pass the probe, or the reason why none does.
+
+    `included` and `excluded` hold the ids of modules.
+    """
     module = candidate.module
     ordinary = [adapter for adapter in _ORDINARY if adapter.recognises(module)]
     skipping = [adapter for adapter in unpadded.ADAPTERS if adapter.recognises(module)]
-    # A stack's zeros may need its owner's swap, as an encoder's do where the decoder would read them.
+    # If a child skips its padding, this module is swapped even if it was not included. An `nn.Transformer` needs its
+    # swap to stop the decoder from reading the zeros that the encoder writes in the padding.
     is_needed = skip_padding and skipping and any(adapter_of(x) in unpadded.ADAPTERS for x in module.children())
     if id(module) in excluded or not (id(module) in included or is_needed):
         if ordinary and not _is_fused(module):
@@ -182,26 +192,29 @@ def _plan(candidate: Candidate, included: set[int], excluded: set[int], skip_pad
     if skipping and adapter_of(module) not in unpadded.ADAPTERS:
         if not skip_padding:
             candidate.note = "skip_padding=True would run it on the kept positions alone"
-        elif _goes_around(module, excluded):
+        elif _bypasses_excluded(module, excluded):
             candidate.refuse("a module inside it is excluded", skips_padding=True)
         else:
             with ExitStack() as undo:
                 undo.callback(set_class, module, type(module))
-                _take_off_swap(module)
+                _undo_swap(module)
                 _add_swap(candidate, skipping, skips_padding=True)
     if ordinary and not _is_fused(module):
         _add_swap(candidate, ordinary, skips_padding=False)
-    candidate.reason = candidate.reason or _near_miss(module)
+    candidate.reason = candidate.reason or _known_name_reason(module)
 
 
-def _goes_around(module: Module, excluded: set[int]) -> bool:
-    """Whether skipping the padding in `module` would change an excluded module. An inner stack answers for its own."""
+def _bypasses_excluded(module: Module, excluded: set[int]) -> bool:
+    """Whether skipping the padding in `module` would bypass or change a module that the user has excluded.
+
+    A child that is itself a stack is not searched, because it gets its own check.
+    """
     parts = [x for x in module.children() if not any(adapter.recognises(x) for adapter in unpadded.ADAPTERS)]
     return any(id(inner) in excluded for part in parts for inner in part.modules())
 
 
 def _add_swap(candidate: Candidate, adapters: Sequence[Adapter], *, skips_padding: bool) -> None:
-    """The first of `adapters` to which there is no objection."""
+    """Add a swap for the first of `adapters` that has no obstacle and passes the probe, or record why none does."""
     module, reasons = candidate.module, []
     for adapter in adapters:
         try:
@@ -211,7 +224,7 @@ def _add_swap(candidate: Candidate, adapters: Sequence[Adapter], *, skips_paddin
                     candidate.swaps.append(Swap(adapter, replacement, skips_padding))
                     return
                 reason = f"compared with {adapter.name}, {difference}"
-        except Exception as error:  # an edited class can break any assumption, and is then no match
+        except Exception as error:  # An edited class can raise anything, which only shows that it is no match.
             reason = f"compared with {adapter.name}, the probe failed ({describe(error)})"
         reasons.append(reason)
     candidate.refuse("; ".join(dict.fromkeys(reasons)), skips_padding=skips_padding)
@@ -224,14 +237,14 @@ def _is_fused(module: Module) -> bool:
 def _obstacle(module: Module, adapter: Adapter) -> str | None:
     if isinstance(module, torch.jit.ScriptModule):
         return "it is compiled by TorchScript"
-    if "forward" in vars(module) and not forward_holders(module):
+    if "forward" in vars(module) and not stored_forward_setters(module):
         return "its forward has been replaced on the instance"
     return adapter.obstacle(module)
 
 
 def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdict | None) -> PatchReport:
     report = PatchReport(step_seconds=None if verdict is None else verdict.step_seconds)
-    # Some of our own layers keep their weights in a torch cell, which they never call.
+    # Some of our own layers store their weights in a torch cell that they never call. It is not "unsupported".
     owners = [x.module for x in candidates.values() if type(x.module).__module__.startswith("fastmc.nn.")]
     selected = selected - {id(inner) for owner in owners for inner in owner.modules()}
     for name, candidate in candidates.items():
@@ -253,7 +266,8 @@ def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdi
     return report
 
 
-def _near_miss(module: Module) -> str | None:
+def _known_name_reason(module: Module) -> str | None:
+    """The reason to report for a module that has a known family's class name, but that no adapter recognises."""
     name = type(module).__name__
     if any(name in adapter.class_names for adapter in _ADAPTERS.values()):
         return f"its parameters are not those of any {name} that fastmc knows"
@@ -267,6 +281,8 @@ def _replacement(family: str, original: type[Module]) -> type[Module]:
 
 
 def _subclass(family: str, original: type[Module]) -> type[Module]:
+    """Generate the class that replaces `original`. `adapter_of` and `original_class` read the marks that it carries."""
+
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find a generated class by name, so it stores how to generate it again.
         return restore, (family, original), *object.__reduce_ex__(module, max(protocol, 2))[2:]
@@ -279,5 +295,5 @@ def _subclass(family: str, original: type[Module]) -> type[Module]:
 
 
 def restore(family: str, original: type[Module]) -> Module:
-    """An empty swapped module, for pickle and copy to fill. Saved models refer to this function by name."""
+    """Create an empty swapped module, for pickle or `copy` to fill. Saved models refer to this function by name."""
     return object.__new__(_replacement(family, original))

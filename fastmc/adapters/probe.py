@@ -1,8 +1,8 @@
-"""The comparison of a module's own code with its replacement.
+"""The probe, which compares a module's own code with its replacement before a swap, in case the code was edited.
 
-It runs on a copy with random parameters, because a fresh model's are often zeros or tiny and would
-hide an edit. The replacement runs on the reference, so only the arithmetic is judged.
-The copy of a large module is narrower.
+It runs on a copy with random parameters, because a new model's parameters are often zero or tiny and would hide an
+edit. The replacement runs on the reference backend, so the probe judges the formula and not the kernels' rounding. A
+large module is probed on a narrower copy.
 """
 
 import warnings
@@ -18,17 +18,23 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from fastmc.adapters.adapter import Adapter, Arguments
-from fastmc.adapters.miniature import small_sizes
-from fastmc.adapters.noise import SteadyNoise
-from fastmc.adapters.samples import Samples
-from fastmc.adapters.stand_in import Snapshot, stand_in
-from fastmc.adapters.state import kept_random_state
+from fastmc.adapters.noise import RepeatableNoise
+from fastmc.adapters.probe_copy import Snapshot, random_copy
+from fastmc.adapters.probe_inputs import ProbeInputs
+from fastmc.adapters.probe_sizes import small_sizes
+from fastmc.adapters.state import preserved_random_state
 from fastmc.backends import use_backend
 from fastmc.private import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
+
+class _InputSize(NamedTuple):
+    steps: int
+    scale: float
+
+
 _CPU = torch.device("cpu")
-# Steps and scale. The second shows clipping, and edits that start late in a sequence.
-_SIZES = ((5, 1.0), (34, 6.0))
+# The second size reveals clipping, and edits that start late in a sequence.
+_SIZES = (_InputSize(steps=5, scale=1.0), _InputSize(steps=34, scale=6.0))
 _TOLERANCES = {torch.float64: 1e-6, torch.float32: 1e-4}
 
 
@@ -36,58 +42,62 @@ class _Outcome(NamedTuple):
     structure: TreeSpec
     outputs: list[Any]
     gradients: list[Tensor | None]
-    changed: set[str]  # the attributes that the call wrote
+    changed: set[str]  # The names of the attributes that the call wrote.
 
 
 class _Version(NamedTuple):
+    """The module before or after the swap: the class to give the copy, and the `forward` to call on it."""
+
     cls: type[Module]
     forward: Callable[..., Any]
 
 
-class _NotTaken(Exception):
+class _InputsRejected(Exception):
     """The module's own code does not run on the probe's inputs."""
 
 
 def mismatch(module: Module, adapter: Adapter, replacement: type[Module]) -> str | None:
-    """How `replacement` differs from the class of `module`, or None if no difference shows."""
-    home = next((x.device for x in module.parameters() if not x.is_meta), _CPU)
+    """How `replacement` differs from the class of `module`, or None if the probe finds no difference."""
+    module_device = next((x.device for x in module.parameters() if not x.is_meta), _CPU)
     classes, wrapped = (type(module), replacement), adapter.wrapped_forwards(module)
     forwards = [(type(module).forward, replacement.forward), *([wrapped] if wrapped else [])]
     small, failure = small_sizes(module), ""
-    with isolated(home):
-        # The first that runs decides. A class may hard-code its sizes, and a wrapper may have a call of its own.
+    with isolated(module_device):
+        # The first combination that runs decides. A class that hard-codes its sizes needs the real ones, and a
+        # wrapper with its own arguments needs the `forward` that it wraps.
         for sizes, pair in product([small, {}] if small else [{}], forwards):
             # A wrapper may apply dropout to the output, which has other strides after the swap.
-            with SteadyNoise() if adapter.is_wrapper(module) else nullcontext():
+            with RepeatableNoise() if adapter.is_wrapper(module) else nullcontext():
                 try:
-                    return _compare(module, adapter, list(map(_Version, classes, pair)), sizes, home)
-                except _NotTaken as error:
+                    return _compare(module, adapter, list(map(_Version, classes, pair)), sizes, module_device)
+                except _InputsRejected as error:
                     failure = str(error)
     return f"it does not take the probe's inputs ({failure})"
 
 
 def _compare(
-    module: Module, adapter: Adapter, versions: list[_Version], sizes: dict[int, int], home: torch.device
+    module: Module, adapter: Adapter, versions: list[_Version], sizes: dict[int, int], module_device: torch.device
 ) -> str | None:
-    # Outside code often hard-codes float32 or a GPU. Each call runs in the first setting that it takes.
-    settings = list(dict.fromkeys([(_CPU, torch.float64), (_CPU, torch.float32), (home, torch.float32)]))
+    """Compare the two versions on all the adapter's probe calls, in eval and in training mode."""
+    # Third-party code often hard-codes float32 or a GPU, so each call uses the first of these settings that works.
+    settings = list(dict.fromkeys([(_CPU, torch.float64), (_CPU, torch.float32), (module_device, torch.float32)]))
 
     def new_copy(device: torch.device, dtype: torch.dtype) -> Module:
-        with kept_random_state([device]):
+        with preserved_random_state([device]):
             torch.default_generator.manual_seed(1)
-            copy = stand_in(module, device, dtype, sizes)
+            copy = random_copy(module, device, dtype, sizes)
             adapter.prepare_probe(copy)
         return copy
 
-    # A wrapper or a parametrization may move its state in both versions, so each call then gets an equal new copy.
+    # A wrapper or a parametrization may change the copy's state when it runs. Each run then gets a new, equal copy.
     has_state = adapter.is_wrapper(module) or any(map(parametrize.is_parametrized, module.modules()))
     copy_for = new_copy if has_state else cache(new_copy)
     model = copy_for(*settings[0])
     for training, size in product((False, True), _SIZES):
-        calls = [list(adapter.probe_calls(model, Samples(*setting, *size))) for setting in settings]
+        calls = [list(adapter.probe_calls(model, ProbeInputs(*setting, *size))) for setting in settings]
         compared, failure = False, ""
-        for forms in zip(*calls, strict=True):
-            for (device, dtype), args in zip(settings, forms, strict=True):
+        for variants in zip(*calls, strict=True):
+            for (device, dtype), args in zip(settings, variants, strict=True):
                 try:
                     old = _outcome(copy_for(device, dtype), versions[0], training, args, device)
                 except Exception as error:
@@ -99,20 +109,21 @@ def _compare(
                 compared = True
                 break
         if not compared and size == _SIZES[0]:
-            raise _NotTaken(failure)
+            raise _InputsRejected(failure)
     return None
 
 
 def describe(error: Exception) -> str:
+    """The type of `error` and the first line of its message, for a report."""
     first_line = str(error).partition("\n")[0]
     return f"{type(error).__name__}: {first_line}"
 
 
 @contextmanager
 def isolated(device: torch.device) -> Iterator[None]:
-    """Shield the probe from the caller's modes, and the caller's random state from the probe."""
+    """A context in which the caller's modes do not affect the probe, and the probe does not affect the random state."""
     with (
-        kept_random_state([device]),
+        preserved_random_state([device]),
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast("cpu", enabled=False),
@@ -131,6 +142,7 @@ def _is_float(x: Any) -> TypeGuard[Tensor]:
 
 
 def _outcome(copy: Module, version: _Version, training: bool, args: Arguments, device: torch.device) -> _Outcome:
+    """Run one version on `copy`, forward and backward, with random gradients for the outputs."""
     copy.__class__ = version.cls
     for layer in copy.modules():
         layer.training = training
@@ -138,8 +150,8 @@ def _outcome(copy: Module, version: _Version, training: bool, args: Arguments, d
     args = tree_map_only(Tensor, lambda x: leaves.get(id(x), x), args)
     before, parameters = Snapshot(copy), [x for x in copy.parameters() if x.requires_grad]
     # Both versions start from one random state, so they draw the same dropout and output gradients.
-    # Torch reads a parametrized weight several times in a call, and it may be random.
-    with kept_random_state([device]), parametrize.cached():
+    # Parametrized weights are cached, because torch reads one several times in a call and it may be random.
+    with preserved_random_state([device]), parametrize.cached():
         outputs, structure = tree_flatten(version.forward(copy, *args))
         loss = torch.stack([(y * torch.randn(y.shape).to(y)).sum() for y in outputs if _is_float(y)]).sum()
     gradients = torch.autograd.grad(loss, [*leaves.values(), *parameters], allow_unused=True)
@@ -151,10 +163,13 @@ def _difference(old: _Outcome, new: _Outcome, tolerance: float) -> str | None:
         return f"it sets {', '.join(sorted(lost))}, which the fused version would not,"
     if old.structure != new.structure:
         return "it returns something else"
-    for what, theirs, ours in (("outputs", old.outputs, new.outputs), ("gradients", old.gradients, new.gradients)):
+    for what, old_values, new_values in (
+        ("outputs", old.outputs, new.outputs),
+        ("gradients", old.gradients, new.gradients),
+    ):
         # A gradient that cancels exactly comes out as rounding noise, in proportion to the other gradients.
-        floor = 0.01 * max((_largest(x) for x in ours if _is_float(x)), default=0.0)
-        for x, y in zip(theirs, ours, strict=True):
+        floor = 0.01 * max((_largest(x) for x in new_values if _is_float(x)), default=0.0)
+        for x, y in zip(old_values, new_values, strict=True):
             if not isinstance(x, Tensor) or not isinstance(y, Tensor):
                 if x is not y:
                     return f"its {what} differ"

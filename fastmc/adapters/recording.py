@@ -1,4 +1,4 @@
-"""The calls that a module got during an example, kept so that it can be given them again by itself."""
+"""Recording the calls that a module receives during the example, so that they can be replayed on the module alone."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -20,20 +20,20 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
-class Call:
-    """One call, cut off from the graph that led to it."""
+class RecordedCall:
+    """The arguments, module attributes and modes of one call, detached from the autograd graph that led to it."""
 
     def __init__(self, module: Module, args: Arguments, options: dict[str, Any]) -> None:
         leaves: dict[int, Tensor] = {}
 
         def as_leaf(x: Tensor) -> Tensor:
-            # A tensor that came twice stays one tensor, since attention looks for that.
+            # A tensor that was passed twice stays one object, because attention detects self-attention by identity.
             return leaves.setdefault(id(x), x if x.is_leaf else x.detach().requires_grad_())
 
         self.module = module
         self.args, self.options = tree_map_only(Tensor, as_leaf, (args, options))
         self.arguments = SavedState((self.args, self.options), enters_modules=False)
-        # Weight dropout sets a module's tensors just before it calls the module.
+        # The module's tensors are recorded too, because weight dropout replaces them just before each call.
         self._attributes = [
             (layer, name, tree_map_only(Tensor, as_leaf, value))
             for layer in module.modules()
@@ -43,17 +43,21 @@ class Call:
         self.leaves = [x for x in leaves.values() if x.requires_grad]
         self.is_training = module.training
         self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
-        kinds = {"cpu", *(x.device.type for x in leaves.values())}
-        self._autocast = {kind: (torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds}
+        device_types = {"cpu", *(x.device.type for x in leaves.values())}
+        self._autocast = {
+            device_type: (torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type))
+            for device_type in device_types
+        }
         self.tolerance = tolerance_for(leaves.values(), any(enabled for _, enabled in self._autocast.values()))
-        self.count = 0  # how many calls this one stands for
-        self.differentiated: set[int] = set()  # the output tensors that the example's own backward pass reached
+        self.count = 0  # The number of similar calls that this one represents.
+        self.differentiated: set[int] = set()  # The indices of the outputs that the example's backward pass reached.
 
     def prepare(self) -> None:
-        """Put the arguments and the module's tensors as they were just before the call."""
+        """Restore the arguments and the module's tensors to their state just before the recorded call."""
         self.arguments.restore()
         for layer, name, value in self._attributes:
-            vars(layer)[name] = tree_map_only(Tensor, lambda x: x, value)  # in new containers, which the call may edit
+            # The identity map rebuilds the containers around the tensors, since the call may edit them.
+            vars(layer)[name] = tree_map_only(Tensor, lambda x: x, value)
 
     @contextmanager
     def gradient_mode(self) -> Iterator[None]:
@@ -61,18 +65,23 @@ class Call:
             yield
 
     def forward(self) -> Any:
+        """Replay the call on the module's current class, under the recorded autocast mode and without its hooks."""
         with ExitStack() as modes:
-            for kind, (dtype, enabled) in self._autocast.items():
-                modes.enter_context(torch.autocast(kind, dtype, enabled))
+            for device_type, (dtype, enabled) in self._autocast.items():
+                modes.enter_context(torch.autocast(device_type, dtype, enabled))
             return type(self.module).forward(self.module, *self.args, **self.options)
 
 
 class Recorder:
-    """Keeps the first call of each mode and rough size, and counts the others, so a long loop takes little memory."""
+    """Records the calls of one module, as the `around` function of `intercepted`.
 
-    def __init__(self, module: Module, history: list[Call]) -> None:
+    It stores only the first call of each mode and approximate size, and counts the others, so that a long loop takes
+    little memory.
+    """
+
+    def __init__(self, module: Module, history: list[RecordedCall]) -> None:
         self._module, self._history = module, history
-        self.calls: dict[Any, Call] = {}
+        self.calls: dict[Any, RecordedCall] = {}
 
     def __call__(self, forward: Callable[..., Any], args: Arguments, options: dict[str, Any]) -> Any:
         tensors = tensors_in((args, options))
@@ -82,9 +91,10 @@ class Recorder:
             *(torch.is_autocast_enabled(x.device.type) for x in tensors),
         )
         flags = tuple(x for x in (*args, *options.values()) if isinstance(x, bool))
-        sizes = tuple((x.dtype, round(2 * math.log2(1 + x.numel()))) for x in tensors)  # in steps of 1.4 times
+        # Sizes fall into buckets that are each about 1.4 times as large as the last.
+        sizes = tuple((x.dtype, round(2 * math.log2(1 + x.numel()))) for x in tensors)
         if (call := self.calls.get(key := (modes, flags, sizes))) is None:
-            call = self.calls[key] = Call(self._module, args, options)
+            call = self.calls[key] = RecordedCall(self._module, args, options)
             self._history.append(call)
         call.count += 1
         output = forward(*args, **options)

@@ -55,6 +55,7 @@ class PatchReport:
         return "\n".join(lines)
 
     def _figures(self, name: str) -> str:
+        """The measurements to print after a module's line, if there are any."""
         if name in self.shares:
             return f" ({self.speedups[name]:.2f}x, {self.shares[name]:.0%} of the step)"
         return f" ({self.speedups[name]:.2f}x with the module around it)" if name in self.speedups else ""

@@ -1,4 +1,4 @@
-"""The `include` and `exclude` patterns of `patch`."""
+"""Matching the `include` and `exclude` patterns of `patch` against the names of a model's modules."""
 
 import warnings
 from collections.abc import Iterable
@@ -10,7 +10,10 @@ Patterns = str | Iterable[str]
 
 
 def matched(model: Module, argument: str, patterns: Patterns) -> set[int]:
-    """The ids of the modules that match a pattern under any of their names, and of all the modules inside those."""
+    """The ids of the modules that match a pattern under any of their names, and of all the modules inside those.
+
+    `argument` is "include" or "exclude", for the messages.
+    """
     listed = list(patterns) if isinstance(patterns, Iterable) and not isinstance(patterns, str) else [patterns]
     named, ids = list(model.named_modules(remove_duplicate=False)), set[int]()
     for pattern in listed:

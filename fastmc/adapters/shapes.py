@@ -1,4 +1,4 @@
-"""Questions about the tensors of a module or a call that might hold anything."""
+"""Shape checks that do not raise, for modules and arguments that might hold anything."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ def shape_at(module: Any, path: str) -> tuple[int, ...]:
 
 
 def has_shape(x: Any, *shape: int | None) -> bool:
-    """Whether `x` is a dense tensor of `shape`, in which None is any size."""
+    """Whether `x` is a dense tensor of the given shape, in which None matches any size."""
     if not isinstance(x, Tensor) or x.is_nested or x.is_sparse or x.dim() != len(shape):
         return False
     return all(need is None or have == need for have, need in zip(x.shape, shape, strict=True))

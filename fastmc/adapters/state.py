@@ -1,4 +1,4 @@
-"""What running a model can change, saved so that it can be put back."""
+"""Saving and restoring everything that running a model can change, so that `patch` leaves no trace of its runs."""
 
 import random
 import sys
@@ -8,20 +8,33 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from operator import is_
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-# A cache is one object away from its module, and its layers are two. Further on lie trainers and their data sets.
-_REACH = 2
+# This many plain objects are followed from a module. That reaches a cache (1) and the cache's layers (2). Going further
+# would reach trainers and their data sets.
+_MAX_OBJECT_DEPTH = 2
+
+
+class _TensorState(NamedTuple):
+    tensor: Tensor
+    memory: Tensor  # The tensor's `data`, which a run may replace.
+    values: Tensor  # A copy of the values, which a run may edit in place.
+
+
+class _LeafState(NamedTuple):
+    tensor: Tensor
+    grad: Tensor | None
+    requires_grad: bool
 
 
 @contextmanager
-def kept_random_state(devices: Iterable[torch.device]) -> Iterator[None]:
-    """Put back the generators of Python, NumPy and torch, on the CPU and on `devices`."""
+def preserved_random_state(devices: Iterable[torch.device]) -> Iterator[None]:
+    """Restore the generators of Python, NumPy and torch (on the CPU and on `devices`) after a `with` block."""
     with ExitStack() as undo:
         undo.callback(random.setstate, random.getstate())
         undo.callback(np.random.set_state, np.random.get_state())
@@ -40,17 +53,18 @@ def devices_of(module: Module) -> set[torch.device]:
 
 
 class SavedState:
-    """The attributes, container entries, tensor values and gradients that can be reached from some objects.
+    """A copy of the attributes, container entries, tensor values and gradients that are reachable from some objects.
 
-    `restore` writes into the same objects, and only into those that have changed.
+    `restore` writes them back into the same objects, and touches only those that have changed. Without
+    `enters_modules`, the contents of modules are not copied.
     """
 
     def __init__(self, root: Any, *, enters_modules: bool = True) -> None:
         self._enters_modules = enters_modules
-        self._seen: dict[int, Any] = {}  # holding the objects keeps their ids from being used again
+        self._seen: dict[int, Any] = {}  # Holding the objects stops their ids from being reused.
         self._containers: list[tuple[Any, list[Any]]] = []
-        self._tensors: list[tuple[Tensor, Tensor, Tensor]] = []  # each, its memory, and a copy of its values
-        self._leaves: list[tuple[Tensor, Tensor | None, bool]] = []  # each, its `grad` and its `requires_grad`
+        self._tensors: list[_TensorState] = []
+        self._leaves: list[_LeafState] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self.add(root)
 
@@ -58,25 +72,25 @@ class SavedState:
         return id(x) in self._seen
 
     def add(self, root: Any) -> None:
-        """Save `root` too. What has been saved already keeps its earlier state."""
-        pending = deque([(root, _REACH)])
+        """Copy the state of `root` too. An object that was added earlier retains its earlier state."""
+        pending = deque([(root, _MAX_OBJECT_DEPTH)])
         while pending:
-            x, reach = pending.popleft()
+            x, depth_left = pending.popleft()
             if x in self:
                 continue
             if isinstance(x, Module):
-                inner, reach = _contents(x) if self._enters_modules else [], _REACH
+                inner, depth_left = _contents(x) if self._enters_modules else [], _MAX_OBJECT_DEPTH
             elif not _is_stateful_object(x):
                 inner = self._save(x)
-            elif reach:
-                inner, reach = [vars(x)], reach - 1
+            elif depth_left:
+                inner, depth_left = [vars(x)], depth_left - 1
             else:
                 continue
             self._seen[id(x)] = x
-            pending.extend((y, reach) for y in inner)
+            pending.extend((y, depth_left) for y in inner)
 
     def _save(self, x: Any) -> list[Any]:
-        """Saves `x` itself, and returns what it holds."""
+        """Copy the state of `x` itself, and return the objects inside it."""
         if isinstance(x, (dict, list, set, deque)):
             self._containers.append((x, entries := _entries(x)))
             return entries
@@ -84,9 +98,9 @@ class SavedState:
             self._generators.append((x, x.get_state()))
         elif isinstance(x, Tensor):
             if x.layout == torch.strided and not (x.is_nested or x.is_meta or x.is_quantized):
-                self._tensors.append((x, x.data, x.data.clone()))
+                self._tensors.append(_TensorState(x, x.data, x.data.clone()))
             if x.is_leaf:
-                self._leaves.append((x, x.grad, x.requires_grad))
+                self._leaves.append(_LeafState(x, x.grad, x.requires_grad))
                 return [x.grad]
         return list(x) if isinstance(x, tuple) else []
 
@@ -95,11 +109,11 @@ class SavedState:
             if len(now := _entries(container)) != len(entries) or not all(map(is_, now, entries)):
                 _refill(container, entries)
         for x, memory, values in self._tensors:
-            if _place(x) != _place(memory):
+            if _memory_layout(x) != _memory_layout(memory):
                 x.data = memory
-            # An edit through `.data` moves no version counter, so only the values can tell.
+            # An edit through `.data` does not change the version counter, so the values must be compared.
             if not memory.equal(values) and not (memory.isnan() & values.isnan() | (memory == values)).all():
-                with torch.inference_mode():  # which may write to any tensor
+                with torch.inference_mode():  # This mode may write to any tensor, inference tensors included.
                     memory.copy_(values)
         for x, gradient, requires_grad in self._leaves:
             if x.requires_grad != requires_grad:
@@ -110,23 +124,26 @@ class SavedState:
 
 
 def _contents(module: Module) -> list[Any]:
-    """A scripted module keeps its tensors and children outside its attributes."""
+    """What a module holds. A scripted module stores its tensors and children outside its `__dict__`."""
     return [vars(module), *module.parameters(recurse=False), *module.buffers(recurse=False), *module.children()]
 
 
 def _is_stateful_object(x: Any) -> bool:
-    """Whether `x` keeps its state in attributes. Python's own objects, such as queues and loggers, serve others too."""
+    """Whether `x` is a plain object whose attributes should be restored.
+
+    Objects from the standard library, such as queues and loggers, are left alone because other code shares them.
+    """
     if isinstance(x, (Tensor, type, dict, list, tuple)) or not isinstance(getattr(x, "__dict__", None), dict):
         return False
     return isinstance(x, SimpleNamespace) or type(x).__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
-def _place(x: Tensor) -> tuple[Any, ...]:
+def _memory_layout(x: Tensor) -> tuple[Any, ...]:
     return x.device, x.data_ptr(), x.dtype, x.shape, x.stride()
 
 
 def _entries(container: Collection[Any]) -> list[Any]:
-    """A dict's keys and values alternate."""
+    """The contents of a container as a flat list, in which a dict's keys and values alternate."""
     return list(chain.from_iterable(container.items()) if isinstance(container, dict) else container)
 
 

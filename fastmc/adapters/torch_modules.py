@@ -1,4 +1,4 @@
-"""Torch's `GRU`, `LSTM` and `MultiheadAttention`."""
+"""Adapters that swap torch's `GRU`, `LSTM` and `MultiheadAttention`, and their subclasses, for `fastmc.nn`'s."""
 
 import inspect
 import math
@@ -11,8 +11,9 @@ from torch.nn import Module
 
 from fastmc import nn, private
 from fastmc.adapters.adapter import Adapter, Arguments
-from fastmc.adapters.samples import BATCH, Samples
+from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
 
+# Torch's recurrent `forward` reads its weights from this private list, while ours reads them by name.
 _WEIGHT_LIST = private.RNN_WEIGHT_LISTS[0]
 
 
@@ -42,7 +43,8 @@ class _TorchModule(Adapter):
         return type(module).forward is not self.stock.forward
 
     def wrapped_forwards(self, module: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-        # Only the wrapper's own code can show whether it drops weights in torch's list of them, which ours never reads.
+        # A wrapper that mentions torch's weight list may apply dropout there, which the swap would ignore. Only running
+        # the wrapper itself can show that, so it gets no such shortcut.
         names = _names_in(x for cls in self._subclasses(type(module)) for x in vars(cls).values())
         return (
             (self.stock.forward, self.fused.forward) if self.is_wrapper(module) and _WEIGHT_LIST not in names else None
@@ -52,23 +54,25 @@ class _TorchModule(Adapter):
         # Torch's class stays a base, because models branch on `isinstance(self.rnn, nn.LSTM)`.
         if original.forward is self.stock.forward:
             return (self.fused, original), {"__init__": original.__init__}
-        # This puts ours just before torch's class, which is where `super().forward` looks next.
+        # This puts our class just before torch's in the method resolution order, so `super().forward` reaches ours.
         inner = type(self.stock.__name__, (self.fused, self.stock), {"__init__": self.stock.__init__})
         return (original, inner), {}
 
     def prepare_probe(self, copy: Any) -> None:
-        copy.dropout = 0.0  # the two draw different masks
+        copy.dropout = 0.0  # The two versions would draw different dropout masks.
 
     def _subclasses(self, cls: type) -> tuple[type, ...]:
+        """The classes that come before torch's in the method resolution order of `cls`."""
         return cls.__mro__[: cls.__mro__.index(self.stock)]
 
 
 def _calls_super_forward(cls: type) -> bool:
+    """Whether some method of `cls` mentions both `super` and `forward`."""
     return any({"super", "forward"} <= _names_in([method]) for method in vars(cls).values())
 
 
 def _names_in(functions: Iterable[Any]) -> set[str]:
-    """The globals and attributes that the code of `functions` mentions. Other objects mention none."""
+    """The names of the globals and attributes that `functions` mention. Items that are not functions are ignored."""
     codes = [inspect.unwrap(x).__code__ for x in functions if inspect.isfunction(inspect.unwrap(x))]
     for code in codes:
         codes.extend(x for x in code.co_consts if inspect.iscode(x))
@@ -78,35 +82,36 @@ def _names_in(functions: Iterable[Any]) -> set[str]:
 class _Recurrent(_TorchModule):
     def prepare_probe(self, copy: Any) -> None:
         super().prepare_probe(copy)
-        # Weight dropout takes a weight away from its module, and sets one only just before each call.
+        # Weight dropout deletes a weight and sets it only just before each call, so the copy may lack some.
         sizes = copy.input_size, copy.hidden_size, copy.num_layers, copy.bias
-        whole = self.stock(*sizes, bidirectional=copy.bidirectional, device="meta")
-        for name, weight in whole.named_parameters():
+        complete = self.stock(*sizes, bidirectional=copy.bidirectional, device="meta")
+        for name, weight in complete.named_parameters():
             if getattr(copy, name, None) is None:
                 vars(copy)[name] = (torch.randn(weight.shape) / copy.hidden_size).to(next(copy.parameters()))
         private.relist_rnn_weights(copy)
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
-        if samples.scale == 1:
-            input = samples.sequences(module.input_size)
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        if probe.scale == 1:  # The long, large inputs are only for finding edits in third-party code.
+            input = probe.sequences(module.input_size)
             shape = module.num_layers * (2 if module.bidirectional else 1), BATCH, module.hidden_size
-            h0 = samples.states(*shape)
+            h0 = probe.states(*shape)
             yield (input,)
-            yield samples.packed(input), (h0, samples.states(*shape)) if module.mode == "LSTM" else h0
+            yield probe.packed(input), (h0, probe.states(*shape)) if module.mode == "LSTM" else h0
 
 
 class _Attention(_TorchModule):
     def prepare_probe(self, copy: Any) -> None:
         super().prepare_probe(copy)
-        if copy.num_heads * copy.head_dim != copy.embed_dim:  # the copy has been made narrower
+        if copy.num_heads * copy.head_dim != copy.embed_dim:  # The copy has been made narrower.
             copy.num_heads = math.gcd(copy.embed_dim, 2)
             copy.head_dim = copy.embed_dim // copy.num_heads
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
-        if samples.scale == 1:
-            inputs = [samples.sequences(width) for width in (module.embed_dim, module.kdim, module.vdim)]
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        if probe.scale == 1:
+            inputs = [probe.sequences(width) for width in (module.embed_dim, module.kdim, module.vdim)]
             inputs = inputs if module.batch_first else [x.transpose(0, 1) for x in inputs]
-            yield *inputs, ~samples.mask(samples.steps), True, samples.values(samples.steps, samples.steps)
+            padding, need_weights, attn_mask = ~probe.mask(probe.steps), True, probe.values(probe.steps, probe.steps)
+            yield *inputs, padding, need_weights, attn_mask
 
 
 ADAPTERS = (

@@ -1,8 +1,8 @@
-"""Torch's `TransformerEncoderLayer` and `TransformerEncoder`.
+"""Replacements for torch's `TransformerEncoderLayer` and `TransformerEncoder`, which make them obey every mask.
 
-In inference, torch goes around their attention modules by a path that ignores `is_causal` and takes any nonzero
-entry of a float mask for a hidden position. These classes see the caller's own masks, and leave to that path only
-the calls that it gets right.
+In inference, torch bypasses their attention modules through a fast path that ignores `is_causal`, and that treats any
+nonzero entry of a float mask as hiding its position. These subclasses see the caller's own masks, before torch converts
+them, and they use the fast path only for the calls that it gets right.
 """
 
 from collections.abc import Iterator
@@ -14,28 +14,31 @@ from torch.nn import Module
 
 from fastmc import nn, private, tracing
 from fastmc.adapters.adapter import Adapter, Arguments, is_hooked
-from fastmc.adapters.samples import Samples
+from fastmc.adapters.probe_inputs import ProbeInputs
 
-_HIDES = -1e4  # a float mask's entry at or below this leaves a key no weight, in any dtype
+_HIDING_THRESHOLD = -1e4  # An entry of a float mask at or below this gives its key no weight, in any dtype.
 
 
 _Mask = TypeVar("_Mask", Tensor, Tensor | None)
 
 
 def hidden_by(mask: Tensor) -> Tensor:
-    """Where a bool or float mask in torch's polarity hides a key."""
-    return mask if mask.dtype == torch.bool else mask <= _HIDES
+    """Where a mask hides a key. It follows torch's convention: True hides, and floats are added to the scores."""
+    return mask if mask.dtype == torch.bool else mask <= _HIDING_THRESHOLD
 
 
 def is_only_padding(mask: Tensor) -> bool:
-    """Whether a key's entry either hides it or does nothing. Torch's own check of this mask waits for a GPU too."""
+    """Whether every entry of a key mask either hides its key or is zero, so that the mask adds no bias.
+
+    This synchronises a GPU, but so does torch's own check of the mask.
+    """
     if not mask.is_floating_point():
         return True
     return not torch.compiler.is_compiling() and bool(((mask == 0) | hidden_by(mask)).all())
 
 
 def additive(mask: _Mask, dtype: torch.dtype) -> _Mask:
-    """A mask as floats to add to the scores, which is how torch hands it to code that a subclass has replaced."""
+    """The mask as floats to add to the scores, which is the form that torch passes to subclasses and hooks."""
     if mask is None or mask.dtype != torch.bool:
         return mask
     return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
@@ -47,6 +50,8 @@ def _takes_bool_masks(attention: Module) -> bool:
 
 
 class EncoderLayer(torch.nn.TransformerEncoderLayer):
+    """An encoder layer that takes torch's fast path only if there is no mask and no `is_causal`."""
+
     def forward(
         self,
         src: Tensor,
@@ -70,6 +75,8 @@ class EncoderLayer(torch.nn.TransformerEncoderLayer):
 
 
 class Encoder(torch.nn.TransformerEncoder):
+    """An encoder that takes torch's nested-tensor path only if padding is its only mask."""
+
     def forward(
         self,
         src: Tensor,
@@ -78,12 +85,13 @@ class Encoder(torch.nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         padding = src_key_padding_mask
-        may_nest = mask is None and padding is not None and self._drops_padding(src)
-        # Torch's own code runs the stack on the kept rows alone, which is right if padding is all that there is.
-        if may_nest and not is_causal and padding is not None and is_only_padding(padding):
+        zeroes_padding = mask is None and padding is not None and self._drops_padding(src)
+        # Torch's own code runs the stack on a nested tensor, which is correct if the only mask is plain padding.
+        if zeroes_padding and not is_causal and padding is not None and is_only_padding(padding):
             return super().forward(src, None, padding, False)
+        # A user's code in a layer must get the float masks that torch would pass.
         if not all(type(layer).forward is EncoderLayer.forward for layer in self.layers):
-            if not may_nest and not tracing.exporter():
+            if not zeroes_padding and not tracing.exporter():
                 return super().forward(src, mask, padding, is_causal)
             mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
         elif any(is_hooked(layer) for layer in self.layers):
@@ -91,12 +99,12 @@ class Encoder(torch.nn.TransformerEncoder):
         output = src
         for layer in self.layers:
             output = layer(output, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
-        if may_nest and padding is not None:
+        if zeroes_padding and padding is not None:
             output = output.masked_fill(hidden_by(padding).unsqueeze(2), 0)
         return output if self.norm is None else self.norm(output)
 
     def _drops_padding(self, src: Tensor) -> bool:
-        """Whether this is the kind of inference in which torch skips the padding, and writes zeros there."""
+        """Whether stock torch, in the current modes, would skip the padding and write zeros there."""
         first: Any = self.layers[0]
         if tracing.exporter():
             return False
@@ -110,7 +118,7 @@ class Encoder(torch.nn.TransformerEncoder):
 
 
 class StackAdapter(Adapter):
-    """A swap of one of torch's Transformer classes for `ours`, a subclass that computes what torch's source says."""
+    """Swaps one of torch's Transformer classes, `stock`, for our subclass of it, `ours`."""
 
     is_probed = False
 
@@ -121,15 +129,18 @@ class StackAdapter(Adapter):
         return None if private.ENCODER_HAS_BLOCKS else "this version of torch has renamed the layer's blocks"
 
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
-        # Ours comes after a subclass, so that its `super().forward` reaches ours.
+        # A user's subclass comes first in the bases, so that its `super().forward` reaches our class.
         return (self.ours,) if original is self.stock else (original, self.ours), {}
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         return iter(())
 
 
 class _AroundFusedAttention(StackAdapter):
-    """These swaps change no arithmetic of their own, so they need no probe. Their attention modules had one."""
+    """Swaps a layer whose attention has been swapped, or an encoder with such a layer.
+
+    These swaps change no arithmetic themselves, so they need no probe. The attention modules inside have had one.
+    """
 
     def recognises(self, module: Any) -> bool:
         if not isinstance(module, self.stock):

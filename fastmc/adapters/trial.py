@@ -1,7 +1,10 @@
-"""Which swaps `patch(model, example=...)` keeps.
+"""The trial, which decides which swaps `patch(model, example=...)` accepts.
 
-A module is tried together with the candidates inside it, since it may rest on their swaps, and its own code may never
-call them. Only if it is refused are they tried by themselves.
+A swap must first be correct and no slower on its module's recorded calls (`replay.py`). Then the whole example must
+still give the same result, and not be clearly slower (`example.py`).
+
+A module is tried together with the candidates inside it, because its swap may depend on theirs, and because its own
+code may never call them. The inner candidates are tried by themselves only if the outer one is rejected.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,23 +16,23 @@ from torch.nn import Module
 from fastmc.adapters.candidates import Candidate
 from fastmc.adapters.example import Example
 from fastmc.adapters.replay import Timing, measure
-from fastmc.adapters.timing import race
+from fastmc.adapters.timing import time_alternately
 
-_CLEARLY_SLOWER = 1.15  # beyond the noise in the time of a whole step
+_CLEARLY_SLOWER = 1.15  # A smaller ratio between two times of the whole example may be only noise.
 
 
 class Verdict(NamedTuple):
-    step_seconds: tuple[float, float]  # before and after
+    step_seconds: tuple[float, float]  # The time of one run of the example, before and after the swaps.
     is_repeatable: bool
 
 
 class _Group(NamedTuple):
-    members: list[Candidate]  # a module, and then those inside it
+    members: list[Candidate]  # An outer module, followed by the candidates inside it.
     timing: Timing
 
 
 def try_swaps(model: Module, function: Callable[[Any], object], candidates: Sequence[Candidate]) -> Verdict:
-    """Take from `candidates` the swaps that are wrong or slower in `function(model)`. No swap is left applied."""
+    """Remove from `candidates` the swaps that are wrong or slower in `function(model)`. No swap is left applied."""
     example = Example(function, model, candidates)
     try:
         return Verdict(_Trial(example, candidates).run(), example.is_repeatable)
@@ -41,30 +44,35 @@ class _Trial:
     def __init__(self, example: Example, candidates: Sequence[Candidate]) -> None:
         self._example, self._calls = example, example.record()
         self._by_id = {id(x.module): x for x in candidates}
-        self._kept: dict[Candidate, None] = {}  # a set that keeps its order
-        self._step_seconds: tuple[float, float] | None = None  # without the kept swaps and with them, if known
+        self._accepted: dict[Candidate, None] = {}  # This dict serves as an ordered set.
+        # The example's time with no swap and with all the accepted ones, if that pair has been measured.
+        self._step_seconds: tuple[float, float] | None = None
 
     def run(self) -> tuple[float, float]:
-        """Decide on every candidate, and return the time of a step before and after."""
-        while undecided := [x for x in self._by_id.values() if x.swaps and x not in self._kept]:
+        """Decide on every candidate, and return the time of one run of the example before and after the swaps."""
+        while undecided := [x for x in self._by_id.values() if x.swaps and x not in self._accepted]:
             inner = {member for x in undecided for member in self._members(x)[1:]}
-            outermost = [x for x in undecided if x not in inner] or undecided[:1]  # modules may hold each other
-            groups = list(self._gains(outermost))
+            # Modules may contain each other in a cycle, and then none is outermost.
+            outermost = [x for x in undecided if x not in inner] or undecided[:1]
+            groups = list(self._faster_groups(outermost))
             self._example.restore()
-            self._admit(groups)
-        before, after = self._step_seconds or self._race([], list(self._kept))
-        return before, after if self._kept else before
+            self._accept(groups)
+        before, after = self._step_seconds or self._time_example([], list(self._accepted))
+        return before, after if self._accepted else before
 
-    def _race(self, old: list[Candidate], new: list[Candidate]) -> tuple[float, float]:
-        (before,), (after,) = race(partial(self._example.seconds, old), partial(self._example.seconds, new))
+    def _time_example(self, old: list[Candidate], new: list[Candidate]) -> tuple[float, float]:
+        (before,), (after,) = time_alternately(partial(self._example.seconds, old), partial(self._example.seconds, new))
         return before, after
 
     def _slowdown(self, together: list[Candidate]) -> str | None:
-        """A swap can slow what lies outside its module's own calls, such as a second derivative."""
-        for _ in range(2):  # a busy machine seldom misleads twice
-            before, after = self._race(list(self._kept), together)
+        """The reason to reject the new swaps in `together`, if they make the whole example clearly slower.
+
+        A swap can slow down work outside its module's own calls, such as a second derivative.
+        """
+        for _ in range(2):  # A busy machine can spoil one measurement, so a slowdown must show twice.
+            before, after = self._time_example(list(self._accepted), together)
             if after <= before * _CLEARLY_SLOWER:
-                self._step_seconds = None if self._kept else (before, after)
+                self._step_seconds = None if self._accepted else (before, after)
                 return None
         return f"after the swap the whole example takes {after / before:.2f} times as long"
 
@@ -72,8 +80,8 @@ class _Trial:
         inside = (self._by_id.get(id(module)) for module in candidate.module.modules())
         return [x for x in inside if x is not None and x.swaps]
 
-    def _gains(self, candidates: list[Candidate]) -> Iterator[_Group]:
-        """The groups that are right and no slower by themselves. The others are refused."""
+    def _faster_groups(self, candidates: list[Candidate]) -> Iterator[_Group]:
+        """Yield the groups that are correct and no slower on their recorded calls, and reject the others."""
         for candidate in candidates:
             members, calls = self._members(candidate), self._calls[candidate]
             timing = measure(members, calls, self._example.devices) if calls else "the example never calls it"
@@ -86,26 +94,26 @@ class _Trial:
             else:
                 yield _Group(members, timing)
 
-    def _admit(self, groups: list[_Group]) -> None:
-        """Keep the groups with which the whole example still holds. Halving finds the others in a few runs."""
+    def _accept(self, groups: list[_Group]) -> None:
+        """Accept the groups with which the whole example still passes. Bisection finds the others in a few runs."""
         if not groups:
             return
-        together = self._kept | dict.fromkeys(x for group in groups for x in group.members)
-        if not (breakage := self._example.breakage(list(together)) or self._slowdown(list(together))):
+        together = self._accepted | dict.fromkeys(x for group in groups for x in group.members)
+        if not (failure := self._example.failure(list(together)) or self._slowdown(list(together))):
             for members, timing in groups:
                 members[0].seconds = timing.after
                 for member in members:
                     member.speedup = timing.speedup
-            self._kept = together
+            self._accepted = together
         elif len(groups) == 1:
-            _refuse(groups[0].members, breakage)
+            _refuse(groups[0].members, failure)
         else:
-            self._admit(groups[: len(groups) // 2])
-            self._admit(groups[len(groups) // 2 :])
+            self._accept(groups[: len(groups) // 2])
+            self._accept(groups[len(groups) // 2 :])
 
 
 def _refuse(members: list[Candidate], reason: str) -> None:
-    """Take away the outer module's best swap. Those that skip padding rest on each other, so they go together."""
+    """Reject the outer module's preferred swap. Swaps that skip padding depend on each other, so all of those go."""
     refused = [x for x in members if x.skips_padding] if members[0].skips_padding else members[:1]
     for candidate in refused:
         candidate.refuse(reason, skips_padding=candidate.swaps.pop(0).skips_padding)

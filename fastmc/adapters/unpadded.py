@@ -1,4 +1,4 @@
-"""The swaps that `patch(model, skip_padding=True)` adds."""
+"""The adapters that `patch` adds when `skip_padding` is True."""
 
 from fastmc.adapters import unpadded_bert, unpadded_torch
 from fastmc.adapters.adapter import Adapter

@@ -1,7 +1,8 @@
-"""Hugging Face's BERT-like encoders on the kept positions alone.
+"""Running Hugging Face's BERT-like encoders on the kept positions alone.
 
-Only the stack of layers is swapped. The model around it, its configuration and its attention implementation stay as
-they are, so a call that runs padded is transformers' own, and a saved model holds nothing of ours.
+Only the stack of layers is swapped. The model around it, its configuration and its attention implementation do not
+change. So a call that runs padded uses transformers' own code, and the files of `save_pretrained` do not mention
+fastmc.
 """
 
 from abc import abstractmethod
@@ -16,8 +17,8 @@ from torch.nn import Module
 
 from fastmc import private
 from fastmc.adapters.adapter import Adapter, Arguments
+from fastmc.adapters.probe_inputs import ProbeInputs
 from fastmc.adapters.rowwise import LayerKind
-from fastmc.adapters.samples import Samples
 from fastmc.adapters.transformer import additive, hidden_by, is_only_padding
 from fastmc.unpadded import RowAttention, Rows, can_gather, dropped, with_finite_padding, with_zero_padding
 
@@ -26,14 +27,14 @@ _OTHER_ATTENTION = ("cache", "past_key_values", "position_bias", "softcap")
 
 
 class _Family(Adapter, LayerKind):
-    """A stack of layers from transformers, and how to run one of them on rows."""
+    """The adapter for one design of layer stack in transformers. A subclass says how to run one layer on rows."""
 
-    is_probed = False  # `obstacle` probes one layer, which takes a fraction of the memory
+    is_probed = False  # `obstacle` probes a single layer instead, which takes much less memory.
 
-    stack_suffix: str  # how the name of the stack's class ends
-    output_class: str  # of the stack's result, in `transformers.modeling_outputs`
-    attention_path: str  # within a layer
-    bypassed: tuple[str, ...]  # the methods that `run_layer` replaces, each after those of its parents
+    stack_suffix: str  # The name of the stack's class ends with this.
+    output_class: str  # The class of the stack's result, in `transformers.modeling_outputs`.
+    attention_path: str  # The path from a layer to its self-attention module.
+    bypassed: tuple[str, ...]  # The methods that `run_layer` replaces, with a parent's listed before its children's.
 
     def __init__(self, name: str, *sources: str) -> None:
         self.name = f"{name} without padding"
@@ -41,15 +42,16 @@ class _Family(Adapter, LayerKind):
 
     @abstractmethod
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
-        """`layer` on the rows `x`."""
+        """Compute `layer` on the gathered rows `x` [rows,width]."""
 
     def is_theirs(self, code: Any) -> bool:
+        """Whether a class or function is defined in one of this family's modules of transformers."""
         return getattr(code, "__module__", None) in self.sources
 
     def config(self, stack: Any) -> Any:
         return attrgetter(self.attention_path)(stack.layer[0]).config
 
-    # The swap.
+    # Recognising and swapping a stack.
 
     def recognises(self, module: Any) -> bool:
         return any(self.is_theirs(base) and base.__name__.endswith(self.stack_suffix) for base in type(module).__mro__)
@@ -96,7 +98,7 @@ class _Family(Adapter, LayerKind):
 
         return (original,), {"forward": forward}
 
-    def probe_calls(self, module: Any, samples: Samples) -> Iterator[Arguments]:
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
         return iter(())
 
     def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
@@ -104,7 +106,7 @@ class _Family(Adapter, LayerKind):
         kept = _kept(given["hidden_states"], given.get("attention_mask"))
         return None if kept is None else _computed(kept)
 
-    # A call.
+    # Running one call on rows.
 
     def covers(self, stack: Any, options: dict[str, Any]) -> bool:
         if any(options.get(name) is not None for name in _OTHER_ATTENTION) or self.stack_obstacle(stack):
@@ -114,35 +116,38 @@ class _Family(Adapter, LayerKind):
     def run(self, stack: Any, padded: Tensor, mask: Tensor, kept: Tensor, options: dict[str, Any]) -> Any:
         from transformers import modeling_outputs
 
-        computed, keys = _computed(kept), mask[:, :1, :1]
+        computed, key_mask = _computed(kept), mask[:, :1, :1]
         rows, has_extra_queries = Rows(computed), not computed.equal(kept)
-        is_biased = keys.requires_grad or not is_only_padding(keys)
-        attention = RowAttention(rows, rows, keys if has_extra_queries or is_biased else None)
+        is_biased = key_mask.requires_grad or not is_only_padding(key_mask)
+        # A padded first position is computed as a query, but needs the mask to stay hidden as a key.
+        attention = RowAttention(rows, rows, key_mask if has_extra_queries or is_biased else None)
         x = rows.gather(with_finite_padding(padded, kept) if has_extra_queries else padded)
-        records = options.get("output_hidden_states", self.config(stack).output_hidden_states)
+        wants_hidden_states = options.get("output_hidden_states", self.config(stack).output_hidden_states)
         for layer in stack.layer:
             run_layer = partial(self.run_layer, layer, attention)
             checkpoint = private.checkpointing_function(layer)
             x = run_layer(x) if checkpoint is None else checkpoint(run_layer, x)
-            if records:  # transformers collects hidden states with hooks, and the layer has no others
+            if wants_hidden_states:  # Transformers collects them with hooks, and the layer has no other hooks.
                 before, padded = padded, rows.scatter(x)
                 for hook in private.call_hooks(layer):
                     hook(layer, (before,), padded)
-        return getattr(modeling_outputs, self.output_class)(last_hidden_state=padded if records else rows.scatter(x))
+        return getattr(modeling_outputs, self.output_class)(
+            last_hidden_state=padded if wants_hidden_states else rows.scatter(x)
+        )
 
-    # The probe.
+    # Probing a layer, as `LayerKind` requires.
 
     def knows(self, part: Module) -> bool:
         forward = type(part).forward
         return self.is_theirs(forward) or super().knows(part) or forward.__module__ == "transformers.activations"
 
     def is_harmless(self, hook: Any) -> bool:
-        """Transformers leaves these on a model once it has been asked for hidden states or attention weights."""
+        """Transformers leaves hooks on a model once it has been asked for hidden states or attention weights."""
         return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
     def padded(self, layer: Any, x: Tensor, kept: Tensor) -> Tensor:
         for part in layer.modules():
-            part.chunk_size_feed_forward = 0  # the probe's length need not be a multiple of it
+            part.chunk_size_feed_forward = 0  # The probe's length may not be a multiple of the chunk size.
         output: Tensor = layer(x, additive(~kept, x.dtype)[:, None, None])
         return output
 
@@ -151,9 +156,10 @@ class _Family(Adapter, LayerKind):
 
 
 def _kept(x: Tensor, mask: Any) -> Tensor | None:
-    """The positions [B,T] that are no padding, from the mask [B,1,T,T] that transformers has made or passed on.
+    """The kept positions [B,T], from the attention mask [B,1,T,T] that transformers has made or passed on.
 
-    A caller's own mask that differs between queries or heads does not say what is padding, so it keeps everything.
+    A mask that differs between queries or heads does not say what is padding, so every position is then kept. The
+    result is None for a mask of any other form.
     """
     if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         return None
@@ -168,7 +174,7 @@ def _kept(x: Tensor, mask: Any) -> Tensor | None:
 
 
 def _computed(kept: Tensor) -> Tensor:
-    """The kept positions and each sample's first, which poolers and classifiers read even if it is padding."""
+    """The kept positions, and each non-empty sample's first, which poolers read even if it is padding."""
     return torch.cat([kept.any(1, keepdim=True), kept[:, 1:]], 1)
 
 
@@ -178,30 +184,35 @@ def _attend(module: Any, linears: tuple[Module, ...], attention: RowAttention, x
 
 
 def _in_chunks(feed_forward: Callable[[Tensor], Tensor], steps: int, attention: RowAttention, x: Tensor) -> Tensor:
-    """Keeps the bound on memory that `chunk_size_feed_forward` sets: so many steps of the batch at a time."""
+    """Apply `feed_forward` to `steps` times the batch size rows at once, to honour `chunk_size_feed_forward`."""
     if steps <= 0:
         return feed_forward(x)
     return torch.cat([feed_forward(chunk) for chunk in x.split(steps * len(attention.queries.kept))])
 
 
 class _Bert(_Family):
-    stack_suffix, output_class, attention_path = (
-        "Encoder",
-        "BaseModelOutputWithPastAndCrossAttentions",
-        "attention.self",
-    )
+    stack_suffix = "Encoder"
+    output_class = "BaseModelOutputWithPastAndCrossAttentions"
+    attention_path = "attention.self"
     bypassed = "forward", "feed_forward_chunk", "attention.forward", "attention.self.forward"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:
             return self._output(layer.output, layer.intermediate(x), x)
 
-        own = layer.attention.self
-        x = self._output(layer.attention.output, _attend(own, (own.query, own.key, own.value), attention, x), x)
+        self_attention = layer.attention.self
+        x = self._output(
+            layer.attention.output,
+            _attend(self_attention, (self_attention.query, self_attention.key, self_attention.value), attention, x),
+            x,
+        )
         return _in_chunks(feed_forward, layer.chunk_size_feed_forward, attention, x)
 
     def _output(self, module: Any, x: Tensor, residual: Tensor) -> Tensor:
-        """The end of either half of a layer. Bottleneck adapters replace this module, and are then called."""
+        """The projection, dropout, residual sum and norm that end each half of a layer.
+
+        Bottleneck adapters (for fine-tuning) replace this module with their own, which is then simply called.
+        """
         if not self.is_theirs(type(module).forward):
             return cast(Tensor, module(x, residual))
         return cast(Tensor, module.LayerNorm(dropped(module.dropout, module.dense(x), residual=residual)))
@@ -211,15 +222,24 @@ class _Bert(_Family):
 
 
 class _DistilBert(_Family):
-    stack_suffix, output_class, attention_path = "Transformer", "BaseModelOutput", "attention"
+    stack_suffix = "Transformer"
+    output_class = "BaseModelOutput"
+    attention_path = "attention"
     bypassed = "forward", "attention.forward", "ffn.forward", "ffn.ff_chunk"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:
             return dropped(ffn.dropout, ffn.lin2(ffn.activation(ffn.lin1(x))), residual=x)
 
-        own, ffn = layer.attention, layer.ffn
-        x = layer.sa_layer_norm(own.out_lin(_attend(own, (own.q_lin, own.k_lin, own.v_lin), attention, x)) + x)
+        self_attention, ffn = layer.attention, layer.ffn
+        x = layer.sa_layer_norm(
+            self_attention.out_lin(
+                _attend(
+                    self_attention, (self_attention.q_lin, self_attention.k_lin, self_attention.v_lin), attention, x
+                )
+            )
+            + x
+        )
         output: Tensor = layer.output_layer_norm(_in_chunks(feed_forward, ffn.chunk_size_feed_forward, attention, x))
         return output
 
@@ -231,7 +251,7 @@ def _function(path: str, activation: Any) -> dict[str, Any]:
     return {} if activation is None or isinstance(activation, Module) else {path: activation}
 
 
-# Transformers keeps a copy of BERT's layers in each of these.
+# Each of these models in transformers has its own copy of BERT's layer classes.
 _BERTS = ("bert", "camembert", "electra", "ernie", "roberta", "roc_bert", "xlm_roberta")
 
 ADAPTERS = (

@@ -1,4 +1,8 @@
-"""Torch's `TransformerEncoder`, `TransformerDecoder` and `Transformer` on the kept positions alone."""
+"""Running torch's `TransformerEncoder`, `TransformerDecoder` and `Transformer` on the kept positions alone.
+
+A stack gathers its kept positions into rows, runs each layer on them with `_run_layer`, and scatters the result. If a
+call cannot be gathered, it runs padded and zeroes the padding afterwards, so that its result is the same.
+"""
 
 import inspect
 from collections.abc import Callable
@@ -26,26 +30,34 @@ from fastmc.unpadded import (
     with_zero_padding,
 )
 
-# The layers.
+# Running one layer on rows.
 
 
 def _run_layer(
-    layer: Any, x: Tensor, own: RowAttention, memory: Tensor | None = None, cross: RowAttention | None = None
+    layer: Any,
+    x: Tensor,
+    self_attention: RowAttention,
+    memory: Tensor | None = None,
+    cross_attention: RowAttention | None = None,
 ) -> Tensor:
-    """An encoder layer on rows, or with `cross` a decoder layer."""
+    """Run an encoder layer on the rows `x`, or a decoder layer if `memory` and `cross_attention` are given."""
 
     def sublayer(x: Tensor, norm: Module, block: Callable[[Tensor], Tensor], dropout: Module | None) -> Tensor:
         change = block(norm(x) if layer.norm_first else x)
         x = x + change if dropout is None else dropped(dropout, change, residual=x)
         return x if layer.norm_first else norm(x)
 
-    x = sublayer(x, layer.norm1, partial(multihead, layer.self_attn, own), layer.dropout1)
-    if cross is not None:
-        x = sublayer(x, layer.norm2, partial(multihead, layer.multihead_attn, cross, memory=memory), layer.dropout2)
-    norm = layer.norm2 if cross is None else layer.norm3
+    x = sublayer(x, layer.norm1, partial(multihead, layer.self_attn, self_attention), layer.dropout1)
+    if cross_attention is not None:
+        x = sublayer(
+            x, layer.norm2, partial(multihead, layer.multihead_attn, cross_attention, memory=memory), layer.dropout2
+        )
+    norm = layer.norm2 if cross_attention is None else layer.norm3
     if (block := private.overridden_feed_forward(layer)) is not None:
         return sublayer(x, norm, block, None)
-    return sublayer(x, norm, partial(_feed_forward, layer), layer.dropout2 if cross is None else layer.dropout3)
+    return sublayer(
+        x, norm, partial(_feed_forward, layer), layer.dropout2 if cross_attention is None else layer.dropout3
+    )
 
 
 def _feed_forward(layer: Any, x: Tensor) -> Tensor:
@@ -56,10 +68,13 @@ def _feed_forward(layer: Any, x: Tensor) -> Tensor:
 
 
 class _Layers(LayerKind):
+    """Torch's encoder layers or its decoder layers. `attentions` names a layer's attention modules."""
+
     def __init__(self, stock: type[Module], attentions: tuple[str, ...], *forwards: Callable[..., Any]) -> None:
         self.stock, self.attentions, self.forwards = stock, attentions, (stock.forward, *forwards)
 
     def stack_obstacle(self, stack: Any) -> str | None:
+        """The reason why `stack` must run padded, or None."""
         for index, layer in enumerate(stack.layers):
             name = f"layers.{index}"
             if type(layer).forward not in self.forwards or private.overrides_attention(layer):
@@ -87,7 +102,7 @@ class _Layers(LayerKind):
         return {} if is_known else {"activation": layer.activation}
 
     def padded(self, layer: Any, x: Tensor, kept: Tensor) -> Tensor:
-        layer.activation_relu_or_gelu = 0  # or torch's inference path would go around the parts in question
+        layer.activation_relu_or_gelu = 0  # This turns off torch's fast path, which would bypass the probed parts.
         batch_first = layer.self_attn.batch_first
         x = _in_layout(x, batch_first)
         if self.stock is torch.nn.TransformerEncoderLayer:
@@ -95,11 +110,15 @@ class _Layers(LayerKind):
         return _in_layout(layer(x, x, None, None, ~kept, ~kept), batch_first)
 
     def unpadded(self, layer: Any, x: Tensor, rows: Rows) -> Tensor:
-        own = RowAttention(rows, rows)
-        return _run_layer(layer, x, own, x, None if self.stock is torch.nn.TransformerEncoderLayer else own)
+        self_attention = RowAttention(rows, rows)
+        return _run_layer(
+            layer, x, self_attention, x, None if self.stock is torch.nn.TransformerEncoderLayer else self_attention
+        )
 
 
 class _FinalNorm(LayerKind):
+    """The norm that follows a stack's last layer. It is probed like a layer if it is unfamiliar."""
+
     def __init__(self, batch_first: bool) -> None:
         self.batch_first = batch_first
 
@@ -114,7 +133,7 @@ class _FinalNorm(LayerKind):
 _ENCODER_LAYERS = _Layers(torch.nn.TransformerEncoderLayer, ("self_attn",), transformer.EncoderLayer.forward)
 _DECODER_LAYERS = _Layers(torch.nn.TransformerDecoderLayer, ("self_attn", "multihead_attn"))
 
-# The masks of a call. One that does not fit its input is left for the padded code to refuse.
+# Interpreting a call's masks. If a mask does not fit its input, the call runs padded, and that code raises the error.
 
 
 def _is_batch_first(stack: Any) -> bool:
@@ -126,7 +145,7 @@ def _heads(stack: Any) -> int:
 
 
 def _in_layout(x: Tensor, batch_first: bool) -> Tensor:
-    """From [B,T,...] to the stack's order of dimensions, or back. An unbatched mask stays as it is."""
+    """Convert [B,T,...] to the stack's order of dimensions, or back. An unbatched mask is returned unchanged."""
     return x if batch_first or x.dim() == 1 else x.transpose(0, 1)
 
 
@@ -135,11 +154,11 @@ def _is_mask(mask: Any) -> bool:
 
 
 def _kept(stack: Any, x: Tensor, padding: Tensor | None) -> Tensor | None:
-    """The positions that `padding` keeps, with the leading dimensions of `x`, if it is a mask for `x`."""
+    """The positions that `padding` keeps, with the leading dimensions of `x`, or None if it is not a mask for `x`."""
     if padding is None or not _is_mask(padding) or x.is_nested or padding.dim() != x.dim() - 1:
         return None
     kept = _in_layout(~hidden_by(padding), _is_batch_first(stack))
-    # Comparing sizes would tie a graph to those of its example.
+    # The shapes are not compared while a graph is recorded, since that would fix them at the example's sizes.
     return kept if not can_gather(padding) or (kept.shape == x.shape[:-1] and kept.device == x.device) else None
 
 
@@ -152,7 +171,7 @@ def _rows(stack: Any, x: Tensor, kept: Tensor | None) -> Rows:
 def _attention(
     stack: Any, queries: Rows, keys: Rows, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None
 ) -> RowAttention | None:
-    """What torch's three arguments mean for the rows, or None if they do not fit."""
+    """Translate torch's attention mask, padding mask and `is_causal` for the rows. Return None if a shape is wrong."""
     (batch, length), heads = queries.kept.shape, _heads(stack)
     scores = length, keys.kept.shape[1]
     if len(keys.kept) != batch:
@@ -160,10 +179,14 @@ def _attention(
     if mask is not None:
         if not _is_mask(mask) or mask.shape not in (scores, (batch * heads, *scores)):
             return None
-        is_causal = _hides_only_the_future(mask)  # beside a mask, the argument is only a hint
+        is_causal = _hides_only_the_future(mask)  # When there is a mask, the caller's `is_causal` is only a hint.
         mask = mask if mask.dim() == 2 else mask.unflatten(0, (batch, heads))
-        mask = None if is_causal else ~mask if mask.dtype == torch.bool else mask
+        if is_causal:
+            mask = None
+        elif mask.dtype == torch.bool:
+            mask = ~mask  # In the ops, True keeps a key.
     if padding is not None and (padding.requires_grad or not is_only_padding(padding)):
+        # This padding mask also biases the kept keys, or needs a gradient, so it joins the attention mask.
         bias = padding[:, None, None]
         if mask is None:
             mask = bias
@@ -178,11 +201,11 @@ def _hides_only_the_future(mask: Tensor) -> bool:
     return mask.equal(additive(torch.ones_like(mask, dtype=torch.bool).triu_(1), mask.dtype))
 
 
-def _finish(stack: Any, x: Tensor, rows: Rows) -> Tensor:
+def _norm_and_scatter(stack: Any, x: Tensor, rows: Rows) -> Tensor:
     return rows.scatter(x if stack.norm is None else stack.norm(x))
 
 
-# The stacks.
+# The classes that replace torch's stacks.
 
 
 class _Encoder(transformer.Encoder):
@@ -198,16 +221,16 @@ class _Encoder(transformer.Encoder):
         if kept is None or padding is None:
             return super().forward(src, mask, padding, is_causal)
         if can_gather(kept) and kept.all():
-            # For a padding mask alone, even an idle one, torch's inference would take its slower nested path.
-            is_idle = mask is None and not padding.requires_grad and not padding.any()
-            return super().forward(src, mask, None if is_idle else padding, is_causal)
+            # A padding mask that hides nothing is dropped, or torch's inference would take its slower nested path.
+            masks_nothing = mask is None and not padding.requires_grad and not padding.any()
+            return super().forward(src, mask, None if masks_nothing else padding, is_causal)
         if can_gather(kept) and src.dim() == 3 and _ENCODER_LAYERS.stack_obstacle(self) is None:
             rows = _rows(self, src, kept)
-            if own := _attention(self, rows, rows, mask, padding, is_causal):
+            if self_attention := _attention(self, rows, rows, mask, padding, is_causal):
                 x = rows.gather(src)
                 for layer in self.layers:
-                    x = _run_layer(layer, x, own)
-                return _finish(self, x, rows)
+                    x = _run_layer(layer, x, self_attention)
+                return _norm_and_scatter(self, x, rows)
         return with_zero_padding(super().forward(with_finite_padding(src, kept), mask, padding, is_causal), kept)
 
 
@@ -227,19 +250,19 @@ class _Decoder(torch.nn.TransformerDecoder):
         rest = tgt_mask, memory_mask, padding, memory_padding, tgt_is_causal, memory_is_causal
         kept, memory_kept = _kept(self, tgt, padding), _kept(self, memory, memory_padding)
         masks = [x for x in (kept, memory_kept) if x is not None]
-        is_misfit = len(masks) != (padding is not None) + (memory_padding is not None)
-        if is_misfit or all(can_gather(x) and x.all() for x in masks):
+        has_bad_mask = len(masks) != (padding is not None) + (memory_padding is not None)
+        if has_bad_mask or all(can_gather(x) and x.all() for x in masks):
             return super().forward(tgt, memory, *rest)
         is_batched = tgt.dim() == memory.dim() == 3
         if all(map(can_gather, masks)) and is_batched and _DECODER_LAYERS.stack_obstacle(self) is None:
             rows, memory_rows = _rows(self, tgt, kept), _rows(self, memory, memory_kept)
-            own = _attention(self, rows, rows, tgt_mask, padding, tgt_is_causal)
-            cross = _attention(self, rows, memory_rows, memory_mask, memory_padding, memory_is_causal)
-            if own and cross:
+            self_attention = _attention(self, rows, rows, tgt_mask, padding, tgt_is_causal)
+            cross_attention = _attention(self, rows, memory_rows, memory_mask, memory_padding, memory_is_causal)
+            if self_attention and cross_attention:
                 x, memory = rows.gather(tgt), memory_rows.gather(memory)
                 for layer in self.layers:
-                    x = _run_layer(layer, x, own, memory, cross)
-                return _finish(self, x, rows)
+                    x = _run_layer(layer, x, self_attention, memory, cross_attention)
+                return _norm_and_scatter(self, x, rows)
         memory = memory if memory_kept is None else with_finite_padding(memory, memory_kept)
         if kept is None:
             return super().forward(tgt, memory, *rest)
@@ -247,7 +270,10 @@ class _Decoder(torch.nn.TransformerDecoder):
 
 
 class _Transformer(torch.nn.Transformer):
-    """Keeps the encoder's values in the padding where the decoder reads them, for want of a mask of its own."""
+    """Makes the encoder compute its padded positions whenever the decoder can attend to them.
+
+    That happens if `memory_key_padding_mask` is missing, or hides less than `src_key_padding_mask` does.
+    """
 
     def forward(
         self,
@@ -267,15 +293,15 @@ class _Transformer(torch.nn.Transformer):
         if isinstance(self.encoder, _Encoder) and padding is not None and _may_read(padding, memory_padding):
             kept = _kept(self.encoder, src, padding)
             if kept is not None:
-                # As part of the attention mask, the padding hides its keys and is still computed.
-                src_mask = _joined(src_mask, padding, bool(src_is_causal), _heads(self.encoder), src.dtype)
+                # Moved into the attention mask, the padding still hides its keys, but its positions are computed.
+                src_mask = _merged_mask(src_mask, padding, bool(src_is_causal), _heads(self.encoder), src.dtype)
                 src, padding, src_is_causal = with_finite_padding(src, kept), None, False
         masks = src_mask, tgt_mask, memory_mask, padding, tgt_key_padding_mask, memory_padding
         return super().forward(src, tgt, *masks, src_is_causal, tgt_is_causal, memory_is_causal)
 
 
 def _may_read(padding: Tensor, memory_padding: Tensor | None) -> bool:
-    """Whether the decoder may attend to a position that the encoder takes for padding."""
+    """Whether the decoder may attend to a position that the encoder treats as padding."""
     if memory_padding is padding or not _is_mask(padding):
         return False
     if not can_gather(padding):
@@ -285,16 +311,18 @@ def _may_read(padding: Tensor, memory_padding: Tensor | None) -> bool:
     return bool((hidden_by(padding) & ~hidden_by(memory_padding)).any())
 
 
-def _joined(mask: Tensor | None, padding: Tensor, is_causal: bool, heads: int, dtype: torch.dtype) -> Tensor:
-    """One attention mask [B*heads,T,T] that does the work of all three arguments."""
+def _merged_mask(mask: Tensor | None, padding: Tensor, is_causal: bool, heads: int, dtype: torch.dtype) -> Tensor:
+    """One float attention mask [B*heads,T,T] that has the effect of `mask`, `padding` and `is_causal` together."""
     length = padding.shape[-1]
-    joined = additive(padding, dtype).reshape(-1, 1, 1, length).expand(-1, heads, -1, -1).flatten(0, 1)
+    merged = additive(padding, dtype).reshape(-1, 1, 1, length).expand(-1, heads, -1, -1).flatten(0, 1)
     if mask is None and is_causal:
         mask = padding.new_ones((length, length), dtype=torch.bool).triu(1)
-    return joined.expand(-1, length, -1) if mask is None else joined + additive(mask, dtype)
+    return merged.expand(-1, length, -1) if mask is None else merged + additive(mask, dtype)
 
 
 class _Unpadded(StackAdapter):
+    """The adapter for one of the three stacks. `layers` is None for `Transformer`, which has no layers of its own."""
+
     def __init__(self, stock: type[Module], ours: type[Module], layers: _Layers | None) -> None:
         super().__init__(f"torch.nn.{stock.__name__} without padding", stock, ours)
         self.layers = layers
@@ -316,7 +344,7 @@ class _Unpadded(StackAdapter):
     def kept_positions(self, module: Any, args: Arguments, options: dict[str, Any]) -> Tensor | None:
         name = "src_key_padding_mask" if self.stock is torch.nn.TransformerEncoder else "tgt_key_padding_mask"
         names = list(inspect.signature(type(module).forward).parameters)
-        if name not in names:  # a subclass passes on its *args
+        if name not in names:  # The subclass takes *args, and passes them on.
             names = list(inspect.signature(self.stock.forward).parameters)
         padding = options.get(name, dict(zip(names[1:], args, strict=False)).get(name))
         if padding is None or not _is_mask(padding):

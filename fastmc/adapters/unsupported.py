@@ -12,5 +12,5 @@ _REASONS = (
 
 
 def missing_kernel(module: Module) -> str | None:
-    """Why there is no kernel for `module`, if it is such a layer."""
+    """The reason why there is no kernel for `module`, or None if it is not one of these layers."""
     return next((reason for kind, reason in _REASONS if isinstance(module, kind)), None)

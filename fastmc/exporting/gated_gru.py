@@ -1,4 +1,4 @@
-"""The gated GRU as a loop in the graph. ONNX's own GRU has no place for a gate."""
+"""The gated GRU as a loop in the exported graph, since ONNX's own GRU operator has no input for an attention gate."""
 
 import torch.nn.functional as F
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""One GRU or LSTM layer, in one direction or both: as ONNX's own operator, or as a loop where that does not fit."""
+"""Exporting one GRU or LSTM layer, in one direction or both: as ONNX's own operator if it fits, or else as a loop."""
 
 from typing import NamedTuple
 
@@ -11,33 +11,40 @@ from fastmc.exporting import cells
 from fastmc.exporting.time_loop import time_loop
 from fastmc.tracing import dense
 
-# Torch's blocks of rows in ONNX's order: (update, reset, new), and (input, output, forget, candidate).
+# These list torch's blocks of weight rows in the order that ONNX wants: (update, reset, new) for a GRU, and
+# (input, output, forget, candidate) for an LSTM.
 _ONNX_ORDER = {"gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 
 
 class Direction(NamedTuple):
+    """The weights of one direction of a layer."""
+
     weight_ih: Tensor
     weight_hh: Tensor
-    bias_ih: Tensor  # zeros if the module has none
+    bias_ih: Tensor  # Both biases are zeros if the module has none.
     bias_hh: Tensor
-    weight_hr: Tensor | None  # an LSTM's projection
+    weight_hr: Tensor | None  # The projection of an LSTM with `proj_size`.
 
 
 class Layer(NamedTuple):
-    """Outputs, for N directions: states [T,B,N*H], undefined past each length; last h [N,B,*]; an LSTM's last c."""
+    """The inputs of one layer with N directions.
+
+    Running it gives the states [T,B,N*H], which are undefined past each sample's length, then the last h [N,B,*], and
+    for an LSTM the last c.
+    """
 
     cell: Cell
     input: Tensor  # [T,B,I]
     lengths: Tensor | None  # [B], each at least 1
     reset: Tensor | None  # bool [T,B], False past each length
-    state: list[Tensor]  # h, and for an LSTM c: [N,B,*]
+    state: list[Tensor]  # The initial h, and for an LSTM the initial c, each [N,B,*].
     directions: list[Direction]
 
 
 def as_onnx_operator(layer: Layer) -> list[Tensor]:
-    """For the default ONNX exporter, and a layer with no `reset` and no projection."""
+    """Run a layer as ONNX's `GRU` or `LSTM`. This needs the default exporter, no `reset` and no projection."""
     order, (steps, batch, _) = _ONNX_ORDER[layer.cell], layer.input.shape
-    count, size = len(layer.directions), int(layer.state[0].shape[2])
+    num_directions, size = len(layer.directions), int(layer.state[0].shape[2])
     rows = torch.tensor([block * size + row for block in order for row in range(size)], device=layer.input.device)
 
     def stacked(name: str) -> Tensor:
@@ -45,33 +52,35 @@ def as_onnx_operator(layer: Layer) -> list[Tensor]:
         return torch.stack([getattr(direction, name) for direction in layer.directions]).index_select(1, rows)
 
     weights = stacked("weight_ih"), stacked("weight_hh"), torch.cat([stacked("bias_ih"), stacked("bias_hh")], 1)
-    attributes = {"hidden_size": size, "direction": "bidirectional" if count == 2 else "forward"}
+    attributes = {"hidden_size": size, "direction": "bidirectional" if num_directions == 2 else "forward"}
     states, *final = torch.onnx.ops.symbolic_multi_out(
         layer.cell.upper(),
         [layer.input, *weights, None if layer.lengths is None else layer.lengths.int(), *layer.state],
         attributes | ({"linear_before_reset": 1} if layer.cell == "gru" else {}),
         dtypes=[layer.input.dtype] * (1 + len(layer.state)),
-        shapes=[(steps, count, batch, size), *(x.shape for x in layer.state)],
+        shapes=[(steps, num_directions, batch, size), *(x.shape for x in layer.state)],
     )
-    if not layer.input.is_cpu:  # torch's placeholder for the operator puts its results there
+    if not layer.input.is_cpu:  # Torch's placeholder for the operator returns CPU tensors.
         states, *final = (y.to(layer.input.device) for y in (states, *final))
-    return [states.squeeze(1) if count == 1 else dense(states.transpose(1, 2)).flatten(2), *final]
+    return [states.squeeze(1) if num_directions == 1 else dense(states.transpose(1, 2)).flatten(2), *final]
 
 
 def as_loop(layer: Layer) -> list[Tensor]:
+    """Run a layer as one `time_loop` for each direction."""
     input, widths = layer.input, [int(x.shape[2]) for x in layer.state]
     keep = input.new_ones(input.shape[:2], dtype=torch.bool)
     if layer.lengths is not None:
         keep = torch.arange(input.shape[0], device=input.device).unsqueeze(1) < layer.lengths
-        input = torch.where(keep.unsqueeze(2), input, 0)  # a weight's gradient would multiply zero by the padding
-    clear = torch.zeros_like(keep) if layer.reset is None else layer.reset
+        # The padding may hold NaN, which would reach the weights' gradients even when multiplied by zero.
+        input = torch.where(keep.unsqueeze(2), input, 0)
+    reset = torch.zeros_like(keep) if layer.reset is None else layer.reset
     initial, histories, finals = torch.cat(layer.state, 2), [], []
     for index, direction in enumerate(layer.directions):
         if index == 1:
             # Going backward, the state is cleared after the step that has the reset.
             input, keep = input.flip(0), keep.flip(0)
-            clear = torch.cat([torch.zeros_like(clear[:1]), clear.flip(0)[:-1]])
-        last, history = _one_direction(layer.cell, direction, initial[index], input, torch.stack([keep, clear], 2))
+            reset = torch.cat([torch.zeros_like(reset[:1]), reset.flip(0)[:-1]])
+        last, history = _one_direction(layer.cell, direction, initial[index], input, torch.stack([keep, reset], 2))
         history = history[:, :, : widths[0]]
         histories.append(history.flip(0) if index == 1 else history)
         finals.append(last)

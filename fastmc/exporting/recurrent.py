@@ -1,8 +1,8 @@
-"""All the layers of a GRU or LSTM.
+"""Exporting all the layers of a GRU or LSTM.
 
-Torch's kernels and ONNX's operators take lengths, but no mask with holes and no empty sample. So each sample's kept
-steps are first moved to its front, an empty sample runs for one step whose results are dropped, and the states are
-moved back at the end.
+Torch's kernels and ONNX's operators take lengths, but they take neither a mask with holes nor an empty sample. So each
+sample's kept steps are first moved to its front, and the states are moved back at the end. An empty sample runs for one
+step, whose results are discarded.
 """
 
 from collections.abc import Callable
@@ -23,11 +23,11 @@ def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
     dtype = call.input.dtype
     call = call._replace(weights=tuple(x if x.dtype == dtype else x.to(dtype) for x in call.weights))
     if call.batch_sizes is not None:
-        # ONNX has no packed rows. The exporter takes the packing out again if it finds just what torch's modules do.
+        # ONNX has no packed sequences. The exporter removes the packing if it sees exactly what torch's modules call.
         return run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch_sizes[0]))
 
     def time_major(x: Tensor) -> Tensor:
-        """This also turns a time-major tensor into the caller's layout."""
+        """Convert from the caller's layout to [T,B,...], or back."""
         return x.transpose(0, 1) if call.batch_first else x
 
     input = time_major(call.input)
@@ -42,29 +42,32 @@ def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
     counts, lengths = keep.long().cumsum(0), keep.sum(0)
     reset = None if reset is None else reset & keep
     if call.mask.dim() == 2:
-        # The kept steps in their order, and then the others.
+        # `source` lists each sample's kept steps in order, followed by its masked steps.
         source = steps.scatter(0, torch.where(keep, counts - 1, lengths + steps - counts), steps)
         source_rows = samples * input.shape[0] + source if call.batch_first else source * input.shape[1] + samples
         input = F.embedding(source_rows, _rows(call.input))
         reset = None if reset is None else reset.gather(0, source)
 
     states, *final = _run(call, input, lengths.clamp(min=1), reset, initial)
-    # One gather moves the states back and lays them out. The padding takes a row of zeros, which is put first.
+    # One gather moves the states back and gives them the caller's layout. The padding reads row 0, which is zeros.
     rows = torch.where(keep, (counts - 1) * input.shape[1] + samples + 1, 0)
     output = F.embedding(time_major(rows), torch.cat([states.new_zeros((1, int(states.shape[2]))), _rows(states)]))
-    started = (lengths > 0).unsqueeze(1)
-    return [output, *(torch.where(started, new, old) for new, old in zip(final, initial, strict=True))]
+    non_empty = (lengths > 0).unsqueeze(1)
+    return [output, *(torch.where(non_empty, new, old) for new, old in zip(final, initial, strict=True))]
 
 
 def _rows(x: Tensor) -> Tensor:
-    """The width is a constant, which lets ONNX by tracing know the shapes again after a packed layer."""
+    """`x` [*,*,width] as a matrix of rows.
+
+    The width is recorded as a constant, which lets the exporter infer shapes after a packed layer when `dynamo=False`.
+    """
     return tracing.dense(x).view(-1, int(x.shape[2]))
 
 
 def _run(
     call: RecurrentStack, input: Tensor, lengths: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> list[Tensor]:
-    """As for a `Layer`, but through the whole stack."""
+    """Run the whole stack. The arguments and outputs are as described in `Layer`."""
     if reset is not None or (call.proj_size and torch.onnx.is_in_onnx_export()):
         return _run_in_layers(as_loop, call, input, lengths, reset, state)
     if tracing.exporter() == "onnx":
@@ -90,7 +93,7 @@ def _run_in_layers(
     reset: Tensor | None,
     state: list[Tensor],
 ) -> list[Tensor]:
-    count, weights, finals = 2 if call.bidirectional else 1, iter(call.weights), []
+    num_directions, weights, finals = 2 if call.bidirectional else 1, iter(call.weights), []
 
     def next_direction() -> Direction:
         weight_ih, weight_hh = next(weights), next(weights)
@@ -100,7 +103,9 @@ def _run_in_layers(
     for index in range(call.layers):
         if index > 0 and call.dropout > 0:
             input = F.dropout(input, call.dropout)
-        own = [x[index * count : (index + 1) * count] for x in state]
-        input, *final = run(Layer(call.cell, input, lengths, reset, own, [next_direction() for _ in range(count)]))
+        layer_state = [x[index * num_directions : (index + 1) * num_directions] for x in state]
+        input, *final = run(
+            Layer(call.cell, input, lengths, reset, layer_state, [next_direction() for _ in range(num_directions)])
+        )
         finals.append(final)
     return [input, *(torch.cat(parts) for parts in zip(*finals, strict=True))]

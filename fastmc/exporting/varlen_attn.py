@@ -1,4 +1,4 @@
-"""Attention within samples that lie end to end, on a copy that is padded to the longest of them."""
+"""Exporting `varlen_attn`, as ordinary attention on a copy that is padded to the longest sample."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,7 +9,10 @@ from fastmc.backends.stock.varlen_attn import attend_padded
 
 
 def _longest(offsets: Tensor) -> int:
-    """At least 1. The file reads it from the offsets, since `max_q` and `max_k` would keep the example's values."""
+    """The length of the longest sample, and at least 1.
+
+    The exported file computes it from the offsets, since `max_q` and `max_k` would be fixed at the example's values.
+    """
     longest = F.pad(offsets[1:] - offsets[:-1], (0, 1), value=1).max().long()
     return longest if tracing.exporter() == "jit" else longest.item()  # type: ignore[return-value]
 

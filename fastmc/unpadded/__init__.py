@@ -1,7 +1,8 @@
-"""Transformer layers on the kept positions of a batch alone, for `patch` and for the models.
+"""Internal building blocks that run Transformer layers on a batch's kept positions alone, for `patch` and the models.
 
-A stack gathers those positions into rows once. Linear layers, norms and dropout treat each row by itself, so only
-attention needs to know where a sample ends. The stack's result is scattered back once, with zeros in the padding.
+A stack gathers those positions once, into a tensor with one *row* for each. Linear layers, norms and dropout treat each
+row independently, so only attention needs to know where a sample ends. The stack's result is scattered back once, with
+zeros in the padding.
 """
 
 from fastmc.unpadded.attention import RowAttention, attention_obstacle, multihead

@@ -1,4 +1,4 @@
-"""Attention between gathered rows."""
+"""Multi-head attention whose queries, keys and values are gathered rows."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -16,9 +16,9 @@ from fastmc.unpadded.rows import Rows
 
 @dataclass(frozen=True)
 class RowAttention:
-    """Which keys each query sees. All the layers of a stack share one.
+    """Attention from the rows `queries` to the rows `keys`. All the layers of a stack share one of these.
 
-    `mask` and `is_causal` are those of `masked_attention`, and speak of the positions in the padded batch.
+    `mask` and `is_causal` mean what they do in `masked_attention`, and refer to positions in the padded batch.
     """
 
     queries: Rows
@@ -29,15 +29,15 @@ class RowAttention:
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, dropout_p: float, scale: float | None = None
     ) -> Tensor:
-        """From [rows,heads,d] to [rows,heads*d]."""
+        """Attend with `query`, `key` and `value` [rows,heads,d], and return [query rows,heads*d]."""
         queries, keys = self.queries, self.keys
-        # Gathering keeps a sample's order, so causal self-attention needs no positions.
+        # Gathering preserves the order within a sample, so causal self-attention does not need the padded positions.
         if self.mask is None and (queries is keys or not self.is_causal):
             sizes = queries.offsets, keys.offsets, queries.longest, keys.longest
             window = (-1, 0 if self.is_causal else -1)
             attended = varlen_attn(query, key, value, *sizes, scale=scale, window_size=window, dropout_p=dropout_p)
             return attended.flatten(1)
-        # Any other mask does need them. The rows go back to their places, and the kernel skips the rest.
+        # Any other mask does need them. So the rows are scattered back, and the kernel skips the padding.
         attended = masked_attention(
             _by_head(queries, query),
             _by_head(keys, key),
@@ -53,12 +53,12 @@ class RowAttention:
 
 
 def _by_head(rows: Rows, x: Tensor) -> Tensor:
-    """From [rows,heads,d] to [B,heads,T,d]."""
+    """Scatter [rows,heads,d] to [B,heads,T,d]."""
     return rows.scatter(x).permute((0, 2, 1, 3) if rows.batch_first else (1, 2, 0, 3))
 
 
 def attention_obstacle(module: Module) -> str | None:
-    """Why `multihead` cannot stand in for a call of `module`."""
+    """The reason why `multihead` cannot replace a call of `module`, or None."""
     if type(module).forward not in (torch.nn.MultiheadAttention.forward, nn.MultiheadAttention.forward):
         return "does not have the forward of torch.nn.MultiheadAttention"
     if module.bias_k is not None or module.add_zero_attn:
@@ -67,18 +67,19 @@ def attention_obstacle(module: Module) -> str | None:
 
 
 def multihead(module: Any, attention: RowAttention, x: Tensor, memory: Tensor | None = None) -> Tensor:
-    """What a `MultiheadAttention` gives for the rows `x`, which attend to `memory` or else to themselves."""
+    """The output of the `MultiheadAttention` `module` for the rows `x`, which attend to `memory` or to themselves."""
     # Each parameter is read once, and in torch's order, since a parametrized one may be random.
-    joint, bias, size = module.in_proj_weight, module.in_proj_bias, module.embed_dim
+    in_proj_weight, bias, size = module.in_proj_weight, module.in_proj_bias, module.embed_dim
     out_weight, out_bias = module.out_proj.weight, module.out_proj.bias
-    if joint is None:
+    # Projections that share an input and a weight tensor are computed as one product.
+    if in_proj_weight is None:
         inputs, widths = [x, *[x if memory is None else memory] * 2], [size] * 3
         weights = [module.q_proj_weight, module.k_proj_weight, module.v_proj_weight]
     elif memory is None:
-        inputs, widths, weights = [x], [3 * size], [joint]
+        inputs, widths, weights = [x], [3 * size], [in_proj_weight]
     else:
         inputs, widths = [x, memory], [size, 2 * size]
-        weights = joint.split(widths)
+        weights = in_proj_weight.split(widths)
     biases = [bias] * len(widths) if bias is None or len(widths) == 1 else bias.split(widths)
     query, key, value = (
         part.unflatten(1, (module.num_heads, module.head_dim))

@@ -1,4 +1,4 @@
-"""The way from a padded batch to its kept rows and back."""
+"""Gathering the kept positions of a padded batch into rows, and scattering them back."""
 
 import torch
 import torch.nn.functional as F
@@ -8,9 +8,10 @@ from fastmc import private, tracing
 
 
 class Rows:
-    """The positions that the bool mask `kept` [B,T] marks, one sample after another and in their order.
+    """The positions that the bool mask `kept` [B,T] marks, ordered by sample and then by step.
 
-    The padded tensors are [B,T,...], or [T,B,...] without `batch_first`. Building this waits for a GPU.
+    The padded tensors are [B,T,...], or [T,B,...] without `batch_first`. `offsets` [B+1] gives each sample's first row,
+    and `longest` is the largest number of rows in a sample. Constructing this synchronises a GPU.
     """
 
     def __init__(self, kept: Tensor, batch_first: bool = True) -> None:
@@ -20,18 +21,18 @@ class Rows:
         self.offsets = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
         self.longest = int(lengths.max()) if batch else 0
         self._padded_shape = (batch, length) if batch_first else (length, batch)
-        self._places = steps.add(samples, alpha=length) if batch_first else samples.add(steps, alpha=batch)
+        self._flat_indices = steps.add(samples, alpha=length) if batch_first else samples.add(steps, alpha=batch)
 
     def gather(self, padded: Tensor) -> Tensor:
-        return padded.flatten(0, 1).index_select(0, self._places)
+        return padded.flatten(0, 1).index_select(0, self._flat_indices)
 
     def scatter(self, rows: Tensor) -> Tensor:
         flat = rows.new_zeros((self.kept.numel(), *rows.shape[1:]))
-        return flat.index_copy_(0, self._places, rows).view(*self._padded_shape, *rows.shape[1:])
+        return flat.index_copy_(0, self._flat_indices, rows).view(*self._padded_shape, *rows.shape[1:])
 
 
 def can_gather(mask: Tensor) -> bool:
-    """Whether shapes may depend on the values of `mask`. In a graph or a transform they may not."""
+    """Whether shapes may depend on the values of `mask`. In a recorded graph or under `torch.func` they may not."""
     if torch.compiler.is_compiling() or tracing.is_recording() or type(mask) is not Tensor or mask.is_meta:
         return False
     if mask.is_cuda and torch.cuda.is_current_stream_capturing():
@@ -39,11 +40,11 @@ def can_gather(mask: Tensor) -> bool:
     return not private.is_transformed([mask]) and not private.is_making_a_graph()
 
 
-# A stack that has to run padded puts these two around itself, so that it gives what it would have on the rows.
+# A stack that has to run padded applies these to its input and its output, to give the same result as on rows.
 
 
 def with_finite_padding(x: Tensor, kept: Tensor) -> Tensor:
-    """`x` with zeros for NaN and infinity in the padding, which a weight of zero would not hide."""
+    """`x` with zeros in place of NaN and infinity in the padding, which a zero attention weight would not hide."""
     return torch.where(kept.unsqueeze(-1) | x.isfinite(), x, 0)
 
 

@@ -1,6 +1,6 @@
-"""Modules with the parameters, calls and arithmetic of the outside families, written for these tests.
+"""Modules with the same parameters, arguments and arithmetic as the third-party families, written for these tests.
 
-The small methods are the places that `test_edits` changes.
+Their code is split into small methods, so that `test_edits.py` can override one at a time.
 """
 
 import torch
@@ -177,7 +177,7 @@ class DynamicRNN(PackedGRU):
 
 
 class DynamicGRU(PackedGRU):
-    """FuxiCTR's."""
+    """Like FuxiCTR's class of this name."""
 
     def __init__(self, mode="AUGRU", bias=True):
         super().__init__(mode)

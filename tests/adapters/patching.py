@@ -1,4 +1,4 @@
-"""What the tests of `patch` share."""
+"""Helpers that the tests of `patch` share."""
 
 import copy
 import importlib.util
@@ -14,7 +14,7 @@ def needs(package):
 
 
 def patched_copy(stock):
-    """A copy of `stock` in which `patch` swapped something and left nothing."""
+    """A patched copy of `stock`. It asserts that something was swapped and that nothing was left alone."""
     model = copy.deepcopy(stock)
     report = fastmc.patch(model)
     assert report.swapped, report

@@ -1,4 +1,4 @@
-"""`patch(model, example=...)`. A stand-in clock settles the races, so that no test depends on a real time."""
+"""Tests of `patch(model, example=...)`. A fake clock supplies all the timings, so no test depends on real time."""
 
 import copy
 import itertools
@@ -27,11 +27,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ign
 
 @pytest.fixture(autouse=True)
 def costs(monkeypatch):
-    """The seconds that a swapped module's forward pass takes, by family. A stock one takes 4, and a step 10."""
+    """The fake seconds for a swapped module's forward pass, by family (1 by default).
+
+    A stock module takes 4, and a run of the whole example takes 10.
+    """
     costs, run, ticks = {}, replay._Replay._run, itertools.count(0, 10)
 
-    def timed_run(self, group, calm, *, backward):
-        result = run(self, group, calm, backward=backward)
+    def timed_run(self, group, removal, *, backward):
+        result = run(self, group, removal, backward=backward)
         seconds = costs.get(group[0].swaps[0].adapter.name, 1.0) if group else 4.0
         return result._replace(seconds=(seconds, seconds if result.gradients else 0.0))
 
@@ -103,7 +106,7 @@ def test_shares_count_every_call_and_no_backward_pass_that_the_example_leaves_ou
 def test_runs_in_the_example_s_own_modes(context, around_patch):
     class Watched(nn.GRU):
         def forward(self, x):
-            if self is model.rnn:  # and not the probe's copy
+            if self is model.rnn:  # This excludes the probe's copy.
                 seen.add(modes())
             return super().forward(x)
 
@@ -122,7 +125,7 @@ def test_runs_in_the_example_s_own_modes(context, around_patch):
         assert seen == {modes()}
 
 
-def test_a_whole_training_step_with_dropout_moves_nothing():
+def test_a_whole_training_step_with_dropout_leaves_no_trace():
     def step(model):
         model.train()
         random.random(), np.random.rand()
@@ -161,7 +164,7 @@ def test_a_scripted_part_keeps_its_statistics():
     assert not model.norm.running_mean.any()
 
 
-def test_caches_are_put_back_before_every_run():
+def test_caches_are_restored_before_every_run():
     class Decoder(nn.Module):
         def __init__(self):
             super().__init__()
@@ -353,7 +356,7 @@ def test_the_clock_waits_for_a_gpu(monkeypatch):
     assert waited == [torch.device("cuda", 1)]
 
 
-def test_saved_state_puts_back_edits_that_move_no_version_counter():
+def test_saved_state_restores_edits_that_bypass_the_version_counter():
     layer = nn.Linear(2, 2)
     layer.register_buffer("unset", torch.full((1,), torch.nan).expand(3))
     expected, state = copy.deepcopy(layer.state_dict()), SavedState(layer)

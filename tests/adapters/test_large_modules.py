@@ -13,14 +13,14 @@ from tests.adapters.patching import reason_for_leaving
 @pytest.fixture
 def copies(monkeypatch):
     """How many values each copy that the probe makes holds."""
-    counts, stand_in = [], probe.stand_in
+    counts, random_copy = [], probe.random_copy
 
     def counted(*args):
-        copy = stand_in(*args)
+        copy = random_copy(*args)
         counts.append(sum(x.numel() for x in copy.parameters()))
         return copy
 
-    monkeypatch.setattr(probe, "stand_in", counted)
+    monkeypatch.setattr(probe, "random_copy", counted)
     return counts
 
 

@@ -1,4 +1,4 @@
-"""What `patch` keeps as it was."""
+"""`patch` preserves a model's objects, hooks, optimizer and random state, and the model still copies and compiles."""
 
 import copy
 import io

@@ -41,7 +41,7 @@ def dien_batches():
 @pytest.mark.parametrize("gru_type", ["AUGRU", "AGRU", "AIGRU", "GRU"])
 def test_deepctr_dien(launches, gru_type):
     needs("deepctr_torch")
-    # The default start, 1e-4, would leave the recurrences' share of every number below the tolerance.
+    # With the default initialisation (std 1e-4), the recurrences' effect on every result is below the tolerance.
     task = dien.deepctr_task(12, "cpu", gru_type, init_std=0.1)
     for table in task.model.embedding_dict.values():
         torch.nn.init.normal_(table.weight, std=0.5)

@@ -1,4 +1,4 @@
-"""Which modules `patch` looks at, and what it says of those without a kernel."""
+"""Which modules `include` and `exclude` select, and how the report lists layers that have no kernel."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A patched encoder gives one result with and without gradients, whatever torch's inference path would do."""
+"""A patched encoder gives the same result with and without gradients, even where torch's fast path would not."""
 
 import copy
 import pickle
@@ -11,7 +11,7 @@ from tests.adapters.patching import patched_copy
 from tests.nn.comparing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:Support for mismatched")
-LATER = torch.ones(6, 6, dtype=torch.bool).triu(1)
+FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
 TRAILING = torch.arange(6) >= torch.tensor([[6], [4]])
 LEADING = TRAILING.flip(1)
 
@@ -21,12 +21,13 @@ def additive(mask, hidden=-torch.inf):
 
 
 BIAS, KEY_BIAS = torch.linspace(-2, 2, 36).view(6, 6).sin(), additive(TRAILING) + torch.linspace(0, 1, 6)
-# The mask, the padding and is_causal; then the mask that means the same to torch when gradients are on.
+# Each case holds the mask, the padding mask and is_causal, and then the mask with which stock torch gives the same
+# result when gradients are on.
 CASES = {
-    "is_causal alone": (None, None, True, LATER),
-    "is_causal and padding": (None, TRAILING, True, LATER),
-    "a causal mask and leading padding": (LATER, LEADING, False, LATER),
-    "a band beside is_causal": (LATER | LATER.T.tril(-2), None, True, LATER | LATER.T.tril(-2)),
+    "is_causal alone": (None, None, True, FUTURE),
+    "is_causal and padding": (None, TRAILING, True, FUTURE),
+    "a causal mask and leading padding": (FUTURE, LEADING, False, FUTURE),
+    "a band beside is_causal": (FUTURE | FUTURE.T.tril(-2), None, True, FUTURE | FUTURE.T.tril(-2)),
     "a float bias": (BIAS, None, False, BIAS),
     "a float bias on the keys": (None, KEY_BIAS, False, None),
     "float padding": (None, additive(TRAILING, -1e9), False, None),
@@ -57,10 +58,10 @@ MODELS = {
 @pytest.mark.parametrize("model", MODELS)
 def test_inference_gives_what_training_does(model, case):
     stock, x = MODELS[model]().eval(), torch.randn(2, 6, 8)
-    mask, padding, is_causal, meaning = CASES[case]
+    mask, padding, is_causal, stock_mask = CASES[case]
     kept = torch.ones(2, 6, dtype=torch.bool) if padding is None else padding.float() > -1e4
     kept = ~padding if padding is not None and padding.dtype == torch.bool else kept
-    ours, expected = patched_copy(stock), stock(x, meaning, padding, False)[kept]
+    ours, expected = patched_copy(stock), stock(x, stock_mask, padding, False)[kept]
     assert_close(ours(x, mask, padding, is_causal)[kept], expected)
     with torch.no_grad():
         assert_close(ours(x, mask, padding, is_causal)[kept], expected)
@@ -82,7 +83,7 @@ def test_an_overridden_attention_block_gets_float_masks():
             return super()._sa_block(x, attn_mask + BIAS, key_padding_mask)
 
     stock, x = layer(Biased), torch.randn(2, 6, 8)
-    assert_close(patched_copy(stock)(x, LATER), stock(x, LATER))
+    assert_close(patched_copy(stock)(x, FUTURE), stock(x, FUTURE))
 
 
 def test_a_patched_encoder_pickles_and_compiles():
@@ -101,7 +102,7 @@ def test_attention_that_is_wrapped_after_the_swap_gets_float_masks():
         attention.forward = lambda *args, attn_mask, own=attention.forward, **options: own(
             *args, attn_mask=attn_mask + BIAS, **options
         )
-    assert_close(ours(x, LATER), stock(x, LATER))
+    assert_close(ours(x, FUTURE), stock(x, FUTURE))
 
 
 def bias_by_hook(module, name):
@@ -132,4 +133,4 @@ def test_code_on_an_instance_that_adds_a_bias_to_the_mask_gets_float_masks(way):
     ours = patched_copy(stock)
     for model in (ours, stock):
         BIASED[way](model.layers[0])
-    assert_close(ours(x, LATER, None, False), stock(x, LATER, None, False))
+    assert_close(ours(x, FUTURE, None, False), stock(x, FUTURE, None, False))

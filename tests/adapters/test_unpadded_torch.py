@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 HOLES = PADDINGS["holes"]
 MEMORY = torch.tensor([[1, 0, 0, 1], [0, 0, 0, 0], [0, 1, 1, 1]]).bool()
-LATER = torch.ones(6, 6, dtype=torch.bool).triu(1)
+FUTURE = torch.ones(6, 6, dtype=torch.bool).triu(1)
 
 
 def additive(mask, hidden=-torch.inf):
@@ -39,15 +39,15 @@ def transformer(**options):
     return randomised(nn.Transformer(8, 2, 1, 2, 12, **{"dropout": 0.0, "batch_first": True, **options}))
 
 
-def check_encoder(stock, padding=HOLES, mask=None, *, ours=None, skips=True, is_causal=None, meaning=None):
-    """`meaning` is the mask that stock torch needs for the same result."""
+def check_encoder(stock, padding=HOLES, mask=None, *, ours=None, skips=True, is_causal=None, stock_mask=None):
+    """Compare outputs and gradients with `stock`, which gets `stock_mask` instead of `mask` if that is given."""
     ours, x = skipping(stock) if ours is None else ours, torch.randn(3, 6, 8, requires_grad=True)
     kept = ~padding if padding.dtype == torch.bool else padding > -1e4
     with rows_seen() as seen:
         output = ours(x.masked_fill(~kept[..., None], torch.nan), mask, padding, is_causal)
     assert max(seen) == (kept.sum() if skips else kept.numel())
     assert not output[~kept].any()
-    expected = stock(x, mask if meaning is None else meaning, padding, False)
+    expected = stock(x, mask if stock_mask is None else stock_mask, padding, False)
     masks = [m for m in (mask, padding) if m is not None and m.requires_grad]
     assert_close(with_gradients(output[kept], ours, x, *masks), with_gradients(expected[kept], stock, x, *masks))
 
@@ -60,27 +60,27 @@ def test_padding_anywhere_and_in_any_form(padding, hidden, launches):
 
 
 MASKS = {
-    "causal": (LATER, "varlen_attn"),
-    "causal in floats": (additive(LATER), "varlen_attn"),
-    "a window": (LATER.triu(3) | LATER.T.tril(-2), "masked_attention"),
+    "causal": (FUTURE, "varlen_attn"),
+    "causal in floats": (additive(FUTURE), "varlen_attn"),
+    "a window": (FUTURE.triu(3) | FUTURE.T.tril(-2), "masked_attention"),
     "a learned bias": (bias(6, 6).requires_grad_(), "masked_attention"),
     "one for each head": ((bias(6, 6, 6) > 0.3) & ~torch.eye(6, dtype=torch.bool), "masked_attention"),
 }
 
 
 @pytest.mark.parametrize("mask", MASKS)
-def test_masks_speak_of_the_padded_positions(mask, launches):
+def test_masks_refer_to_positions_in_the_padded_batch(mask, launches):
     check_encoder(encoder(), HOLES, MASKS[mask][0])
     assert_trained_fused(launches, MASKS[mask][1], 2)
 
 
-@pytest.mark.parametrize("mask", [None, LATER, MASKS["a window"][0], bias(6, 6)])
+@pytest.mark.parametrize("mask", [None, FUTURE, MASKS["a window"][0], bias(6, 6)])
 def test_float_padding_may_also_bias_the_kept_keys(mask):
     check_encoder(encoder(), (additive(HOLES) + bias(3, 6)).requires_grad_(), mask)
 
 
 def test_is_causal_needs_no_mask_and_yields_to_one():
-    check_encoder(encoder(), is_causal=True, meaning=LATER)
+    check_encoder(encoder(), is_causal=True, stock_mask=FUTURE)
     check_encoder(encoder(), mask=MASKS["a window"][0], is_causal=True)
 
 
@@ -108,7 +108,7 @@ def test_an_unbatched_input():
 
 @pytest.mark.parametrize(
     ("mask", "padding", "name"),
-    [(None, HOLES.T, "key_padding_mask"), (None, HOLES.long(), "key_padding_mask"), (LATER[1:], HOLES, "attn_mask")],
+    [(None, HOLES.T, "key_padding_mask"), (None, HOLES.long(), "key_padding_mask"), (FUTURE[1:], HOLES, "attn_mask")],
 )
 def test_a_mask_that_does_not_fit_is_refused(mask, padding, name):
     with pytest.raises((TypeError, ValueError), match=name):
@@ -116,9 +116,9 @@ def test_a_mask_that_does_not_fit_is_refused(mask, padding, name):
 
 
 CALLS = {
-    "causal": {"tgt_mask": LATER},
+    "causal": {"tgt_mask": FUTURE},
     "masks on everything": {"src_mask": bias(4, 4), "tgt_mask": bias(6, 6), "memory_mask": bias(6, 6, 4)},
-    "causal memory": {"memory_mask": LATER[:, :4], "memory_is_causal": True},
+    "causal memory": {"memory_mask": FUTURE[:, :4], "memory_is_causal": True},
     "only the source padded": {"tgt_key_padding_mask": None},
     "only the target padded": {"src_key_padding_mask": None, "memory_key_padding_mask": None},
     "the decoder reads the padding": {"memory_key_padding_mask": None},
@@ -151,7 +151,7 @@ def test_a_whole_transformer(call, options):
 def test_is_causal_holds_where_the_decoder_reads_the_padding():
     stock, x, y, padding = transformer(), torch.randn(3, 6, 8), torch.randn(3, 4, 8), PADDINGS["right"]
     got = skipping(stock)(x, y, src_key_padding_mask=padding, src_is_causal=True)
-    assert_close(got, stock(x, y, LATER, src_key_padding_mask=padding))
+    assert_close(got, stock(x, y, FUTURE, src_key_padding_mask=padding))
 
 
 def test_dropout_is_ours_and_is_replayed_by_a_checkpoint(launches):

@@ -1,4 +1,4 @@
-"""What the tests of `skip_padding` share."""
+"""Helpers that the tests of `skip_padding` share."""
 
 import copy
 from contextlib import contextmanager
@@ -28,11 +28,16 @@ def skipping(stock):
 
 @contextmanager
 def rows_seen():
-    """How many rows each call of a `LayerNorm` got. A hook on the module itself would make its stack run padded."""
+    """Collect the number of rows in each call of a `LayerNorm`, which shows whether the padding was skipped.
+
+    The hook is global, because a hook on the module itself would make its stack run padded.
+    """
     seen = []
 
     def count(module, args):
-        if isinstance(module, nn.LayerNorm) and torch.is_grad_enabled() == outer_mode:  # which leaves out the probe
+        if (
+            isinstance(module, nn.LayerNorm) and torch.is_grad_enabled() == outer_mode
+        ):  # The probe runs without gradients.
             seen.append(args[0].shape[:-1].numel())
 
     outer_mode = torch.is_grad_enabled()

@@ -1,4 +1,4 @@
-"""The ways in which people drop an LSTM's recurrent weights. Each takes [T,B,4]."""
+"""The common ways to apply dropout to an LSTM's recurrent weights. Each model takes an input [T,B,4]."""
 
 from functools import partial
 

@@ -1,6 +1,7 @@
-"""Modules that each cover many ops and options, since an export takes seconds.
+"""Modules to export. An export takes seconds, so each module covers many ops and options at once.
 
-Each has `inputs(batch, long, short)`, and returns a dict of tensors.
+A module's `inputs(batch, long, short)` makes inputs with that batch size and those two lengths. Its `forward` returns a
+dict of tensors.
 """
 
 import torch
@@ -113,7 +114,7 @@ class Multihead(torch.nn.Module):
 
 
 class Recurrent(torch.nn.Module):
-    """The calls that fit ONNX's own operators."""
+    """The recurrent calls that fit ONNX's own operators."""
 
     def __init__(self):
         super().__init__()
@@ -133,7 +134,7 @@ class Recurrent(torch.nn.Module):
 
 
 class Loops(torch.nn.Module):
-    """The calls that do not."""
+    """The recurrent calls that do not fit ONNX's own operators, and so become loops."""
 
     def __init__(self):
         super().__init__()
@@ -177,7 +178,7 @@ class Packed(torch.nn.Module):
 
 
 class Tour(torch.nn.Module):
-    """A little of a loop and of attention, for the tests that cannot afford more."""
+    """One loop and some attention, for the tests that have time for only one small module."""
 
     def __init__(self):
         super().__init__()

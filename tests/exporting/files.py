@@ -1,4 +1,4 @@
-"""A module exported at one size, and its file run at others."""
+"""Helpers that export a module at one size, and run the exported file at other sizes."""
 
 import copy
 import io
@@ -22,7 +22,7 @@ class Sizes(NamedTuple):
     short: int
 
 
-# In an example, equal lengths and sizes of 1 tempt code into shortcuts that are wrong at other sizes.
+# With equal lengths or sizes of 1 in the example input, code may take shortcuts that are wrong at other sizes.
 EQUAL, ONES = Sizes(3, 4, 4), Sizes(1, 1, 1)
 OTHERS = Sizes(4, 7, 3), Sizes(3, 2, 6), Sizes(1, 5, 2), Sizes(2, 1, 1)
 
@@ -88,7 +88,7 @@ def exported_program(module, example):
     return torch.export.export(module, module.inputs(*example), dynamic_shapes=dynamic_shapes(module)).module()
 
 
-# Each gives a function that stands for the module.
+# Each exports a module, and returns a function that runs the exported form.
 EXPORTERS = {
     "onnx": lambda module, example: in_onnx_runtime(onnx_file(module, example)),
     "onnx-by-tracing": lambda module, example: in_onnx_runtime(onnx_file(module, example, dynamo=False)),

@@ -1,4 +1,4 @@
-"""Patched models, in the form of `cases`. The tests compare their files with the models before `patch`."""
+"""Models to patch and export, in the form of `cases.py`. The tests compare their files with the unpatched models."""
 
 from unittest import mock
 
@@ -87,7 +87,7 @@ def _batch(size, steps):
 
 
 def _with_large_weights(model):
-    """The packages' own starts would leave the recurrences' share of a prediction below the tolerance."""
+    """With the packages' own initialisation, the recurrences' effect on a prediction is below the tolerance."""
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
     return model

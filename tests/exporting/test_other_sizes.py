@@ -25,7 +25,7 @@ from tests.exporting.files import (
 OPS = [cases.Flow, cases.Attention, cases.Varlen, cases.Multihead, cases.Recurrent, cases.Loops, cases.Packed]
 MODELS = [cases.BiDAF, cases.DMN, cases.ReCoSa]
 PATCHED = [patched_cases.Families, patched_cases.PackedFamilies, patched_cases.Transformer]
-# The two share a tracer, so each takes one kind of example.
+# These two exporters share a tracer, so each is tested with only one kind of example.
 by_tracing = pytest.mark.parametrize(("exporter", "example"), [("trace", ONES), ("onnx-by-tracing", EQUAL)])
 
 

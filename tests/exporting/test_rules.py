@@ -1,4 +1,4 @@
-"""What is refused, and what a file does beside giving the right numbers."""
+"""What the exporters refuse, and how exported files behave apart from giving the right numbers."""
 
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""Random inputs for a probe."""
+"""Random inputs for the probe, from which each adapter builds the arguments of its family."""
 
 from dataclasses import dataclass
 
@@ -10,10 +10,10 @@ BATCH = 3
 
 
 @dataclass(frozen=True)
-class Samples:
-    """Batches of `BATCH` sequences of up to `steps` steps, with values of about `scale`.
+class ProbeInputs:
+    """Makes batches of `BATCH` sequences of up to `steps` steps, with values of about the magnitude `scale`.
 
-    The probe compares the gradient of each tensor that requires one, which masks do not.
+    Everything but the masks requires a gradient, and the probe compares those gradients too.
     """
 
     device: torch.device
@@ -31,15 +31,15 @@ class Samples:
         return self.values(BATCH, self.steps, width)
 
     def gates(self) -> Tensor:
-        """[B,T], a little beyond [0, 1] since unnormalised attention scores can be."""
+        """Gates [B,T] that reach a little beyond [0, 1], as unnormalised attention scores can."""
         return (torch.rand(BATCH, self.steps) * 1.2 - 0.1).to(self.device, self.dtype).requires_grad_()
 
     def mask(self, steps: int) -> Tensor:
-        """Bool [B,steps]: a sample padded at its end, a whole one, and one with gaps from its start."""
+        """A bool mask [B,steps] of three samples: one padded at its end, one full, and one with gaps from its start."""
         positions = torch.arange(steps)
         return torch.stack([positions < steps - 2, positions >= 0, positions % 3 != 0]).to(self.device)
 
     def packed(self, padded: Tensor) -> PackedSequence:
-        """`padded` [B,T,*] with lengths whose sorting permutation is not its own inverse."""
+        """Pack `padded` [B,T,*]. The sorting permutation is not its own inverse, so confusing the two would show."""
         lengths = [self.steps - 3, self.steps, self.steps - 1]
         return pack_padded_sequence(padded, lengths, batch_first=True, enforce_sorted=False)

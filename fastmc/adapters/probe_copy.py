@@ -1,4 +1,4 @@
-"""A throwaway copy of a module, for the probe to run on."""
+"""A throwaway copy of a module for the probe to run on, and a way to see which attributes a call writes."""
 
 import copy
 from collections import deque
@@ -13,12 +13,15 @@ from fastmc import private
 _CONTAINERS = (list, dict, set, deque)
 
 
-def stand_in(module: Module, device: torch.device, dtype: torch.dtype, sizes: dict[int, int] | None = None) -> Module:
-    """A copy with random floating tensors, tied as the module's are, and no hooks.
+def random_copy(
+    module: Module, device: torch.device, dtype: torch.dtype, sizes: dict[int, int] | None = None
+) -> Module:
+    """A copy of `module` with no hooks, whose floating-point tensors are random and are tied as the module's are.
 
-    `sizes` maps old sizes to new ones, in the shapes of those tensors and in integer attributes.
+    `sizes` maps old sizes to new ones, both in the shapes of those tensors and in integer attributes.
 
-    `deepcopy` would follow hooks and back references into the whole model, and refuses pruned weights.
+    `deepcopy` is not used, because it would follow hooks and back references into the whole model, and it refuses
+    pruned weights.
     """
     copies: dict[int, Any] = {}
     sizes = sizes or {}
@@ -46,7 +49,7 @@ def stand_in(module: Module, device: torch.device, dtype: torch.dtype, sizes: di
 
 def _random_like(x: Tensor, shape: list[int], device: torch.device, dtype: torch.dtype) -> Tensor:
     if not isinstance(x, Parameter) and x.dim() < 2:
-        return (torch.rand(shape) + 0.5).to(device, dtype)  # may be a variance or a divisor
+        return (torch.rand(shape) + 0.5).to(device, dtype)  # It may be a variance or a divisor, so it is positive.
     values = (torch.randn(shape) * max((1, *shape)) ** -0.5).to(device, dtype)
     return Parameter(values) if isinstance(x, Parameter) else values
 
@@ -59,18 +62,18 @@ class Snapshot:
         self._before = self._read()
 
     def changed(self) -> set[str]:
-        def is_same(name: str, value: Any, mark: int) -> bool:
-            return name in self._before and self._before[name][0] is value and self._before[name][1] == mark
+        def is_same(name: str, value: Any, version: int) -> bool:
+            return name in self._before and self._before[name][0] is value and self._before[name][1] == version
 
-        return {name for name, (value, mark) in self._read().items() if not is_same(name, value, mark)}
+        return {name for name, (value, version) in self._read().items() if not is_same(name, value, version)}
 
     def _read(self) -> dict[str, tuple[Any, int]]:
-        """Each value, with a number that moves when it is changed in place."""
+        """Each attribute's value, with a version number that changes when the value is edited in place."""
         return {
             f"{path}.{name}".lstrip("."): (x, private.edit_count(x) if isinstance(x, Tensor) else _size(x))
             for path, layer in self._module.named_modules()
             for name, x in {**vars(layer), **dict(layer.named_buffers(recurse=False))}.items()
-            if name not in private.RNN_WEIGHT_LISTS  # torch's own record of the weights, which it renews when needed
+            if name not in private.RNN_WEIGHT_LISTS  # Torch rebuilds these lists of weights by itself when needed.
         }
 
 
