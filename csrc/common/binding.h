@@ -1,4 +1,5 @@
-// Reads Python's calls and tensors into the structs of calls.h, and describes those structs to Python.
+// The boundary between Python and both native modules. It reads Python's calls and tensors into the structs of calls.h,
+// and describes those structs to Python, which compares them with its own when it loads a module.
 #pragma once
 
 #include <pybind11/pybind11.h>
@@ -14,28 +15,30 @@
 
 namespace fastmc {
 
-// Raise this, and its twin in native.py, when a module's functions change. The calls' fields are compared by name.
+// Increase this, and INTERFACE_VERSION in fastmc/backends/native.py, when a module's functions change. A change to a
+// call's fields needs no new version, because the fields are compared one by one.
 constexpr int kInterfaceVersion = 2;
 
-// None leaves a field at its default, which for a view is absent.
+// Converts the items of a Python tuple or list, in order. None leaves a field at its default, which for a View means
+// that the tensor is absent.
 class Reader {
  public:
-  // From one of the named tuples in calls.py.
+  // Reads one of the named tuples in calls.py.
   template <class Call>
   static Call call(pybind11::handle values) {
     Call result;
     Reader reader(values);
-    result.for_each_field([&](const char*, auto& field) { reader.next(field); });
+    result.for_each_field([&](const char*, auto& field) { reader.read_next(field); });
     require(reader.position_ == reader.count_, "too many fields");
     return result;
   }
 
-  // From a list or a tuple.
+  // Reads a list or tuple of tensors, any of which may be None.
   static Tensors tensors(pybind11::handle values) {
     Tensors result;
     Reader reader(values);
     require(reader.count_ <= Tensors::kCapacity, "too many tensors");
-    for (Py_ssize_t i = 0; i < reader.count_; ++i) reader.next(result.at[i]);
+    for (Py_ssize_t i = 0; i < reader.count_; ++i) reader.read_next(result.at[i]);
     return result;
   }
 
@@ -51,7 +54,7 @@ class Reader {
   }
 
   template <class Field>
-  void next(Field& field) {
+  void read_next(Field& field) {
     require(position_ < count_, "too few fields");
     const pybind11::handle value = values_[position_++];
     if (!value.is_none()) read(value, field);
@@ -86,7 +89,7 @@ class Reader {
   static void read(pybind11::handle value, std::vector<View>& views) {
     Reader reader(value);
     views.resize(reader.count_);
-    for (View& view : views) reader.next(view);
+    for (View& view : views) reader.read_next(view);
   }
 
   template <class Option>
@@ -107,7 +110,7 @@ class Reader {
   Py_ssize_t count_, position_ = 0;
 };
 
-// A field's type as Python names it, or the names that an enumerated option takes.
+// Returns the name of a field's Python type or, for an enum, the tuple of strings that it accepts.
 template <class Field>
 pybind11::object python_type(const Field& field) {
   if constexpr (std::is_enum_v<Field>) {
@@ -123,7 +126,8 @@ pybind11::object python_type(const Field& field) {
   }
 }
 
-// Gives a module INTERFACE_VERSION, and CALLS: for each call that it takes, the name and type of each field.
+// Adds the two attributes that native.py checks: INTERFACE_VERSION, and CALLS, which maps the name of each call to the
+// names and types of its fields.
 template <class... Calls>
 void export_interface(pybind11::module_& module) {
   dlpack::import_torch();

@@ -1,15 +1,17 @@
-// Each op's parameters, by name. fastmc/backends/calls.py has the same lists, with the shapes and the rules.
+// The calls: one struct for each op, holding its arguments by name. fastmc/backends/calls.py has the same lists of
+// fields, and documents their shapes and rules.
 //
-// A module exports these lists, and Python refuses to load it unless every name, type and position matches.
-// The same struct carries a call's gradients, with an absent view wherever none is wanted.
+// A native module exports these lists, and Python refuses to load it unless every name, type and position matches.
+// Backward receives the inputs' gradients in a second struct of the same type, with an absent view wherever no gradient
+// is wanted.
 #pragma once
 
 #include "common/view.h"
 
 namespace fastmc {
 
-// An option that takes one of a few names. `names_of` gives Python's spelling of each value, in order.
-// The C++ kernels go by the dtype of each view, so they need not read this one.
+// Each enum is an option that Python passes as a string. `names_of` lists those strings in the order of the values. The
+// C++ kernels never read Autocast, because they go by the dtype of each view.
 enum class Autocast { kOff, kFloat16, kBFloat16 };
 enum class BiAttentionMode { kMax, kCoattention };
 enum class Causal { kNone, kTopLeft, kBottomRight };
@@ -37,7 +39,8 @@ inline const auto& names_of(MemoryVariant) {
   return kNames;
 }
 
-// Makes a struct from a list of FIELD(type, name). `for_each_field` calls visit(name, member) on each.
+// FASTMC_CALL defines a struct from a list of FIELD(type, name). Its `for_each_field` calls visit(name, member) for
+// each field, which is how binding.h reads and describes any call.
 #define FASTMC_DECLARE_FIELD(Type, name) Type name{};
 #define FASTMC_VISIT_FIELD(Type, name) visit(#name, name);
 #define FASTMC_CALL(Name, FIELDS)          \
@@ -183,11 +186,13 @@ FASTMC_CALL(VarlenAttn, FASTMC_VARLEN_ATTN);
   FIELD(bool, relu)
 FASTMC_CALL(Dropout, FASTMC_DROPOUT);
 
-// What a window and causality together let a query see: the keys from `left` before its diagonal to `right` after it.
+// The keys that a query may see under the sliding window and causal masking together: from `left` positions before the
+// query's place on the diagonal to `right` positions after it.
 struct Band {
   static constexpr int64_t kNoLimit = int64_t(1) << 40;  // beyond any length, and safe to add to one
 
-  bool bottom_right;  // whether the diagonal ends at a sample's last kept query and key, or starts at the first of each
+  // If true, the diagonal ends at a sample's last kept query and key. Otherwise it starts at query 0 and key 0.
+  bool bottom_right;
   int64_t left, right;
 
   static constexpr int64_t limit(int64_t side) { return side < 0 || side > kNoLimit ? kNoLimit : side; }
@@ -199,7 +204,8 @@ constexpr Band band_of(const MaskedAttention& call) {
           is_causal ? 0 : Band::limit(call.window_right)};
 }
 
-// A variable-length call as a batch of one long sample, [1,heads,rows,width], which its offsets then cut up.
+// Views a variable-length tensor [rows,heads,width] as a batch of one long sample, [1,heads,rows,width]. The masked
+// attention kernels can then run it, using the call's offsets to find the real samples.
 constexpr View as_one_sample(const View& rows) {
   if (!rows.present()) return rows;
   return {rows.data,
@@ -223,7 +229,7 @@ constexpr MaskedAttention as_one_sample(const VarlenAttn& call) {
   return whole;
 }
 
-// The weights of one recurrent cell, wherever a call keeps them.
+// The weights of one recurrent cell. The three functions below pick them out of a call's fields.
 struct CellWeights {
   View weight_ih, weight_hh, bias_ih, bias_hh;
 };
@@ -239,13 +245,16 @@ constexpr CellWeights update_weights(const EpisodicMemory& call) {
   return {call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh};
 }
 
-// A call's outputs, their gradients or its saved tensors, in order. The rest are absent.
+// A call's outputs, their gradients or its saved tensors, in the order that calls.py gives. Unused entries are absent.
 struct Tensors {
   static constexpr int kCapacity = 4;
   View at[kCapacity];
+
+  // The tensor of a list that holds no other.
+  constexpr const View& only() const { return at[0]; }
 };
 
-// These give names to an op's outputs, or to their gradients.
+// The structs below name the entries of Tensors for the ops with several outputs. They serve the gradients too.
 
 struct BiAttentionOutputs {
   constexpr BiAttentionOutputs(const BiAttention& call, const Tensors& all)

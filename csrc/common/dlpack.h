@@ -12,7 +12,7 @@ namespace fastmc::dlpack {
 
 enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6 };
 
-// The arrays belong to the tensor, and last until Python code next runs.
+// The standard's DLTensor. `sizes` and `strides` belong to the torch tensor, and are valid until Python code next runs.
 struct Tensor {
   void* data;
   int32_t device_type, device_index;
@@ -33,6 +33,8 @@ struct Tensor {
   }
 };
 
+// The standard's DLPackExchangeAPI, up to the one function that is used: `describe` fills in a Tensor without taking
+// ownership of it.
 struct ExchangeApi {
   uint32_t major_version, minor_version;
   const ExchangeApi* older;
@@ -40,7 +42,7 @@ struct ExchangeApi {
   int (*describe)(void* object, Tensor* result);  // nonzero, with a Python exception set, on failure
 };
 
-// What a module knows of torch. `import_torch` fills it in when the module is loaded.
+// The parts of torch that a native module uses. `import_torch` fills them in when the module is loaded.
 struct Torch {
   PyTypeObject *tensor_type, *parameter_type;
   const ExchangeApi* api;

@@ -1,7 +1,8 @@
-// The counter-based dropout mask. fastmc/reference/dropout.py computes the same bits.
+// The counter-based dropout mask, shared by the CPU and CUDA kernels. fastmc/reference/dropout.py computes the same
+// bits. The mask is a hash of the seed and an entry's coordinates, so backward recomputes it and nothing is saved.
 //
-// A weight survives if dropout_bits(row key, column key) >= the threshold. Its row counts through
-// batch, head and query, and its column is the key's position, padding included in both.
+// An entry survives if dropout_bits(row key, column key) >= dropout_threshold(p). For attention weights, the row is the
+// flat index over batch, head and query, and the column is the key's position. Both count padding too.
 #pragma once
 
 #include <cstdint>
@@ -14,14 +15,14 @@
 
 namespace fastmc {
 
-// All of dropout_mix but its last step. Word is uint32_t or a vector of them.
+// Computes dropout_mix without its last xor-shift. Word is uint32_t or a vector of them.
 template <class Word>
 FASTMC_SHARED Word dropout_multiply(Word x) {
   x = (x ^ (x >> 16)) * 0x7FEB352Du;
   return (x ^ (x >> 15)) * 0x846CA68Bu;
 }
 
-// A bijection in which each input bit reaches every output bit.
+// Hashes a 32-bit word. The hash is a bijection in which each input bit affects every output bit.
 template <class Word>
 FASTMC_SHARED Word dropout_mix(Word x) {
   x = dropout_multiply(x);
@@ -36,7 +37,7 @@ FASTMC_SHARED uint32_t dropout_column_key(const int64_t* seed, int64_t column) {
   return dropout_mix(uint32_t(column) + uint32_t(seed[1]));
 }
 
-// 24 uniform bits.
+// Returns 24 uniformly distributed bits for one entry.
 template <class Word>
 FASTMC_SHARED Word dropout_bits(Word row_key, uint32_t column_key) {
   return dropout_mix(row_key + column_key) >> 8;
@@ -53,7 +54,7 @@ FASTMC_SHARED bool dropout_survives(uint32_t row_key, uint32_t column_key, uint3
   return (dropout_multiply(row_key + column_key) ^ (cutoff >> 16)) >= cutoff;
 }
 
-// What the survivors are multiplied by.
+// Returns 1 / (1 - p), the factor that scales the surviving entries.
 FASTMC_SHARED float dropout_gain(double probability) { return probability < 1 ? float(1 / (1 - probability)) : 0.f; }
 
 }  // namespace fastmc

@@ -1,4 +1,4 @@
-// A tensor as the kernels see it. Python owns the memory.
+// View is a tensor as the native kernels see it: an address, a dtype, sizes and strides. Python owns the memory.
 #pragma once
 
 #include <cstdint>
@@ -25,7 +25,7 @@ constexpr int64_t item_size(DType dtype) {
   return dtype == DType::kInt64 ? 8 : dtype == DType::kBool ? 1 : 2;
 }
 
-// `count` entries along one dimension, from `first`.
+// Returns `count` entries along one dimension, starting at `first`, as torch.narrow does.
 static inline View narrow(View view, int dim, int64_t first, int64_t count) {
   if (view.data) view.data = static_cast<char*>(view.data) + first * view.stride[dim] * item_size(view.dtype);
   if (view.present()) view.size[dim] = count;

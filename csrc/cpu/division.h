@@ -1,11 +1,15 @@
-// The policy for dividing a recurrent op's work among threads, and for reading its weights. The kernels decide
-// neither. Work is counted in multiply-adds.
+// The policy for the recurrent ops: how their work is divided among threads, and whether a weight is packed (copied
+// into the layout of the fastest matrix product) or read in place. The kernels only follow these decisions. Work is
+// counted in multiply-adds.
 //
-//   By samples      Samples never interact, so no thread waits for another. Each thread reads all the weights, and
-//                   in backward keeps its own sums of their gradients. This suits many rows.
-//   By directions   The same for a bidirectional layer with few samples.
-//   By hidden units A team shares each product. Each thread reads its own part of the weights, and writes its own
-//                   part of their gradients, but the threads meet at every step. This suits wide weights or few rows.
+// There are three ways to divide the work:
+//
+//   By samples       Samples never interact, so no thread waits for another. Each thread reads all the weights, and in
+//                    backward has its own partial sums of their gradients. This suits many rows.
+//   By directions    The two directions of a bidirectional layer also run at once. This suits few samples.
+//   By hidden units  A team (see team.h) shares each product. Each thread reads its own part of the weights, and writes
+//                    its own part of their gradients, but the threads synchronise at every step. This suits large
+//                    weights or few rows.
 #pragma once
 
 #include <cstdint>
@@ -14,39 +18,43 @@ namespace fastmc {
 
 struct RecurrentWork {
   int64_t batch, directions;
-  int64_t rows, longest;  // kept steps: of all samples together, and of the longest
-  int64_t projection;     // rows of each weight: the hidden size times the cell's gates
-  int64_t width, size;    // columns of weight_ih and of weight_hh
+  int64_t rows;                     // kept steps of all the samples together
+  int64_t longest;                  // kept steps of the longest sample
+  int64_t projection_size;          // rows of each weight: the hidden size times the cell's gates
+  int64_t input_size, hidden_size;  // columns of weight_ih and of weight_hh
 };
 
 struct Division {
-  int64_t parts = 1;          // into which the samples are dealt
-  bool by_direction = false;  // whether a part's two directions may run at once in backward too
+  int64_t parts = 1;          // lists of samples; one task takes one part
+  bool by_direction = false;  // whether backward runs a part's two directions at once, as forward always may
   int workers = 1;            // threads that take the parts and directions
-  int team = 1;               // threads that share each product. With more than 1, there is one part and one worker.
-  int64_t group_size = 0;     // samples that take their steps together
+  int team = 1;               // threads that share each product; above 1, `parts` and `workers` are both 1
+  int64_t group_size = 0;     // the most samples that take their steps together
 };
 
-// Backward passes the `parts` that forward chose, since the saved records follow them. Otherwise it is 0.
-Division divide_recurrence(const RecurrentWork& work, int64_t parts);
+// Chooses the division. Backward passes the number of parts that forward chose, because the saved records are ordered
+// by part. Forward passes 0.
+Division divide_recurrence(const RecurrentWork& work, int64_t forward_parts);
 
-// Into how many shares the current team cuts a product of `rows` rows by a weight of so many elements.
-int shares_for_product(int64_t rows, int64_t weights);
+// Returns how many threads of the current team should share the product of `rows` rows with a weight of
+// `weight_elements` elements.
+int shares_for_product(int64_t rows, int64_t weight_elements);
 
-// The same for the cells of `rows` samples at one step.
-int shares_for_cells(int64_t rows, int64_t projection);
+// Returns how many should share the elementwise cell arithmetic of `rows` samples at one step.
+int shares_for_cells(int64_t rows, int64_t projection_size);
 
-// How a weight is used in a call: on `rows` rows in all, over at most `steps` products.
+// How much one call uses a weight: it multiplies `rows` rows in all, spread over at most `products` matrix products.
 struct WeightUse {
-  int64_t rows, steps = 1;
+  int64_t rows, products = 1;
 };
 
-// Whether copying a weight into the layout of the fastest product costs less than it saves, for y = x W^T and for
-// the gradient of x. A weight can be changed without notice, so a copy never outlasts its call.
-bool repays_packing_transposed(int64_t inputs, const WeightUse& use);
+// These say whether packing a weight saves more time than it takes. The first is for y = x W^T, and the second is for
+// the backward product dx = dy W. A packed copy is never cached between calls, because a weight can be edited in place
+// without changing its version counter.
+bool repays_packing_transposed(int64_t in_features, const WeightUse& use);
 bool repays_packing(const WeightUse& use);
 
-// Whether one thread's part of a weight is too large to stay in its cache from one step to the next.
-bool exceeds_cache(int64_t weights);
+// Whether one thread's part of a weight is too large to stay in its L2 cache from one step to the next.
+bool exceeds_cache(int64_t weight_elements);
 
 }  // namespace fastmc

@@ -1,5 +1,5 @@
-// The kernels of one instruction set. Everything in cpu/kernels is compiled once for each set, in
-// a namespace of that name.
+// The table of function pointers through which module.cpp reaches the kernels. Everything in cpu/kernels is compiled
+// once for each instruction set, in a namespace of that name, and each of those namespaces defines one table.
 #pragma once
 
 #include "common/calls.h"
@@ -9,7 +9,7 @@ namespace fastmc {
 template <class Call>
 struct Kernel {
   void (*forward)(const Call& call, const Tensors& outputs, const Tensors& saved);
-  void (*backward)(const Call& call, const Tensors& saved, const Tensors& output_grads, const Call& grads);
+  void (*backward)(const Call& call, const Tensors& saved, const Tensors& grad_outputs, const Call& grads);
 };
 
 struct KernelTable {

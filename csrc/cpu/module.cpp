@@ -24,8 +24,8 @@ struct InstructionSet {
   const KernelTable* kernels;
 };
 
-// Those that this processor runs, fastest first.
-std::vector<InstructionSet> detect() {
+// Returns the instruction sets that this processor supports, fastest first.
+std::vector<InstructionSet> detect_instruction_sets() {
   std::vector<InstructionSet> sets;
 #ifdef __x86_64__
   __builtin_cpu_init();
@@ -41,7 +41,7 @@ std::vector<InstructionSet> detect() {
   return sets;
 }
 
-const std::vector<InstructionSet> supported = detect();
+const std::vector<InstructionSet> supported = detect_instruction_sets();
 std::atomic<const InstructionSet*> active{&supported[0]};
 
 void use_instruction_set(const std::string& name) {
@@ -53,26 +53,28 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("the instruction set '" + name + "' is not one that this processor runs: " + names);
 }
 
-// forward(table, call, outputs, saved) and backward(table, call, saved, output_grads, grads) run without the GIL.
+// Defines the Python functions `<op>_forward` and `<op>_backward`. They read their arguments, release the GIL, and call
+// forward(table, call, outputs, saved) or backward(table, call, saved, grad_outputs, grads).
 template <class Call, class Forward, class Backward>
 void bind(py::module_& module, const std::string& op, Forward forward, Backward backward) {
   module.def((op + "_forward").c_str(), [forward](py::handle fields, py::handle output_list, py::handle saved_list) {
     const Call call = Reader::call<Call>(fields);
     const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
-    const py::gil_scoped_release unlocked;
+    const py::gil_scoped_release without_gil;
     for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
     for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
     forward(*active.load()->kernels, call, outputs, saved);
   });
   module.def((op + "_backward").c_str(),
-             [backward](py::handle fields, py::handle saved_list, py::handle output_grad_list, py::handle grad_fields) {
+             [backward](py::handle fields, py::handle saved_list, py::handle grad_output_list, py::handle grad_fields) {
                const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(grad_fields);
-               const Tensors saved = Reader::tensors(saved_list), output_grads = Reader::tensors(output_grad_list);
-               const py::gil_scoped_release unlocked;
-               backward(*active.load()->kernels, call, saved, output_grads, grads);
+               const Tensors saved = Reader::tensors(saved_list), grad_outputs = Reader::tensors(grad_output_list);
+               const py::gil_scoped_release without_gil;
+               backward(*active.load()->kernels, call, saved, grad_outputs, grads);
              });
 }
 
+// Binds an op that has its own entry in the kernel table.
 template <class Call>
 void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
   bind<Call>(
@@ -89,15 +91,17 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
                    MaskedAttention, VarlenAttn, Dropout, SelfAttention>(module);
   export_signature(module);
   py::dict slots;
-  for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell)
+  for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell) {
     slots[names_of(Cell())[cell]] = record_slots(Cell(cell));
+  }
   module.attr("RECORD_SLOTS") = slots;
   module.attr("RECORD_LINE") = kRecordLine;
   module.def("borrow_threads", &borrow_threads);
-  // For tests: the parts, whether the directions run at once, and the team's size.
+  // This lets tests check the policy in division.h. It returns (parts, by_direction, team).
   module.def("divide_recurrence", [](int64_t batch, int64_t directions, int64_t rows, int64_t longest,
-                                     int64_t projection, int64_t width, int64_t size) {
-    const Division division = divide_recurrence({batch, directions, rows, longest, projection, width, size}, 0);
+                                     int64_t projection, int64_t input_size, int64_t hidden_size) {
+    const Division division =
+        divide_recurrence({batch, directions, rows, longest, projection, input_size, hidden_size}, 0);
     return py::make_tuple(division.parts, division.by_direction, division.team);
   });
   module.def("poison_scratch", &Scratch::poison);
@@ -123,7 +127,7 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   module.def("self_attention_forward", [](py::handle fields, py::handle output_list) {
     const SelfAttention call = Reader::call<SelfAttention>(fields);
     const Tensors outputs = Reader::tensors(output_list);
-    const py::gil_scoped_release unlocked;
+    const py::gil_scoped_release without_gil;
     active.load()->kernels->self_attention(call, outputs);
   });
 }

@@ -1,4 +1,5 @@
-// The size of what the time loop saves for its backward pass. Python allocates by these numbers.
+// The size of the records that the recurrent time loop saves for backward, one for each kept step. Python allocates the
+// saved tensor from these numbers, and kernels/cells.h says what a record holds.
 #pragma once
 
 #include <cstdint>
@@ -7,11 +8,11 @@
 
 namespace fastmc {
 
-// Floats in a cache line, and in the widest vector. The saved tensor starts with a header of one line, and each
-// slot of a record is a whole number of lines at most.
+// The number of floats in a cache line, which is also the longest vector. The saved tensor starts with a header of one
+// line. Python rounds each slot up to whole lines, which is enough for every instruction set.
 constexpr int64_t kRecordLine = 16;
 
-// How many vectors of the hidden size a cell records at each step.
+// The number of slots in a cell's record. A slot holds one float for each hidden unit.
 constexpr int record_slots(Cell cell) { return cell == Cell::kLstm ? 6 : cell == Cell::kAgru ? 4 : 5; }
 
 }  // namespace fastmc

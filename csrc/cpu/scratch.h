@@ -1,4 +1,5 @@
-// Temporary memory for the kernels, from a stack that each thread keeps between calls.
+// Temporary memory for the kernels. Each thread has an arena from which it allocates in stack order, and which is
+// cached between calls.
 #pragma once
 
 #include <cstddef>
@@ -6,7 +7,8 @@
 
 namespace fastmc {
 
-// What is taken on this thread while a Scratch lives is given back when it dies.
+// A scope in the arena of the thread that creates it. Everything that this thread allocates while the scope lives, even
+// through an outer Scratch, is freed when the scope ends.
 class Scratch {
  public:
   Scratch();
@@ -14,20 +16,20 @@ class Scratch {
   Scratch(const Scratch&) = delete;
   Scratch& operator=(const Scratch&) = delete;
 
-  // Uninitialised and aligned to a cache line. Throws std::bad_alloc.
+  // Returns uninitialised memory, aligned to a cache line. Throws std::bad_alloc.
   template <class T>
-  T* take(int64_t count) {
-    return static_cast<T*>(bytes(size_t(count), sizeof(T)));
+  T* allocate(int64_t count) {
+    return static_cast<T*>(allocate_bytes(size_t(count), sizeof(T)));
   }
 
-  // For tests: fill all memory with NaN as it is taken.
+  // Makes every allocation start full of NaN, so that tests notice a read of uninitialised memory.
   static void poison(bool enabled);
 
  private:
-  void* bytes(size_t count, size_t item_size);
+  void* allocate_bytes(size_t count, size_t item_size);
 
-  struct Stack& stack_;
-  size_t block_, used_;
+  struct Arena& arena_;
+  size_t block_, used_;  // the top of the arena when this scope began
 };
 
 }  // namespace fastmc

@@ -8,16 +8,16 @@
 namespace fastmc {
 namespace {
 
-constexpr uintptr_t kAlignment = 16;  // of the widest loads on a GPU
+constexpr uintptr_t kAlignment = 16;  // bytes in the largest vector load of a GPU kernel
 
-// Tensor.is_neg and Tensor.requires_grad. Finding them once saves a search of the class for every tensor.
+// These are Tensor.is_neg and Tensor.requires_grad, looked up once to save an attribute lookup for every tensor.
 PyObject *is_neg_method, *requires_grad_property;
 
-// Writes values one after another. Each starts with a letter for its kind, and a value of any size states that
-// size first, so different arguments never give the same bytes.
+// Serialises Python values into bytes. Each value starts with a letter for its type, and a value of variable size
+// states that size first, so different arguments never give the same bytes.
 class Encoder {
  public:
-  // False if the value is not of a kind that a plan can be keyed on.
+  // Appends a value. Returns false if a signature cannot represent it.
   bool add(PyObject* value) {
     PyTypeObject* const type = Py_TYPE(value);
     if (type == dlpack::torch.tensor_type || type == dlpack::torch.parameter_type) return add_tensor(value);
@@ -61,8 +61,8 @@ class Encoder {
   __attribute__((noinline)) void grow(size_t capacity) {
     std::string larger(capacity, 0);
     std::memcpy(larger.data(), data_, size_);
-    overflow_ = std::move(larger);
-    data_ = overflow_.data(), capacity_ = capacity;
+    heap_buffer_ = std::move(larger);
+    data_ = heap_buffer_.data(), capacity_ = capacity;
   }
 
   template <class... Parts>
@@ -70,8 +70,8 @@ class Encoder {
     return (put_bytes(&parts, sizeof parts) && ...);
   }
 
-  // Takes over the reference. A failed call gives null.
-  static PyObject* as_singleton(PyObject* result) {
+  // Consumes the reference to a Python call's result. Returns Py_True or Py_False, or null if the call failed.
+  static PyObject* consume_bool(PyObject* result) {
     Py_XDECREF(result);
     return result == Py_True || result == Py_False ? result : nullptr;
   }
@@ -86,16 +86,16 @@ class Encoder {
     for (int i = 0; i < tensor.rank; ++i) put(tensor.sizes[i], tensor.strides[i]);
     if (tensor.type_code != dlpack::kFloat && tensor.type_code != dlpack::kBFloat) return true;
     PyObject* const requires_grad =
-        as_singleton(Py_TYPE(requires_grad_property)->tp_descr_get(requires_grad_property, value, nullptr));
+        consume_bool(Py_TYPE(requires_grad_property)->tp_descr_get(requires_grad_property, value, nullptr));
     return requires_grad && put(requires_grad == Py_True) &&
-           as_singleton(PyObject_Vectorcall(is_neg_method, &value, 1, nullptr)) == Py_False;
+           consume_bool(PyObject_Vectorcall(is_neg_method, &value, 1, nullptr)) == Py_False;
   }
 
   int depth_ = 0;
-  char usual_[2048];
-  std::string overflow_;  // takes over from `usual_` for a call with very many tensors
-  char* data_ = usual_;
-  size_t size_ = 0, capacity_ = sizeof usual_;
+  char inline_buffer_[2048];
+  std::string heap_buffer_;  // replaces `inline_buffer_` for a call with very many tensors
+  char* data_ = inline_buffer_;
+  size_t size_ = 0, capacity_ = sizeof inline_buffer_;
 };
 
 // This runs on every call of every op, so it is bound without pybind11's dispatcher.

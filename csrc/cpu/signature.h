@@ -1,4 +1,4 @@
-// The key under which a call's plan is cached, on every device.
+// Computes a call's signature, the key under which its plan is cached. Calls on every device use it.
 #pragma once
 
 #include <pybind11/pybind11.h>

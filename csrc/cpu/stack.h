@@ -1,4 +1,5 @@
-// All the layers of a GRU or LSTM module in one call, since a short call would otherwise be mostly Python.
+// Runs all the layers of a GRU or LSTM module in one native call. With one call for each layer, a short sequence would
+// spend most of its time in Python. Each layer goes through the `recurrent` kernel.
 #pragma once
 
 #include <vector>
@@ -30,11 +31,12 @@ using Views = std::vector<View>;
   FIELD(bool, packed)
 FASTMC_CALL(RecurrentStack, FASTMC_RECURRENT_STACK);
 
-// These take no projections and no dropout. `saved` is empty, or holds each layer's records as a row of a matrix,
-// and then the outputs of all layers but the last, each laid out as that one's.
+// These two support neither LSTM projections nor dropout between layers. `saved` is empty in inference. In training it
+// holds a matrix with one row of records for each layer, and then the outputs of all layers but the last, each in the
+// layout of the stack's output.
 void stack_forward(const Kernel<Recurrent>& kernel, const RecurrentStack& call, const Tensors& outputs,
                    const Tensors& saved);
 void stack_backward(const Kernel<Recurrent>& kernel, const RecurrentStack& call, const Tensors& saved,
-                    const Tensors& output_grads, const RecurrentStack& grads);
+                    const Tensors& grad_outputs, const RecurrentStack& grads);
 
 }  // namespace fastmc

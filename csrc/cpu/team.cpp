@@ -12,8 +12,8 @@
 namespace fastmc {
 namespace {
 
-// Spins at first, since most waits are shorter than a microsecond. After that it gives way, in case the thread
-// that it waits for needs this core.
+// Spins at first, since most waits are shorter than a microsecond. After that it yields, in case the thread that it
+// waits for needs this core.
 template <class Condition>
 void wait_until(Condition is_met) {
   constexpr int kSpins = 512;
@@ -31,8 +31,9 @@ void wait_until(Condition is_met) {
   }
 }
 
-// One helper's mailbox, in a cache line of its own. The task is written only while the state is kIdle.
-struct alignas(64) Seat {
+// Passes shares from the leader to one thread, and has a cache line to itself. The leader writes the task only in the
+// state kIdle, and then sets kOffered. Whichever thread changes that to kClaimed runs the task and restores kIdle.
+struct alignas(64) Mailbox {
   enum State { kIdle, kOffered, kClaimed, kDismissed };
 
   std::atomic<State> state{kIdle};
@@ -42,7 +43,7 @@ struct alignas(64) Seat {
   std::exception_ptr error;
 
   // Runs the share, unless another thread has claimed it.
-  void try_share() noexcept {
+  void try_run() noexcept {
     State offered = kOffered;
     if (!state.compare_exchange_strong(offered, kClaimed, std::memory_order_acquire)) return;
     try {
@@ -55,34 +56,36 @@ struct alignas(64) Seat {
 };
 
 struct Team {
-  Seat* seats;
+  Mailbox* mailboxes;
   int size, leader = 0;
   std::atomic<bool> has_leader{false};
 };
 
-thread_local Team* led = nullptr;
+thread_local Team* led_team = nullptr;  // the team that this thread leads
 
-void help(Seat& seat) {
+// A helper's main loop: it runs the shares that it is offered until the leader dismisses it.
+void run_helper(Mailbox& mailbox) {
   while (true) {
-    Seat::State state;
+    Mailbox::State state;
     wait_until([&] {
-      return (state = seat.state.load(std::memory_order_relaxed)) == Seat::kOffered || state == Seat::kDismissed;
+      return (state = mailbox.state.load(std::memory_order_relaxed)) == Mailbox::kOffered ||
+             state == Mailbox::kDismissed;
     });
-    if (state == Seat::kDismissed) return;
-    seat.try_share();
+    if (state == Mailbox::kDismissed) return;
+    mailbox.try_run();
   }
 }
 
-// The time for which a thread leads a team, which ends by sending the helpers away.
-class Leadership {
+// Makes this thread the team's leader. The destructor dismisses the helpers, even if the job has thrown.
+class LeaderScope {
  public:
-  Leadership(Team& team, int member) : team_(team) {
+  LeaderScope(Team& team, int member) : team_(team) {
     team.leader = member;
-    led = &team;
+    led_team = &team;
   }
-  ~Leadership() {
-    led = nullptr;
-    for (int i = 0; i < team_.size; ++i) team_.seats[i].state.store(Seat::kDismissed, std::memory_order_relaxed);
+  ~LeaderScope() {
+    led_team = nullptr;
+    for (int i = 0; i < team_.size; ++i) team_.mailboxes[i].state.store(Mailbox::kDismissed, std::memory_order_relaxed);
   }
 
  private:
@@ -91,43 +94,44 @@ class Leadership {
 
 }  // namespace
 
-int team_size() { return led ? led->size : 1; }
+int team_size() { return led_team ? led_team->size : 1; }
 
 void lead_team(int size, void (*job)(const void*), const void* closure) {
   if (size <= 1) return parallel(1, 1, [&](int64_t, Scratch&) { job(closure); });
   Scratch scratch;
-  Team team{scratch.take<Seat>(size), size};
-  for (int i = 0; i < size; ++i) new (team.seats + i) Seat;
-  // The first to come leads. So a helper never waits for a leader that is queued behind it.
+  Team team{scratch.allocate<Mailbox>(size), size};
+  for (int i = 0; i < size; ++i) new (team.mailboxes + i) Mailbox;
+  // The first thread to start becomes the leader, so a helper never waits for a leader that is queued behind it.
   parallel(size, size, [&](int64_t member, Scratch&) {
-    if (team.has_leader.exchange(true)) return help(team.seats[member]);
-    const Leadership leadership(team, int(member));
+    if (team.has_leader.exchange(true)) return run_helper(team.mailboxes[member]);
+    const LeaderScope leader_scope(team, int(member));
     job(closure);
   });
 }
 
 void run_shares(int count, void (*task)(const void*, Share), const void* closure) {
-  Team& team = *led;
-  // Share i goes to seat i, except that a leader from beyond the shares takes the last one.
-  const int own = team.leader < count ? team.leader : count - 1;
+  Team& team = *led_team;
+  // Share i goes to mailbox i. If the leader's own mailbox is not among the first `count`, it takes the last share.
+  const int leader_share = team.leader < count ? team.leader : count - 1;
   for (int i = 0; i < count; ++i) {
-    Seat& seat = team.seats[i == own ? team.leader : i];
-    seat.task = task;
-    seat.closure = closure;
-    seat.share = {i, count};
-    seat.state.store(Seat::kOffered, std::memory_order_release);
+    Mailbox& mailbox = team.mailboxes[i == leader_share ? team.leader : i];
+    mailbox.task = task;
+    mailbox.closure = closure;
+    mailbox.share = {i, count};
+    mailbox.state.store(Mailbox::kOffered, std::memory_order_release);
   }
-  led = nullptr;  // a share is not divided again
-  team.seats[team.leader].try_share();
+  led_team = nullptr;  // a share is not divided again
+  // The leader runs its own share, and then any that no helper has claimed yet.
+  team.mailboxes[team.leader].try_run();
   for (int i = 0; i < count; ++i) {
-    if (team.seats[i].state.load(std::memory_order_relaxed) == Seat::kOffered) team.seats[i].try_share();
+    if (team.mailboxes[i].state.load(std::memory_order_relaxed) == Mailbox::kOffered) team.mailboxes[i].try_run();
   }
-  led = &team;
+  led_team = &team;
   std::exception_ptr error;
   for (int i = 0; i < count; ++i) {
-    Seat& seat = team.seats[i == own ? team.leader : i];
-    wait_until([&] { return seat.state.load(std::memory_order_acquire) == Seat::kIdle; });
-    if (seat.error) error = std::exchange(seat.error, nullptr);
+    Mailbox& mailbox = team.mailboxes[i == leader_share ? team.leader : i];
+    wait_until([&] { return mailbox.state.load(std::memory_order_acquire) == Mailbox::kIdle; });
+    if (mailbox.error) error = std::exchange(mailbox.error, nullptr);
   }
   if (error) std::rethrow_exception(error);
 }

@@ -17,19 +17,20 @@
 namespace fastmc {
 namespace {
 
-using Range = void (*)(int64_t begin, int64_t end, void* context);
-int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, Range, void* context) = nullptr;
+using RangeCallback = void (*)(int64_t begin, int64_t end, void* context);
+int32_t (*torch_parallel_for)(int64_t begin, int64_t end, int64_t grain, RangeCallback, void* context) = nullptr;
 int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 6e5;
 
-// Fading gradients become denormal, and denormal arithmetic is many times slower. The mode is set
-// inside each worker alone: a thread that the pool started under it would inherit it for good.
+// Flushes denormals to zero for its lifetime. Vanishing gradients become denormal, and denormal arithmetic is many
+// times slower. Each worker sets the mode for itself: if the caller set it, a thread that the pool started meanwhile
+// would inherit it permanently.
 class FlushDenormals {
  public:
-  FlushDenormals() : saved_(get()) { set(saved_ | kFlush); }
-  ~FlushDenormals() { set(saved_); }
+  FlushDenormals() : previous_(get()) { set(previous_ | kFlush); }
+  ~FlushDenormals() { set(previous_); }
 
  private:
 #if defined(__x86_64__)
@@ -49,10 +50,10 @@ class FlushDenormals {
   static uint64_t get() { return 0; }
   static void set(uint64_t) {}
 #endif
-  uint64_t saved_;
+  uint64_t previous_;
 };
 
-// One thread's own range of tasks, in a cache line of its own.
+// The range of tasks that one thread starts on. It has a cache line to itself.
 struct alignas(64) Queue {
   std::atomic<int64_t> next;
   int64_t end;
@@ -67,15 +68,15 @@ struct Job {
   std::exception_ptr error{};
 };
 
-// A thread starts on the range that torch's own loops would give it, whose data is likeliest to be in
-// its cache, and then helps the others.
-void work(int64_t thread, int64_t, void* context) noexcept {
+// A worker's main loop. It starts on the range that torch's own loops would give this thread, whose data is likeliest
+// to be in its cache, and then steals from the other ranges.
+void run_worker(int64_t thread, int64_t, void* context) noexcept {
   Job& job = *static_cast<Job*>(context);
   const FlushDenormals flush;
   try {
-    const Scratch held;  // keeps even a large stack until the last task is done
-    for (int64_t turn = 0; turn < job.threads; ++turn) {
-      Queue& queue = job.queues[(thread + turn) % job.threads];
+    const Scratch outer_scope;  // stops the arena from shrinking between tasks
+    for (int64_t offset = 0; offset < job.threads; ++offset) {
+      Queue& queue = job.queues[(thread + offset) % job.threads];
       while (queue.next.load(std::memory_order_relaxed) < queue.end && !job.failed.load(std::memory_order_relaxed)) {
         const int64_t first = queue.next.fetch_add(job.grain, std::memory_order_relaxed);
         for (int64_t i = first; i < std::min(first + job.grain, queue.end); ++i) job.task(job.closure, i);
@@ -104,18 +105,18 @@ int workers_for(double work) {
 
 void run_tasks(int64_t count, int workers, void (*task)(const void*, int64_t), const void* closure, bool is_uneven) {
   if (count == 0) return;
-  // A team's threads are busy waiting for its leader, so they take the loop.
+  // Inside a team the pool's threads are already spinning as its helpers, so the loop is shared among them.
   const bool leads_a_team = team_size() > 1;
   const int64_t threads = std::min<int64_t>(leads_a_team ? std::min(workers, team_size()) : workers, count);
   Scratch scratch;
   const int64_t grain = is_uneven ? 1 : std::max<int64_t>(1, count / (16 * threads));
-  Job job{task, closure, scratch.take<Queue>(threads), threads, grain};
+  Job job{task, closure, scratch.allocate<Queue>(threads), threads, grain};
   for (int64_t i = 0; i < threads; ++i) new (job.queues + i) Queue{{count * i / threads}, count * (i + 1) / threads};
   if (threads == 1) {
-    work(0, 0, &job);
+    run_worker(0, 0, &job);
   } else if (leads_a_team) {
-    share_out(int(threads), [&](Share share) { work(share.index, 0, &job); });
-  } else if (torch_parallel_for(0, threads, 1, work, &job) != 0) {
+    for_each_share(int(threads), [&](Share share) { run_worker(share.index, 0, &job); });
+  } else if (torch_parallel_for(0, threads, 1, run_worker, &job) != 0) {
     throw std::runtime_error("fastmc: torch could not start its threads");
   }
   if (job.error) std::rethrow_exception(job.error);

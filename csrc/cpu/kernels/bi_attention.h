@@ -1,63 +1,68 @@
-// weights = softmax over the query,  c2q = weights Q
-// pool_weights = softmax over the context,  summary = pool_weights C,  q2c = summary, or weights summary
+// BiDAF's bi-directional attention between a context C [T,D] and a query Q [J,D]. S [T,J] holds the trilinear scores.
 //
-// In "max" mode the pool weights are one row, from each context position's best score. In "coattention" there
-// is a row for each query position.
+//   weights = softmax of S over the query,   c2q = weights Q,   summary = pool_weights C
 //
-// A task takes one sample. Its scores are a strip with a row for each kept query position and a lane for each context
-// position, and never leave the cache. So the context is read from memory once, the output is written once, and
-// backward needs nothing saved.
+//   Mode         pool_weights                                            q2c
+//   max          [1,T]: softmax over the context of each row's maximum   the summary, for every context position
+//   coattention  [J,T]: softmax of S^T over the context                  weights summary
 //
-// A sample with too many scores for that is taken a chunk of the context at a time. A first round finds the summary,
-// and each chunk's scores are computed again when its turn comes. If there are fewer such samples than threads, the
-// threads share each sample's chunks instead.
+// bi_attention_backward.cpp has the backward formulas.
+//
+// A task takes one sample. It holds the scores transposed, as softmax.h describes, and they never leave the cache. So
+// the context is read from memory once, the output is written once, and backward can afford to recompute everything. In
+// the code, `rows` are context positions and `columns` are kept query positions, as in S.
+//
+// A sample with too many scores for the cache is taken one chunk of the context at a time. A first sweep finds the
+// summary, and a second recomputes each chunk's scores for its outputs. If there are fewer such samples than threads,
+// the threads share each sample's chunks instead of taking whole samples.
 #pragma once
 
 #include "common/calls.h"
 #include "cpu/kernels/centred_scores.h"
-#include "cpu/kernels/lookahead.h"
-#include "cpu/kernels/strip.h"
+#include "cpu/kernels/prefetcher.h"
+#include "cpu/kernels/softmax.h"
 #include "cpu/kernels/trilinear.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
 
-struct BiAttentionPlan {
-  BiAttentionPlan(const BiAttention& call, Scratch& scratch);
+// The sizes and padding of a call, and its division among threads.
+struct BiAttentionProblem {
+  BiAttentionProblem(const BiAttention& call, Scratch& scratch);
 
-  // The context positions to compute, the kept ones first.
+  // Returns the context positions whose outputs are computed, the kept ones first.
   Positions rows(int64_t sample) const { return call.zero_padding ? contexts[sample].kept() : contexts[sample].all; }
 
   const BiAttention& call;
   int64_t batch, context_length, query_length, width;
-  const Order *contexts, *queries;
+  const SampleLayout *contexts, *queries;
   TrilinearWeight weight;
-  int workers, parts;  // threads that take samples, and that share one sample. One of the two is 1.
+  int workers, parts;  // threads that take whole samples, and threads that share one; at least one of these is 1
 };
 
-// Some of a sample's context rows, with their weights.
+// A range of one sample's context rows, with their attention weights.
 struct BiAttentionChunk {
   Positions rows;
-  int64_t kept;                   // how many of them come before the padding
-  Matrix context, score_context;  // its own rows of the sample's
+  int64_t kept;                   // how many of the rows are kept; these come first
+  Matrix context, score_context;  // the chunk's rows of the sample's matrices
   Matrix weights;                 // [columns, rows]
-  Matrix pool_weights;            // [summaries, rows], zero in the padding
-  Ints* best;                     // for each row, the column of its first largest score
+  Matrix pool_weights;            // [summary_rows, rows], zero in the padding
+  Ints* argmax;                   // for each row, the column of its first largest score
 };
 
-// One sample, up to its summary.
+// One sample's operands and its summary, which the constructor computes. Both forward and backward start from this.
 class BiAttentionSample {
  public:
   static constexpr int64_t kBlockRows = 32;
 
-  BiAttentionSample(const BiAttentionPlan& plan, int64_t index, Scratch& scratch);
+  BiAttentionSample(const BiAttentionProblem& problem, int64_t index, Scratch& scratch);
 
   bool is_one_chunk() const { return chunk_rows >= rows.count; }
 
   // Calls visit(chunk, part) for every chunk. Each of the `parts` takes its own chunks in order, on one thread.
   template <class Visit>
   void for_each_chunk(Visit visit) const {
-    if (is_one_chunk()) return visit(whole_, 0);
+    if (is_one_chunk()) return visit(only_chunk_, 0);
     parallel(parts, parts, [&](int64_t part, Scratch&) {
       for (int64_t first = part * chunk_rows; first < rows.count; first += parts * chunk_rows) {
         Scratch scratch;
@@ -66,34 +71,35 @@ class BiAttentionSample {
     });
   }
 
-  // c2q and q2c for `count` of a chunk's rows from its `first`. In "max" mode q2c becomes the summary, repeated.
+  // Computes c2q and q2c for `count` of a chunk's rows, starting at `first`. In "max" mode it computes no q2c, but
+  // points that matrix at the summary, with a stride of 0.
   void attend(const BiAttentionChunk& chunk, int64_t first, int64_t count, Matrix c2q, Matrix& q2c) const;
 
   // Zeros the rows of a [B,T,width] tensor that are not computed.
   void zero_skipped(const View& tensor, int64_t width) const;
 
-  const BiAttentionPlan& plan;
+  const BiAttentionProblem& problem;
   const int64_t index, width;
   const bool coattention;
-  const Order context_order, query_order;
+  const SampleLayout context_layout, query_layout;
   const Positions rows;
-  const int64_t columns, summaries, chunk_rows;
+  const int64_t columns, summary_rows, chunk_rows;  // the summary has `summary_rows` rows: 1, or one for each column
   const int parts;
   const Matrix context, score_context;  // [rows, width], never read past the width
   const Matrix query;                   // [columns, width]
   const FoldedQuery score_query;
-  const Matrix summary;  // [summaries, width]
+  const Matrix summary;  // [summary_rows, width]
   const CentredScores centred;
 
  private:
   BiAttentionChunk scored_chunk(int64_t first, bool needs_weights, Scratch& scratch) const;
   BiAttentionChunk weighted_chunk(int64_t first, Scratch& scratch) const;
   void summarise(int64_t first, int64_t count, Matrix pool_scores) const;
-  void summarise_best_scores() const;
+  void summarise_max_scores() const;
   void summarise_each_column() const;
 
-  float *const pool_max_, *const pool_sum_;  // of each summary's softmax
-  BiAttentionChunk whole_;                   // if there is only one
+  float *const pool_max_, *const pool_sum_;  // the softmax statistics of each row of the pool weights
+  BiAttentionChunk only_chunk_;              // set if the sample is a single chunk
 };
 
 }  // namespace fastmc::FASTMC_ISA

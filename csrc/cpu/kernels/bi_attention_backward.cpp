@@ -1,5 +1,21 @@
-// The forward steps in reverse, for one sample to a task. The outputs' gradient is read once, unless the sample
-// is taken in chunks: then a first round over them finds the summary's gradient, which each of them needs.
+// The backward pass of bi-attention, in the notation of bi_attention.h. A task takes one sample, and recomputes its
+// forward pass. If the output is concatenated, its gradient [g1; g2; g3; g4] first gives
+//
+//   dC = g1 + g3 * c2q + g4 * q2c,   d c2q = g2 + g3 * C,   d q2c = g4 * C
+//
+// Then, with the terms in braces for "coattention" mode only:
+//
+//   d weights      = d c2q Q^T + {d q2c summary^T} + the gradient of the returned weights
+//   dQ             = weights^T d c2q
+//   d summary      = {weights^T d q2c}, or in "max" mode the sum of the rows of d q2c
+//   d pool_weights = d summary C^T,   dC += pool_weights^T d summary
+//   dS             = softmax_backward(weights, d weights) + softmax_backward(pool_weights, d pool_weights)
+//
+// In "max" mode, the second term of dS goes only to the largest score of each row. dS then reaches the context, the
+// query and the weight as in trilinear_similarity.cpp.
+//
+// The outputs' gradient is read once, unless the sample has several chunks. Each chunk needs the whole of d summary, so
+// a first sweep over the chunks then computes that.
 #include <algorithm>
 
 #include "cpu/kernels/bi_attention.h"
@@ -9,26 +25,26 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// The gradients that add up over a sample's chunks, shaped as the sample's members. Each part has its own.
-struct Sums {
-  Matrix query;  // of its use as values alone
-  Matrix summary, folded, terms;
-  bool has_folded;  // the first chunk writes that one, so it is not cleared
+// The gradients that accumulate over a sample's chunks. Each part has its own, and they are added in order at the end.
+struct GradSums {
+  Matrix query;  // through c2q only, not through the scores
+  Matrix summary, folded, query_terms;
+  bool has_folded;  // false until the first chunk has written `folded`, which starts uninitialised
 };
 
-// From the gradient of q2c to that of the summary, for `count` rows with these weights.
-void add_to_summary(const BiAttentionSample& sample, Matrix weights, int64_t count, Matrix q2c_grad,
-                    Matrix summary_grad) {
+// Adds the contribution of `count` rows of d q2c to d summary.
+void add_summary_grad(const BiAttentionSample& sample, Matrix weights, int64_t count, Matrix q2c_grad,
+                      Matrix summary_grad) {
   if (!sample.coattention) return add_column_sums(q2c_grad, count, sample.width, summary_grad.data);
   gemm({sample.columns, sample.width, count}, weights, q2c_grad, summary_grad, summary_grad);
 }
 
-// From the summary to a chunk's pool weights.
+// Returns d pool_weights = d summary C^T for one chunk.
 Matrix pool_weights_gradient(const BiAttentionSample& sample, const BiAttentionChunk& chunk, Matrix summary_grad,
                              Scratch& scratch) {
-  const Matrix result = new_matrix(sample.summaries, chunk.kept, scratch);
-  const Shape shape{sample.summaries, chunk.kept, sample.width};
-  sample.coattention ? gemm_by_rows(shape, summary_grad, chunk.context, result)
+  const Matrix result = new_matrix(sample.summary_rows, chunk.kept, scratch);
+  const GemmShape shape{sample.summary_rows, chunk.kept, sample.width};
+  sample.coattention ? gemm_transposed_right(shape, summary_grad, chunk.context, result)
                      : dot_rows(shape, summary_grad, chunk.context, first_rows(chunk.kept), result);
   return result;
 }
@@ -36,31 +52,33 @@ Matrix pool_weights_gradient(const BiAttentionSample& sample, const BiAttentionC
 // The backward pass of one chunk.
 class ChunkBackward {
  public:
-  // A sample of several chunks gives the gradient of its whole summary, and the mean for each of its softmaxes.
-  ChunkBackward(const BiAttentionSample& sample, const BiAttentionChunk& chunk, Sums& sums, Matrix summary_grad,
+  // For a sample of several chunks, `summary_grad` is already complete, and `pool_means` holds the mean gradient of
+  // each pool softmax. For a single chunk, `pool_means` is null and `summary_grad` is accumulated here.
+  ChunkBackward(const BiAttentionSample& sample, const BiAttentionChunk& chunk, GradSums& sums, Matrix summary_grad,
                 const MeanGradient* pool_means, Scratch& scratch)
       : sample_(sample),
         chunk_(chunk),
         sums_(sums),
         pool_means_(pool_means),
         width_(sample.width),
-        context_(new_matrix(chunk.rows.count, width_, scratch)),
-        summary_(summary_grad),
-        scores_(new_matrix(sample.columns, chunk.rows.count, scratch)) {}
+        context_grad_(new_matrix(chunk.rows.count, width_, scratch)),
+        summary_grad_(summary_grad),
+        score_grads_(new_matrix(sample.columns, chunk.rows.count, scratch)) {}
 
   void run(const BiAttentionOutputs& grad_outputs, const BiAttention& grads) {
-    for (int64_t first = 0; first < chunk_.rows.count; first += sample_.kBlockRows)
-      through_outputs(first, grad_outputs);
-    through_summary();
-    write_context(grads);
-    through_scores();
+    for (int64_t first = 0; first < chunk_.rows.count; first += sample_.kBlockRows) {
+      backward_outputs(first, grad_outputs);
+    }
+    backward_summary();
+    write_context_grad(grads);
+    backward_scores();
   }
 
  private:
-  // From the outputs to the weights, the query's values and the summary, for one block of rows.
-  void through_outputs(int64_t first, const BiAttentionOutputs& grad_outputs) {
+  // Backpropagates one block of rows from the outputs to the query, the summary and, through the weights, the scores.
+  void backward_outputs(int64_t first, const BiAttentionOutputs& grad_outputs) {
     const BiAttentionSample& sample = sample_;
-    const bool concat = sample.plan.call.concat;
+    const bool concat = sample.problem.call.concat;
     const Positions rows = chunk_.rows.slice(first, sample.kBlockRows);
     Scratch scratch;
     const Matrix c2q_grad = new_matrix(rows.count, width_, scratch), q2c_grad = new_matrix(rows.count, width_, scratch);
@@ -69,65 +87,69 @@ class ChunkBackward {
     } else {
       read({grad_outputs.c2q, sample.index}, rows, width_, c2q_grad);
       read({grad_outputs.q2c, sample.index}, rows, width_, q2c_grad);
-      read(Plane(), rows, width_, context_.from_row(first));
+      read(Plane(), rows, width_, context_grad_.from_row(first));
     }
 
     const Plane returned_weights_grad(grad_outputs.weights, sample.index);
-    const Matrix direct =
-        returned_weights_grad ? read_strip(returned_weights_grad, rows, sample.query_order.kept(), scratch) : Matrix{};
-    const Matrix weights = chunk_.weights.from_column(first), weights_grad = scores_.from_column(first);
-    const Shape to_weights{sample.columns, rows.count, width_}, to_values{sample.columns, width_, rows.count};
-    gemm_by_rows(to_weights, sample.query, c2q_grad, weights_grad, direct);
+    const Matrix returned_grad =
+        returned_weights_grad ? read_tile(returned_weights_grad, rows, sample.query_layout.kept(), scratch) : Matrix{};
+    const Matrix weights = chunk_.weights.from_column(first), weights_grad = score_grads_.from_column(first);
+    const GemmShape to_weights{sample.columns, rows.count, width_}, to_values{sample.columns, width_, rows.count};
+    gemm_transposed_right(to_weights, sample.query, c2q_grad, weights_grad, returned_grad);
     gemm(to_values, weights, c2q_grad, sums_.query, sums_.query);
-    if (sample.coattention) gemm_by_rows(to_weights, sample.summary, q2c_grad, weights_grad, weights_grad);
-    if (sample.is_one_chunk()) add_to_summary(sample, weights, rows.count, q2c_grad, summary_);
-    softmax_down_backward(weights, weights_grad, sample.columns, rows.count);
+    if (sample.coattention) gemm_transposed_right(to_weights, sample.summary, q2c_grad, weights_grad, weights_grad);
+    if (sample.is_one_chunk()) add_summary_grad(sample, weights, rows.count, q2c_grad, summary_grad_);
+    softmax_columns_backward(weights, weights_grad, sample.columns, rows.count);
   }
 
-  // From the summary to the scores.
-  void through_summary() {
+  // Backpropagates from the summary, through the pool weights, to the scores.
+  void backward_summary() {
     const BiAttentionSample& sample = sample_;
     const int64_t kept = chunk_.kept;
     Scratch scratch;
-    const Matrix pool_weights_grad = pool_weights_gradient(sample, chunk_, summary_, scratch);
-    for (int64_t k = 0; k < sample.summaries; ++k) {
-      pool_means_ ? softmax_along_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept, pool_means_[k])
-                  : softmax_along_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept);
+    const Matrix pool_weights_grad = pool_weights_gradient(sample, chunk_, summary_grad_, scratch);
+    for (int64_t k = 0; k < sample.summary_rows; ++k) {
+      pool_means_ ? softmax_row_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept, pool_means_[k])
+                  : softmax_row_backward(chunk_.pool_weights[k], pool_weights_grad[k], kept, kept);
     }
-    if (sample.coattention) return add(scores_, pool_weights_grad, sample.columns, kept);
+    if (sample.coattention) return add(score_grads_, pool_weights_grad, sample.columns, kept);
     for (int64_t j = 0; j < sample.columns; ++j) {
       for (int64_t lane = 0; lane < kept; lane += kLanes) {
-        add_to(scores_[j] + lane, chunk_.best[lane / kLanes] == int32_t(j) ? load(pool_weights_grad[0] + lane) : Vec{});
+        add_to(score_grads_[j] + lane,
+               chunk_.argmax[lane / kLanes] == int32_t(j) ? load(pool_weights_grad[0] + lane) : Vec{});
       }
     }
   }
 
-  void write_context(const BiAttention& grads) const {
+  // Completes and writes the context's gradient. Its part through the scores goes to score_context, if the call has
+  // one.
+  void write_context_grad(const BiAttention& grads) const {
     const BiAttentionSample& sample = sample_;
-    const bool separate = sample.plan.call.score_context.present();
-    const Plane scored(separate ? grads.score_context : grads.context, sample.index);
+    const bool has_score_context = sample.problem.call.score_context.present();
+    const Plane scored_context_grad(has_score_context ? grads.score_context : grads.context, sample.index);
     for (int64_t first = 0; first < chunk_.rows.count; first += sample.kBlockRows) {
-      const Matrix values = context_.from_row(first);
+      const Matrix values = context_grad_.from_row(first);
       const int64_t kept = std::clamp<int64_t>(chunk_.kept - first, 0, sample.kBlockRows);
-      gemm({kept, width_, sample.summaries}, transposed(chunk_.pool_weights.from_column(first)), summary_, values,
-           values);
-      gemm_into(scored, chunk_.rows.slice(first, sample.kBlockRows), width_, sample.columns,
-                transposed(scores_.from_column(first)), sample.score_query.folded, separate ? Matrix{} : values);
+      gemm({kept, width_, sample.summary_rows}, transposed(chunk_.pool_weights.from_column(first)), summary_grad_,
+           values, values);
+      gemm_into(scored_context_grad, chunk_.rows.slice(first, sample.kBlockRows), width_, sample.columns,
+                transposed(score_grads_.from_column(first)), sample.score_query.folded,
+                has_score_context ? Matrix{} : values);
     }
-    if (separate) write({grads.context, sample.index}, chunk_.rows, width_, context_);
+    if (has_score_context) write({grads.context, sample.index}, chunk_.rows, width_, context_grad_);
   }
 
-  // From the chunk's scores to the folded query.
-  void through_scores() const {
+  // Backpropagates from the chunk's scores to the folded query and the query terms.
+  void backward_scores() const {
     const int64_t columns = sample_.columns;
     Scratch scratch;
-    const Matrix share = sums_.has_folded ? new_matrix(columns, width_, scratch) : sums_.folded;
-    gemm_exact({columns, width_, chunk_.rows.count}, scores_, chunk_.score_context, share);
-    if (std::exchange(sums_.has_folded, true)) add(sums_.folded, share, columns, width_);
-    for (int64_t j = 0; j < columns; ++j) sums_.terms[0][j] += sum_along(scores_[j], chunk_.rows.count);
+    const Matrix chunk_grad = sums_.has_folded ? new_matrix(columns, width_, scratch) : sums_.folded;
+    gemm_exact_width({columns, width_, chunk_.rows.count}, score_grads_, chunk_.score_context, chunk_grad);
+    if (std::exchange(sums_.has_folded, true)) add(sums_.folded, chunk_grad, columns, width_);
+    for (int64_t j = 0; j < columns; ++j) sums_.query_terms[0][j] += sum_row(score_grads_[j], chunk_.rows.count);
   }
 
-  // From the gradient of [c; c2q; c * c2q; c * q2c] to those of c, c2q and q2c.
+  // Backpropagates from [c; c2q; c * c2q; c * q2c] to c, c2q and q2c.
   void split_concatenation(int64_t first, Positions rows, Plane grad_outputs, Matrix c2q_grad, Matrix q2c_grad) {
     const int64_t width = width_;
     Scratch scratch;
@@ -137,19 +159,20 @@ class ChunkBackward {
     float* copy = new_matrix(1, 4 * width, scratch).data;
     for (int64_t r = 0; r < rows.count; ++r) {
       if (!grad_outputs.has_float_rows()) read(grad_outputs, rows[r], 4 * width, copy);
-      const float* parts =
+      const float* grad_row =
           grad_outputs.has_float_rows() ? reinterpret_cast<const float*>(grad_outputs.row(rows[r])) : copy;
-      // A whole sample has asked for the outputs' gradient first.
-      if (sample_.is_one_chunk())
-        Lookahead::active->reach((first + r + kRowsAhead) * 4 * width * grad_outputs.column_bytes);
-      const float *context = chunk_.context[first + r], *forth = c2q[r], *back = q2c[r];
-      float *to_context = context_[first + r], *to_forth = c2q_grad[r], *to_back = q2c_grad[r];
+      // The task queued the outputs' gradient first, so this keeps the prefetches kRowsAhead rows ahead of the loop.
+      if (sample_.is_one_chunk()) {
+        Prefetcher::active->fetch_until((first + r + kRowsAhead) * 4 * width * grad_outputs.column_bytes);
+      }
+      const float *context = chunk_.context[first + r], *c2q_row = c2q[r], *q2c_row = q2c[r];
+      float *context_grad_row = context_grad_[first + r], *c2q_grad_row = c2q_grad[r], *q2c_grad_row = q2c_grad[r];
       const auto split = [=](int64_t i, auto... count) __attribute__((always_inline)) {
-        const Vec value = load(context + i, count...), third = load(parts + 2 * width + i, count...);
-        const Vec fourth = load(parts + 3 * width + i, count...);
-        store(to_context + i, load(parts + i, count...) + third * load(forth + i) + fourth * load(back + i));
-        store(to_forth + i, load(parts + width + i, count...) + third * value);
-        store(to_back + i, fourth * value);
+        const Vec c = load(context + i, count...), g3 = load(grad_row + 2 * width + i, count...);
+        const Vec g4 = load(grad_row + 3 * width + i, count...);
+        store(context_grad_row + i, load(grad_row + i, count...) + g3 * load(c2q_row + i) + g4 * load(q2c_row + i));
+        store(c2q_grad_row + i, load(grad_row + width + i, count...) + g3 * c);
+        store(q2c_grad_row + i, g4 * c);
       };
       int64_t i = 0;
       for (; i + kLanes <= width; i += kLanes) split(i);
@@ -161,76 +184,79 @@ class ChunkBackward {
 
   const BiAttentionSample& sample_;
   const BiAttentionChunk& chunk_;
-  Sums& sums_;
+  GradSums& sums_;
   const MeanGradient* const pool_means_;
   const int64_t width_;
-  // Gradients, shaped as the members of the sample and the chunk. The first counts the uses as values alone.
-  const Matrix context_, summary_, scores_;
+  // `context_grad_` leaves out the part that comes through the scores, and `score_grads_` is transposed like the
+  // weights.
+  const Matrix context_grad_, summary_grad_, score_grads_;
 };
 
-// The first round over a sample of several chunks. It leaves the summary's whole gradient in the first part's sums.
-void gather_summary_grad(const BiAttentionSample& sample, const BiAttentionOutputs& grad_outputs, const Sums* sums) {
+// The first sweep over a sample of several chunks. It leaves the whole of d summary in the first part's sums.
+void sum_summary_grad(const BiAttentionSample& sample, const BiAttentionOutputs& grad_outputs, const GradSums* sums) {
   const int64_t width = sample.width;
-  const bool concat = sample.plan.call.concat;
+  const bool concat = sample.problem.call.concat;
   const Plane source = concat ? Plane(grad_outputs.concatenated, sample.index).from_column(3 * width)
                               : Plane(grad_outputs.q2c, sample.index);
   const auto add_rows = [&](Positions all, Matrix context, Matrix weights, Matrix summary_grad) {
-    for (int64_t first = 0; first < all.count; first += kStripWidth) {
+    for (int64_t first = 0; first < all.count; first += kTileQueries) {
       Scratch scratch;
-      const Positions rows = all.slice(first, kStripWidth);
+      const Positions rows = all.slice(first, kTileQueries);
       const Matrix q2c_grad = gather(source, rows, width, scratch);
       const Matrix values = gather(context.from_row(first), first_rows(concat ? rows.count : 0), width, scratch);
       for (int64_t r = 0; concat && r < rows.count; ++r) {
         for (int64_t i = 0; i < width; i += kLanes) store(q2c_grad[r] + i, load(q2c_grad[r] + i) * load(values[r] + i));
       }
-      add_to_summary(sample, weights.data ? weights.from_column(first) : weights, rows.count, q2c_grad, summary_grad);
+      add_summary_grad(sample, weights.data ? weights.from_column(first) : weights, rows.count, q2c_grad, summary_grad);
     }
   };
   if (!sample.coattention) return add_rows(sample.rows, sample.context, {}, sums->summary);  // this needs no weights
   sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
     add_rows(chunk.rows, chunk.context, chunk.weights, sums[part].summary);
   });
-  for (int part = 1; part < sample.parts; ++part) add(sums->summary, sums[part].summary, sample.summaries, width);
+  for (int part = 1; part < sample.parts; ++part) add(sums->summary, sums[part].summary, sample.summary_rows, width);
 }
 
-// Over all the chunks, the weighted mean of summary_grad . context is summary_grad . summary. Far from zero, the
-// rounding error of that matters, and takes another round to find.
+// Returns sum(pool_weights * d pool_weights) over all the chunks, for each pool softmax. That equals d summary .
+// summary, which needs no sweep. For inputs far from zero its rounding error matters, and another sweep finds the
+// residual.
 const MeanGradient* find_pool_means(const BiAttentionSample& sample, Matrix summary_grad, Scratch& scratch) {
-  MeanGradient* means = scratch.take<MeanGradient>(sample.summaries);
-  for (int64_t k = 0; k < sample.summaries; ++k)
+  MeanGradient* means = scratch.allocate<MeanGradient>(sample.summary_rows);
+  for (int64_t k = 0; k < sample.summary_rows; ++k) {
     means[k] = {splat(dot(summary_grad[k], sample.summary[k], sample.width)), Vec{}};
+  }
   if (!sample.centred.has_offsets()) return means;
-  const Matrix rests = zero_matrix(sample.parts, sample.summaries, scratch);
+  const Matrix residuals = zero_matrix(sample.parts, sample.summary_rows, scratch);
   sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
-    Scratch temporary;
-    const Matrix grads = pool_weights_gradient(sample, chunk, summary_grad, temporary);
-    for (int64_t k = 0; k < sample.summaries; ++k) {
-      rests[part][k] += mean_along(chunk.pool_weights[k], grads[k], chunk.kept, means[k].rounded[0]);
+    Scratch chunk_scratch;
+    const Matrix grads = pool_weights_gradient(sample, chunk, summary_grad, chunk_scratch);
+    for (int64_t k = 0; k < sample.summary_rows; ++k) {
+      residuals[part][k] += mean_gradient_row(chunk.pool_weights[k], grads[k], chunk.kept, means[k].rounded[0]);
     }
   });
   for (int part = 0; part < sample.parts; ++part) {
-    for (int64_t k = 0; k < sample.summaries; ++k) means[k].rest += rests[part][k];
+    for (int64_t k = 0; k < sample.summary_rows; ++k) means[k].residual += residuals[part][k];
   }
   return means;
 }
 
-// This also records the sample's share of the weight's gradient.
+// Writes one sample's input gradients, and stores its share of the weight's gradient.
 void sample_backward(const BiAttentionSample& sample, const BiAttentionOutputs& grad_outputs, const BiAttention& grads,
                      Scratch& scratch) {
   const int64_t columns = sample.columns, width = sample.width;
-  Sums* const sums = scratch.take<Sums>(sample.parts);
+  GradSums* const sums = scratch.allocate<GradSums>(sample.parts);
   for (int part = 0; part < sample.parts; ++part) {
-    sums[part] = {zero_matrix(columns, width, scratch), zero_matrix(sample.summaries, width, scratch),
+    sums[part] = {zero_matrix(columns, width, scratch), zero_matrix(sample.summary_rows, width, scratch),
                   new_matrix(columns, width, scratch), zero_matrix(1, columns, scratch), false};
   }
   const MeanGradient* pool_means = nullptr;
   if (!sample.is_one_chunk()) {
-    gather_summary_grad(sample, grad_outputs, sums);
+    sum_summary_grad(sample, grad_outputs, sums);
     pool_means = find_pool_means(sample, sums->summary, scratch);
   }
   sample.for_each_chunk([&](const BiAttentionChunk& chunk, int64_t part) {
-    Scratch own;
-    ChunkBackward(sample, chunk, sums[part], sums->summary, pool_means, own).run(grad_outputs, grads);
+    Scratch chunk_scratch;
+    ChunkBackward(sample, chunk, sums[part], sums->summary, pool_means, chunk_scratch).run(grad_outputs, grads);
   });
   sample.zero_skipped(grads.context, width);
   sample.zero_skipped(grads.score_context, width);
@@ -238,12 +264,12 @@ void sample_backward(const BiAttentionSample& sample, const BiAttentionOutputs& 
   for (int part = 1; part < sample.parts; ++part) {
     add(sums->query, sums[part].query, columns, width);
     add(sums->folded, sums[part].folded, columns, width);
-    add(sums->terms, sums[part].terms, 1, columns);
+    add(sums->query_terms, sums[part].query_terms, 1, columns);
   }
-  sample.score_query.backward(sample.index, sums->folded, sums->terms.data);
-  if (!sample.plan.call.score_query.present()) add(sums->query, sums->folded, columns, width);
-  write_kept({grads.query, sample.index}, sample.query_order, width, sums->query);
-  write_kept({grads.score_query, sample.index}, sample.query_order, width, sums->folded);
+  sample.score_query.backward(sample.index, sums->folded, sums->query_terms.data);
+  if (!sample.problem.call.score_query.present()) add(sums->query, sums->folded, columns, width);
+  write_kept({grads.query, sample.index}, sample.query_layout, width, sums->query);
+  write_kept({grads.score_query, sample.index}, sample.query_layout, width, sums->folded);
 }
 
 }  // namespace
@@ -251,19 +277,19 @@ void sample_backward(const BiAttentionSample& sample, const BiAttentionOutputs& 
 template <>
 void backward(const BiAttention& call, const Tensors&, const Tensors& grad_list, const BiAttention& grads) {
   const BiAttentionOutputs grad_outputs(call, grad_list);
-  const View& first_read = call.concat ? grad_outputs.concatenated : grad_outputs.c2q;
-  Scratch shared;
-  BiAttentionPlan plan(call, shared);
-  plan.weight.start_gradient(plan.batch, shared);
-  parallel(plan.batch, plan.workers, [&](int64_t b, Scratch& scratch) {
-    const Positions rows = plan.rows(b);
-    Lookahead ahead;
-    ahead.add({first_read, b}, rows, first_read.size[2]);
-    ahead.add({grads.context, b}, rows, plan.width);
-    if (b + 1 < plan.batch) ahead.add({call.context, b + 1}, plan.rows(b + 1), plan.width);
-    sample_backward(BiAttentionSample(plan, b, scratch), grad_outputs, grads, scratch);
+  const View& first_grad_output = call.concat ? grad_outputs.concatenated : grad_outputs.c2q;
+  Scratch shared_scratch;
+  BiAttentionProblem problem(call, shared_scratch);
+  problem.weight.start_gradient(problem.batch, shared_scratch);
+  parallel(problem.batch, problem.workers, [&](int64_t b, Scratch& scratch) {
+    const Positions rows = problem.rows(b);
+    Prefetcher prefetcher;
+    prefetcher.add({first_grad_output, b}, rows, first_grad_output.size[2]);
+    prefetcher.add({grads.context, b}, rows, problem.width);
+    if (b + 1 < problem.batch) prefetcher.add({call.context, b + 1}, problem.rows(b + 1), problem.width);
+    sample_backward(BiAttentionSample(problem, b, scratch), grad_outputs, grads, scratch);
   });
-  plan.weight.write_gradient(plan.batch, grads.weight, Plane());
+  problem.weight.write_gradient(problem.batch, grads.weight, Plane());
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -1,58 +1,60 @@
-// A block is a vector's worth of the right operand's rows. Each tile of the left's rows passes over it a few rows
-// at a time, with the depth across the lanes, and the lanes are summed at the end.
+// The right operand is taken in blocks of kLanes rows, each of which gives one vector of every result row. A register
+// tile multiplies up to kMaxLeftRows left rows by kRightRows rows of the block, with the depth across the lanes. The
+// lanes are summed at the end, for the whole block at once.
 #include "cpu/kernels/dot_rows.h"
 
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-constexpr int kTogether = 4;  // rows of the right operand in a tile
+constexpr int kRightRows = 4;  // rows of the right operand in a tile
 #if defined(FASTMC_AVX512) || defined(__aarch64__)
-constexpr int kTallest = 6;
+constexpr int kMaxLeftRows = 6;
 #elif defined(FASTMC_AVX2)
-constexpr int kTallest = 3;
+constexpr int kMaxLeftRows = 3;
 #else
-constexpr int kTallest = 2;
+constexpr int kMaxLeftRows = 2;
 #endif
 
 struct Block {
-  const float* rows[kLanes];    // past the last, they repeat it
-  const float* coming[kLanes];  // the next block's, which are fetched during this one's arithmetic
+  const float* rows[kLanes];       // entries past `count` repeat the last row
+  const float* next_rows[kLanes];  // the next block's rows, prefetched during this block's arithmetic
   int64_t count, depth;
-  int fetched;
+  int prefetched;  // how many of `next_rows` have been prefetched
 };
 
 template <int kRows>
-void tile(Block& block, Matrix left, Matrix result, Matrix addend) {
-  const int64_t whole = block.depth / kLanes * kLanes, rest = block.depth - whole;
+void micro_kernel(Block& block, Matrix left, Matrix result, Matrix addend) {
+  const int64_t full_depth = block.depth / kLanes * kLanes, tail_depth = block.depth - full_depth;
   Vec products[kRows][kLanes];
-  for (int first = 0; first < kLanes; first += kTogether) {
-    Vec sums[kRows][kTogether] = {};
+  for (int first = 0; first < kLanes; first += kRightRows) {
+    Vec sums[kRows][kRightRows] = {};
     if (first < block.count) {
-      const float* right[kTogether];
-      for (int c = 0; c < kTogether; ++c) right[c] = block.rows[first + c];
+      const float* right[kRightRows];
+      for (int c = 0; c < kRightRows; ++c) right[c] = block.rows[first + c];
+      // `count` is empty for a whole vector, and is the number of lanes for a partial one.
       const auto add_products = [&](int64_t i, auto... count) __attribute__((always_inline)) {
         Vec x[kRows];
         FASTMC_UNROLL
         for (int r = 0; r < kRows; ++r) x[r] = load(left[r] + i, count...);
         FASTMC_UNROLL
-        for (int c = 0; c < kTogether; ++c) {
+        for (int c = 0; c < kRightRows; ++c) {
           Vec y = load(right[c] + i, count...);
           if constexpr (kRows > 1) keep_in_register(y);
           FASTMC_UNROLL
           for (int r = 0; r < kRows; ++r) sums[r][c] += x[r] * y;
         }
       };
-      const float* coming = block.coming[block.fetched++ % kLanes];
-      for (int64_t i = 0; i < whole; i += kLanes) {
-        if constexpr (kRows > 2) __builtin_prefetch(coming + i, 0, 2);
+      const float* next_row = block.next_rows[block.prefetched++ % kLanes];
+      for (int64_t i = 0; i < full_depth; i += kLanes) {
+        if constexpr (kRows > 2) __builtin_prefetch(next_row + i, 0, 2);
         add_products(i);
       }
-      if (rest) add_products(whole, rest);
+      if (tail_depth) add_products(full_depth, tail_depth);
     }
     FASTMC_UNROLL
     for (int r = 0; r < kRows; ++r) {
       FASTMC_UNROLL
-      for (int c = 0; c < kTogether; ++c) products[r][first + c] = sums[r][c];
+      for (int c = 0; c < kRightRows; ++c) products[r][first + c] = sums[r][c];
     }
   }
   for (int r = 0; r < kRows; ++r) {
@@ -61,21 +63,22 @@ void tile(Block& block, Matrix left, Matrix result, Matrix addend) {
   }
 }
 
+// Multiplies all the left rows by one block, in tiles of nearly equal height.
 template <size_t... index>
-FASTMC_INLINE void tiles(Block& block, int64_t rows, Matrix left, Matrix result, Matrix addend,
-                         std::index_sequence<index...>) {
-  static constexpr void (*kByHeight[])(Block&, Matrix, Matrix, Matrix) = {nullptr, tile<index + 1>...};
-  const int64_t count = ceil_div(rows, kTallest);
+FASTMC_INLINE void run_tiles(Block& block, int64_t rows, Matrix left, Matrix result, Matrix addend,
+                             std::index_sequence<index...>) {
+  static constexpr void (*kKernelByRows[])(Block&, Matrix, Matrix, Matrix) = {nullptr, micro_kernel<index + 1>...};
+  const int64_t count = ceil_div(rows, kMaxLeftRows);
   for (int64_t row = 0, done = 0; done < count; ++done) {
     const int64_t height = count == 1 ? rows : ceil_div(rows - row, count - done);
-    kByHeight[height](block, left.from_row(row), result.from_row(row), addend.data ? addend.from_row(row) : addend);
+    kKernelByRows[height](block, left.from_row(row), result.from_row(row), addend.data ? addend.from_row(row) : addend);
     row += height;
   }
 }
 
 }  // namespace
 
-void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
+void dot_rows(const GemmShape& shape, Matrix left, const Plane& right, const Positions& rows, Matrix result,
               Matrix addend) {
   if (shape.columns == 0) return;
   Scratch scratch;
@@ -87,14 +90,14 @@ void dot_rows(const Shape& shape, Matrix left, const Plane& right, const Positio
   block.depth = shape.depth;
   for (int64_t first = 0; first < shape.columns; first += kLanes) {
     block.count = smaller(kLanes, shape.columns - first);
-    block.fetched = 0;
+    block.prefetched = 0;
     if (copy.data) read(right, rows.slice(first, kLanes), shape.depth, copy);
     for (int c = 0; c < kLanes; ++c) {
       block.rows[c] = copy.data ? copy[smaller(c, block.count - 1)] : row_of(first + c);
-      if (shape.rows > 2) block.coming[c] = row_of(first + kLanes + c);
+      if (shape.rows > 2) block.next_rows[c] = row_of(first + kLanes + c);
     }
-    tiles(block, shape.rows, left, result.from_column(first), addend.data ? addend.from_column(first) : addend,
-          std::make_index_sequence<kTallest>());
+    run_tiles(block, shape.rows, left, result.from_column(first), addend.data ? addend.from_column(first) : addend,
+              std::make_index_sequence<kMaxLeftRows>());
   }
 }
 

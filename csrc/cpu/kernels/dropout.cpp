@@ -1,5 +1,11 @@
-// output = residual + dropout(relu(input)), in one pass. The mask is that of common/dropout.h, so backward computes it
-// again.
+// Dropout, fused with an optional ReLU before it and an optional residual after it. With m the mask of
+// common/dropout.h, scaled by 1 / (1 - p):
+//
+//   Forward    output = residual + m * relu(input)
+//   Backward   d input = m * d output, or 0 where the ReLU's input is at most 0
+//              d residual = d output
+//
+// Backward recomputes the mask, so nothing is saved. A task takes enough rows to make about kTaskElements elements.
 #include "common/dropout.h"
 
 #include "cpu/kernels/entries.h"
@@ -10,23 +16,23 @@ namespace fastmc::FASTMC_ISA {
 namespace {
 
 constexpr int64_t kTaskElements = 8192;
-constexpr double kWorkPerElement = 24;  // in multiply-adds of a product that would take as long
+constexpr double kWorkPerElement = 24;  // an element takes as long as this many multiply-adds in a product
 
-// What each entry of a row is multiplied by: the survivors' gain, or 0.
-class Factors {
+// Generates the scaled mask: 1 / (1 - p) where an entry survives, and 0 where it is dropped.
+class ScaledMask {
  public:
-  Factors(const Dropout& call, int64_t width, Scratch& scratch)
+  ScaledMask(const Dropout& call, int64_t width, Scratch& scratch)
       : gain_(dropout_gain(call.dropout_p)),
         seed_(static_cast<const int64_t*>(call.seed.data)),
         threshold_(int32_t(dropout_threshold(call.dropout_p))),
-        column_keys_(scratch.take<int32_t>(whole_vectors(width))) {
-    for (int64_t i = 0; i < whole_vectors(width); ++i) column_keys_[i] = int32_t(dropout_column_key(seed_, i));
+        column_keys_(scratch.allocate<int32_t>(round_to_vectors(width))) {
+    for (int64_t i = 0; i < round_to_vectors(width); ++i) column_keys_[i] = int32_t(dropout_column_key(seed_, i));
   }
 
   uint32_t row_key(int64_t row) const { return dropout_row_key(seed_, row); }
 
   FASTMC_INLINE Vec at(uint32_t row_key, int64_t column) const {
-    return Ints(dropout_bits(Words(load(column_keys_ + column)), row_key)) >= threshold_ ? splat(gain_) : Vec{};
+    return Ints(dropout_bits(UInts(load(column_keys_ + column)), row_key)) >= threshold_ ? splat(gain_) : Vec{};
   }
 
  private:
@@ -36,32 +42,32 @@ class Factors {
   int32_t* const column_keys_;
 };
 
-// result = combine(factors, first, second), a vector at a time. An absent operand reads as zeros.
-// `copy`, if present, gets `first` as it is.
+// result = combine(mask, first, second), a vector at a time. An absent operand reads as zeros. If `first_copy` is
+// present, `first` is also copied to it.
 template <class Combine>
-void map_rows(const Dropout& call, const View& first, const View& second, const View& result, const View& copy,
+void map_rows(const Dropout& call, const View& first, const View& second, const View& result, const View& first_copy,
               Combine combine) {
   const int64_t rows = call.input.size[0], width = call.input.size[1];
   if (rows == 0 || width == 0) return;
-  Scratch shared;
-  const Factors shared_factors(call, width, shared);
+  Scratch shared_scratch;
+  const ScaledMask shared_mask(call, width, shared_scratch);
   const int64_t task_rows = ceil_div(kTaskElements, width);
   parallel(ceil_div(rows, task_rows), workers_for(kWorkPerElement * rows * width), [&](int64_t task, Scratch& scratch) {
-    const Factors factors = shared_factors;
-    const Positions own = first_rows(rows).slice(task * task_rows, task_rows);
-    const Matrix firsts = borrow(first, own, width, scratch);
-    const Matrix seconds =
-        second.present() ? borrow(second, own, width, scratch) : Matrix{zero_matrix(1, width, scratch).data, 0};
-    const Matrix direct = in_place(result, own, width);
-    const Matrix results = direct.data ? direct : new_matrix(own.count, width, scratch);
-    for (int64_t r = 0; r < own.count; ++r) {
-      const uint32_t row_key = factors.row_key(own[r]);
+    const ScaledMask mask = shared_mask;
+    const Positions row_range = first_rows(rows).slice(task * task_rows, task_rows);
+    const Matrix first_values = view_or_copy(first, row_range, width, scratch);
+    const Matrix second_values = second.present() ? view_or_copy(second, row_range, width, scratch)
+                                                  : Matrix{zero_matrix(1, width, scratch).data, 0};
+    const Matrix result_view = view_in_place(result, row_range, width);
+    const Matrix results = result_view.data ? result_view : new_matrix(row_range.count, width, scratch);
+    for (int64_t r = 0; r < row_range.count; ++r) {
+      const uint32_t row_key = mask.row_key(row_range[r]);
       for (int64_t i = 0, end = width; i < end; i += kLanes) {
-        store(results[r] + i, combine(factors.at(row_key, i), load(firsts[r] + i), load(seconds[r] + i)));
+        store(results[r] + i, combine(mask.at(row_key, i), load(first_values[r] + i), load(second_values[r] + i)));
       }
     }
-    if (!direct.data) write(result, own, width, results);
-    write(copy, own, width, firsts);
+    if (!result_view.data) write(result, row_range, width, results);
+    write(first_copy, row_range, width, first_values);
   });
 }
 
@@ -69,16 +75,16 @@ void map_rows(const Dropout& call, const View& first, const View& second, const 
 
 template <>
 void forward(const Dropout& call, const Tensors& outputs, const Tensors&) {
-  const Vec floor = splat(call.relu ? 0 : -kInfinity);
-  map_rows(call, call.input, call.residual, outputs.at[0], View(),
-           [=](Vec factor, Vec x, Vec residual) { return factor * max(floor, x) + residual; });
+  const Vec lower_bound = splat(call.relu ? 0 : -kInfinity);
+  map_rows(call, call.input, call.residual, outputs.only(), View(),
+           [=](Vec mask, Vec x, Vec residual) { return mask * max(lower_bound, x) + residual; });
 }
 
 template <>
-void backward(const Dropout& call, const Tensors&, const Tensors& output_grads, const Dropout& grads) {
+void backward(const Dropout& call, const Tensors&, const Tensors& grad_outputs, const Dropout& grads) {
   const bool relu = call.relu;
-  map_rows(call, output_grads.at[0], relu ? call.input : View(), grads.input, grads.residual,
-           [=](Vec factor, Vec grad, Vec x) { return relu ? (x <= 0 ? Vec{} : factor * grad) : factor * grad; });
+  map_rows(call, grad_outputs.only(), relu ? call.input : View(), grads.input, grads.residual,
+           [=](Vec mask, Vec grad, Vec x) { return relu ? (x <= 0 ? Vec{} : mask * grad) : mask * grad; });
 }
 
 }  // namespace fastmc::FASTMC_ISA

@@ -1,4 +1,4 @@
-// Vectors of float16 and bfloat16 bit patterns, to and from float32. Narrowing rounds to nearest even.
+// Converts vectors of float16 and bfloat16 bit patterns to and from float32, rounding to nearest even.
 #pragma once
 
 #include "cpu/kernels/simd.h"
@@ -7,7 +7,7 @@ namespace fastmc::FASTMC_ISA {
 
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
-// The first `count` <= kLanes values, and zeros.
+// Loads `count` <= kLanes values, and zeros the other lanes.
 FASTMC_INLINE Halves load_halves(const char* from, int64_t count) {
 #ifdef FASTMC_AVX512
   return Halves(_mm256_maskz_loadu_epi16(__mmask16((1u << count) - 1), from));
@@ -26,17 +26,18 @@ FASTMC_INLINE void store_halves(char* to, Halves x, int64_t count) {
 #endif
 }
 
-FASTMC_INLINE Words widen(Halves x) {
+// zero_extend and truncate change the size of the integer lanes, and do not interpret the bits.
+FASTMC_INLINE UInts zero_extend(Halves x) {
 #if defined(FASTMC_AVX512)
-  return Words(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x)));
+  return UInts(_mm512_maskz_cvtepu16_epi32(0xFFFF, __m256i(x)));
 #elif defined(FASTMC_AVX2)
-  return Words(_mm256_cvtepu16_epi32(__m128i(x)));
+  return UInts(_mm256_cvtepu16_epi32(__m128i(x)));
 #else
-  return __builtin_convertvector(x, Words);
+  return __builtin_convertvector(x, UInts);
 #endif
 }
 
-FASTMC_INLINE Halves narrow(Words x) {
+FASTMC_INLINE Halves truncate(UInts x) {
 #ifdef FASTMC_AVX512
   return Halves(_mm512_maskz_cvtepi32_epi16(0xFFFF, __m512i(x)));
 #else
@@ -45,11 +46,11 @@ FASTMC_INLINE Halves narrow(Words x) {
 }
 
 struct BFloat16 {
-  static FASTMC_INLINE Vec to_float(Halves x) { return Vec(widen(x) << 16); }
+  static FASTMC_INLINE Vec to_float(Halves x) { return Vec(zero_extend(x) << 16); }
 
   static FASTMC_INLINE Halves from_float(Vec x) {
-    const Words bits = Words(x), rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
-    return narrow(x == x ? rounded : Words{} + 0x7FC0);
+    const UInts bits = UInts(x), rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
+    return truncate(x == x ? rounded : UInts{} + 0x7FC0);
   }
 };
 
@@ -61,24 +62,25 @@ struct Float16 {
   static FASTMC_INLINE Vec to_float(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
   static FASTMC_INLINE Halves from_float(Vec x) { return Halves(_mm256_cvtps_ph(x, 0)); }
 #else
+  // Without F16C, the conversions use integer arithmetic. kRebias is the difference between the two exponent biases.
   static constexpr uint32_t kRebias = (127 - 15) << 23;
 
   static FASTMC_INLINE Vec to_float(Halves x) {
-    const Words bits = widen(x);
+    const UInts bits = zero_extend(x);
     const Ints magnitude = Ints(bits & 0x7FFF);
-    const Words normal = (Words(magnitude) << 13) + kRebias;
-    const Words subnormal = Words(__builtin_convertvector(magnitude, Vec) * 0x1p-24f);
-    const Words unsigned_bits = magnitude < 0x400 ? subnormal : magnitude >= 0x7C00 ? normal + kRebias : normal;
+    const UInts normal = (UInts(magnitude) << 13) + kRebias;
+    const UInts subnormal = UInts(__builtin_convertvector(magnitude, Vec) * 0x1p-24f);
+    const UInts unsigned_bits = magnitude < 0x400 ? subnormal : magnitude >= 0x7C00 ? normal + kRebias : normal;
     return Vec(unsigned_bits | (bits & 0x8000) << 16);
   }
 
   static FASTMC_INLINE Halves from_float(Vec x) {
-    const Vec size = min(splat(65536), abs(x));  // 2^16 lands on infinity's pattern
-    const Words bits = Words(size), normal = (bits - kRebias + 0xFFF + ((bits >> 13) & 1)) >> 13;
+    const Vec abs_x = min(splat(65536), abs(x));  // 2^16 lands on infinity's pattern
+    const UInts bits = UInts(abs_x), normal = (bits - kRebias + 0xFFF + ((bits >> 13) & 1)) >> 13;
     // Next to 0.5, float32 is spaced as subnormal float16 is, so the addition does the rounding.
-    const Words subnormal = Words(size + 0.5f) - Words(splat(0.5f));
-    const Words magnitude = x != x ? Words{} + 0x7E00 : size < 0x1p-14f ? subnormal : normal;
-    return narrow(magnitude | ((Words(x) >> 16) & 0x8000));
+    const UInts subnormal = UInts(abs_x + 0.5f) - UInts(splat(0.5f));
+    const UInts magnitude = x != x ? UInts{} + 0x7E00 : abs_x < 0x1p-14f ? subnormal : normal;
+    return truncate(magnitude | ((UInts(x) >> 16) & 0x8000));
   }
 #endif
 };

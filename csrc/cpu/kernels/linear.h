@@ -1,6 +1,10 @@
-// y = x W^T + b and its gradients, for weights that one call applies many times from several threads.
+// A linear layer whose weight one call applies many times, possibly from several threads.
 //
-// A weight is packed or read in place, as division.h advises. On a team's leader, each product is shared out.
+//   Forward    y = x W^T + b
+//   Backward   dx = dy W,   dW = dy^T x,   db = the sum of the rows of dy
+//
+// The weight is packed or read in place, as division.h decides. When a team's leader calls these methods, the team
+// shares each product by columns.
 #pragma once
 
 #include "cpu/division.h"
@@ -8,8 +12,9 @@
 
 namespace fastmc::FASTMC_ISA {
 
-// A `turn` counts a weight's products. Odd turns go through the weight backwards. If it does not fit the cache,
-// a product then starts on the part that the last one left there. The results are the same either way.
+// In both classes, `step` is the time step of a recurrent product. Odd steps go through the weight from its end. If the
+// weight does not fit the cache, each product then starts on the part that the previous one left there. The direction
+// does not change the results.
 
 class Linear {
  public:
@@ -17,53 +22,59 @@ class Linear {
   // An absent bias is zeros.
   Linear(const View& weight, const View& bias, const WeightUse& use, Scratch& scratch);
 
-  // to = from W^T + addend, where the addend may be `bias`.
-  void apply(int64_t rows, Matrix from, Matrix to, Matrix addend, int64_t turn = 0) const;
+  // y = x W^T + addend. Pass `bias` as the addend to apply the whole layer.
+  void apply(int64_t rows, Matrix x, Matrix y, Matrix addend, int64_t step = 0) const;
 
-  Matrix bias;  // one row, repeated
+  Matrix bias;  // one row, with a stride of 0
 
  private:
   Plane weight_;
-  int64_t outputs_, inputs_;
-  bool weight_is_left_;  // It is settled for the whole call, so that no result depends on how the rows are divided.
-  Right packed_;
+  int64_t out_features_, in_features_;
+  // Whether an unpacked weight uses gemm_weight_left rather than dot_rows. This is fixed for the whole call, so that no
+  // result depends on how the rows are divided among threads.
+  bool weight_is_left_;
+  RightOperand packed_;
 };
 
+// The backward pass of a Linear. The call's rows are divided into `parts`, each of which one thread takes. A part calls
+// start_part once and `accumulate` for each batch of its rows. After all parts are done, write_gradients adds their
+// sums in a fixed order, so the bits do not depend on the threads' timing.
 class LinearBackward {
  public:
   LinearBackward() = default;
   LinearBackward(const View& weight, const View& weight_grad, const View& bias_grad, const WeightUse& use,
                  int64_t parts, Scratch& scratch);
 
-  // On the part's own thread, before it accumulates.
-  void start(int64_t part) const;
+  // Clears a part's sums. Call this on the part's own thread, which brings them into that core's cache.
+  void start_part(int64_t part) const;
 
-  // Adds the share of some rows, given their x and the gradient of their y.
-  void accumulate(int64_t part, int64_t rows, Matrix inputs, Matrix grads) const;
+  // Adds the contribution of `rows` rows to the part's dW and db.
+  void accumulate(int64_t part, int64_t rows, Matrix x, Matrix grad_y) const;
 
-  // to = grads W + addend: the gradient of x.
-  void to_inputs(int64_t rows, Matrix grads, Matrix to, Matrix addend, int64_t turn = 0) const;
+  // grad_x = grad_y W + addend
+  void input_gradient(int64_t rows, Matrix grad_y, Matrix grad_x, Matrix addend, int64_t step = 0) const;
 
   void write_gradients() const;
 
  private:
-  // Each part of a call sums the weight's gradient on its own, and the parts are then added in order.
-  // Both are [inputs + 1, outputs], since the long dimension wastes fewer lanes. The last row is the bias's.
+  // One part's sums. Each matrix holds dW transposed, with db as an extra last row: [in_features + 1, out_features].
+  // The outputs are the longer dimension, so putting them across the lanes wastes fewer lanes. `recent` is added to
+  // `earlier` every kRecentRows rows, so that small terms are not rounded away against a large total.
   struct alignas(64) Sums {
-    Matrix recent, earlier;  // apart, so that small terms are not lost against a large total
+    Matrix recent, earlier;
     int64_t recent_rows;
     bool has_earlier;
   };
 
   void clear(Matrix sums) const;
-  void write_directly(int64_t rows, Matrix inputs, Matrix grads, bool adds) const;
+  void write_directly(int64_t rows, Matrix x, Matrix grad_y, bool accumulates) const;
 
-  Right weight_;
-  int64_t outputs_, inputs_, parts_;
+  RightOperand weight_;
+  int64_t out_features_, in_features_, parts_;
   Plane weight_grad_, bias_grad_;
-  bool is_direct_;         // whether the one part writes the weight's gradient itself, with no sums to clear or add
-  int64_t summed_inputs_;  // 0 if the sums hold the bias's gradient alone
-  Sums* sums_;             // by part
+  bool writes_directly_;     // whether a single part writes dW straight to the tensor, with no sums to clear or add
+  int64_t summed_features_;  // the rows of dW^T in the sums: in_features, or 0 if they hold db alone
+  Sums* sums_;               // by part
 };
 
 }  // namespace fastmc::FASTMC_ISA

@@ -1,98 +1,101 @@
+// The forward pass of masked and variable-length attention. masked_attention.h has the formulas and the division of
+// work.
 #include "cpu/kernels/entries.h"
 #include "cpu/kernels/masked_attention.h"
 
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// All of the strip's weights at once.
-void attend_whole(const AttentionTask& task, const Strip& strip, Matrix transposed_queries, Plane output,
-                  Plane weights_out, Scratch& scratch) {
-  const Matrix weights = new_matrix(strip.keys.count, strip.rows.count, scratch);
-  const SoftmaxTerms terms = task.exponentials(strip, strip.keys, transposed_queries, weights);
-  for (int64_t lane = 0; lane < strip.rows.count; lane += kLanes) {
-    multiply_down(weights.from_column(lane), strip.keys.count, softmax_scale(terms.sum[lane / kLanes]));
+// Computes all of a tile's weights at once. This serves a tile with few keys, and any call that returns its weights.
+void attend_unblocked(const AttentionTask& task, const QueryTile& tile, Matrix transposed_queries, Plane output,
+                      Plane weights_out, Scratch& scratch) {
+  const Matrix weights = new_matrix(tile.keys.count, tile.rows.count, scratch);
+  const SoftmaxStats stats = task.compute_exponentials(tile, tile.keys, transposed_queries, weights);
+  for (int64_t lane = 0; lane < tile.rows.count; lane += kLanes) {
+    multiply_columns(weights.from_column(lane), tile.keys.count, softmax_scale(stats.row_sum[lane / kLanes]));
   }
-  task.apply_dropout(strip, strip.keys, weights);
-  write_strip(weights_out, strip.rows, task.visibility.positions(strip.keys), task.plan.key_length, weights);
-  gemm_into(output, strip.rows, task.plan.value_width, strip.keys.count, transposed(weights),
-            task.value.from_row(strip.keys.begin));
+  task.apply_dropout(tile, tile.keys, weights);
+  write_tile(weights_out, tile.rows, task.visibility.positions(tile.keys), task.problem.key_length, weights);
+  gemm_into(output, tile.rows, task.problem.value_width, tile.keys.count, transposed(weights),
+            task.value.from_row(tile.keys.begin));
 }
 
-// The online softmax: the sums of the blocks so far shrink whenever a later block has a larger score. The result is
-// kept transposed, so that each query's factor applies to one lane.
-void attend_in_blocks(const AttentionTask& task, const Strip& strip, Matrix transposed_queries, Plane output,
+// Takes a tile's keys in blocks, with an online softmax: the sums so far are rescaled whenever a block raises a query's
+// maximum. The output is accumulated transposed, so that each query's factor applies to one lane.
+void attend_in_blocks(const AttentionTask& task, const QueryTile& tile, Matrix transposed_queries, Plane output,
                       Scratch& scratch) {
-  const int64_t lanes = strip.rows.count, value_width = task.plan.value_width;
+  const int64_t lanes = tile.rows.count, value_width = task.problem.value_width;
   const Matrix weights = new_matrix(kKeyBlock, lanes, scratch), result = zero_matrix(value_width, lanes, scratch);
-  SoftmaxTerms total;
-  for (int v = 0; v < total.kVectors; ++v) total.row_max[v] = splat(-kInfinity), total.sum[v] = Vec{};
+  SoftmaxStats running;
+  for (int v = 0; v < running.kVectors; ++v) running.row_max[v] = splat(-kInfinity), running.row_sum[v] = Vec{};
 
-  for (int64_t first = 0; first < strip.keys.count; first += kKeyBlock) {
-    const KeyRange block = strip.keys.block(first, kKeyBlock);
-    Lookahead ahead;
-    expect_rows(ahead, task.value, block);
-    expect_rows(ahead, task.key, strip.keys.block(first + kKeyBlock, kKeyBlock));
-    const SoftmaxTerms terms = task.exponentials(strip, block, transposed_queries, weights, &total);
+  for (int64_t first = 0; first < tile.keys.count; first += kKeyBlock) {
+    const KeyRange block = tile.keys.block(first, kKeyBlock);
+    Prefetcher prefetcher;
+    prefetch_block(prefetcher, task.value, block);
+    prefetch_block(prefetcher, task.key, tile.keys.block(first + kKeyBlock, kKeyBlock));
+    const SoftmaxStats stats = task.compute_exponentials(tile, block, transposed_queries, weights, &running);
     for (int64_t lane = 0, v = 0; lane < lanes; lane += kLanes, ++v) {
-      const Vec shrink = exp(total.row_max[v] - softmax_shift(terms.row_max[v]));
-      if (max_of(1 - shrink) > 0) multiply_down(result.from_column(lane), value_width, shrink);
-      total.row_max[v] = terms.row_max[v];
-      total.sum[v] = total.sum[v] * shrink + terms.sum[v];
+      const Vec rescale = exp(running.row_max[v] - softmax_shift(stats.row_max[v]));
+      if (reduce_max(1 - rescale) > 0) multiply_columns(result.from_column(lane), value_width, rescale);
+      running.row_max[v] = stats.row_max[v];
+      running.row_sum[v] = running.row_sum[v] * rescale + stats.row_sum[v];
     }
-    task.apply_dropout(strip, block, weights);
+    task.apply_dropout(tile, block, weights);
     gemm({value_width, lanes, block.count}, transposed(task.value.from_row(block.begin)), weights, result, result);
   }
   for (int64_t lane = 0; lane < lanes; lane += kLanes) {
-    multiply_down(result.from_column(lane), value_width, softmax_scale(total.sum[lane / kLanes]));
+    multiply_columns(result.from_column(lane), value_width, softmax_scale(running.row_sum[lane / kLanes]));
   }
   const Matrix rows = new_matrix(lanes, value_width, scratch);
   read_transposed(result, first_rows(value_width), lanes, rows);
-  write(output, strip.rows, value_width, rows);
+  write(output, tile.rows, value_width, rows);
 }
 
-void attend(const AttentionPlan& plan, const AttentionOutputs& outputs) {
-  const MaskedAttention& call = plan.call;
+void attend(const AttentionProblem& problem, const AttentionOutputs& outputs) {
+  const MaskedAttention& call = problem.call;
   const View &output = outputs.output, &weights = outputs.weights;
-  if (plan.has_single_keys()) return attend_single_key(plan, outputs);
-  // So few queries would leave most of a strip's lanes idle.
-  if (plan.most_queries <= kLanes / 4 && !call.need_weights && !call.seed.present()) return decode(plan, output);
+  if (problem.has_single_keys()) return attend_single_key(problem, outputs);
+  // With so few queries, most of a tile's lanes would be idle.
+  if (problem.max_queries <= kLanes / 4 && !call.need_weights && !call.seed.present()) return decode(problem, output);
   const auto run_task = [&](int64_t index, Scratch& scratch) {
-    AttentionTask task(plan, index);
-    Lookahead ahead;
-    task.expect(ahead, {&output}, {});
-    if (index + 1 < plan.task_count())
-      AttentionTask(plan, index + 1).expect(ahead, {&call.query}, {&call.key, &call.value});
+    AttentionTask task(problem, index);
+    Prefetcher prefetcher;
+    task.prefetch_first_rows(prefetcher, {&output}, {});
+    if (index + 1 < problem.task_count()) {
+      AttentionTask(problem, index + 1).prefetch_first_rows(prefetcher, {&call.query}, {&call.key, &call.value});
+    }
     task.load_keys(scratch);
-    task.for_each_strip([&](const Strip& strip) {
-      const auto of_head = [&](const View& tensor) { return Plane(tensor, task.sample, strip.head); };
-      Scratch own;
-      const Matrix transposed_queries = new_matrix(plan.width, strip.rows.count, own);
-      read_transposed(of_head(call.query), strip.rows, plan.width, transposed_queries);
-      if (strip.keys.count > kLongStrip && !call.need_weights) {
-        attend_in_blocks(task, strip, transposed_queries, of_head(output), own);
+    task.for_each_tile([&](const QueryTile& tile) {
+      const auto of_head = [&](const View& tensor) { return Plane(tensor, task.sample, tile.head); };
+      Scratch tile_scratch;
+      const Matrix transposed_queries = new_matrix(problem.width, tile.rows.count, tile_scratch);
+      read_transposed(of_head(call.query), tile.rows, problem.width, transposed_queries);
+      if (tile.keys.count > kMaxUnblockedKeys && !call.need_weights) {
+        attend_in_blocks(task, tile, transposed_queries, of_head(output), tile_scratch);
       } else {
-        attend_whole(task, strip, transposed_queries, of_head(output), of_head(weights), own);
+        attend_unblocked(task, tile, transposed_queries, of_head(output), of_head(weights), tile_scratch);
       }
     });
-    task.zero_padded_queries(output, plan.value_width);
-    task.zero_padded_queries(weights, plan.key_length);
+    task.zero_padded_queries(output, problem.value_width);
+    task.zero_padded_queries(weights, problem.key_length);
   };
-  parallel(plan.task_count(), plan.workers, run_task, plan.is_uneven);
+  parallel(problem.task_count(), problem.workers, run_task, problem.is_uneven);
 }
 
 }  // namespace
 
 template <>
 void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors&) {
-  Scratch shared;
-  attend(AttentionPlan(call, shared), AttentionOutputs(outputs));
+  Scratch shared_scratch;
+  attend(AttentionProblem(call, shared_scratch), AttentionOutputs(outputs));
 }
 
 template <>
 void forward(const VarlenAttn& call, const Tensors& outputs, const Tensors&) {
-  Scratch shared;
-  const MaskedAttention whole = as_one_sample(call);
-  attend(AttentionPlan(call, whole, shared), as_one_sample(AttentionOutputs(outputs)));
+  Scratch shared_scratch;
+  const MaskedAttention as_masked = as_one_sample(call);
+  attend(AttentionProblem(call, as_masked, shared_scratch), as_one_sample(AttentionOutputs(outputs)));
 }
 
 }  // namespace fastmc::FASTMC_ISA

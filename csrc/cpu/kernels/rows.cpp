@@ -3,13 +3,13 @@
 #include <new>
 
 #include "cpu/kernels/halves.h"
-#include "cpu/kernels/lookahead.h"
+#include "cpu/kernels/prefetcher.h"
 #include "cpu/threads.h"
 
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// Each format moves `count` <= kLanes adjacent elements.
+// A format converts `count` <= kLanes adjacent elements of one dtype to and from a Vec. kSize is an element's bytes.
 struct FloatFormat {
   static constexpr int64_t kSize = 4;
   static FASTMC_INLINE Vec get(const char* from, int64_t count) {
@@ -35,30 +35,33 @@ struct BoolFormat {
     using Bytes = uint8_t __attribute__((vector_size(kLanes)));
     Bytes flags{};
     std::memcpy(&flags, from, count);
-    return __builtin_convertvector(Ints(widen(__builtin_convertvector(flags, Halves))), Vec);
+    return __builtin_convertvector(Ints(zero_extend(__builtin_convertvector(flags, Halves))), Vec);
   }
   static void put(char*, Vec, int64_t) {}  // no output is bool
 };
 
+// A reader loads `count` elements of a row, starting at `column`. There is one for contiguous rows and one for strided.
 template <class Format>
-struct Adjacent {
+struct ContiguousReader {
   FASTMC_INLINE Vec get(const char* row, int64_t column, int64_t count) const {
     return Format::get(row + column * Format::kSize, count);
   }
 };
 
 template <class Format>
-struct Strided {
-  int64_t step;
+struct StridedReader {
+  int64_t column_stride;
 
   __attribute__((noinline)) Vec get(const char* row, int64_t column, int64_t count) const {
     alignas(Vec) char packed[kLanes * Format::kSize] = {};
-    for (int64_t i = 0; i < count; ++i)
-      std::memcpy(packed + i * Format::kSize, row + (column + i) * step, Format::kSize);
+    for (int64_t i = 0; i < count; ++i) {
+      std::memcpy(packed + i * Format::kSize, row + (column + i) * column_stride, Format::kSize);
+    }
     return Format::get(packed, kLanes);
   }
 };
 
+// Calls use(format) with the format of `dtype`, so that the dispatch stays outside the loop in `use`.
 template <class Use>
 FASTMC_INLINE void with_format(DType dtype, Use use) {
   switch (dtype) {
@@ -77,7 +80,8 @@ template <class Use>
 FASTMC_INLINE void with_reader(const Plane& plane, Use use) {
   with_format(plane.dtype, [&](auto format) {
     using Format = decltype(format);
-    plane.column_bytes == Format::kSize ? use(Adjacent<Format>()) : use(Strided<Format>{plane.column_bytes});
+    plane.column_bytes == Format::kSize ? use(ContiguousReader<Format>())
+                                        : use(StridedReader<Format>{plane.column_bytes});
   });
 }
 
@@ -88,10 +92,10 @@ void zero_row(float* row, int64_t width) {
 }  // namespace
 
 Matrix new_matrix(int64_t rows, int64_t width, Scratch& scratch) {
-  int64_t stride = whole_vectors(width), size;
-  if (stride % 128 == 0) stride += 16;  // or a column's lines would all compete for a few cache sets
+  int64_t stride = round_to_vectors(width), size;
+  if (stride % 128 == 0) stride += 16;  // avoids cache-set conflicts when going down a column
   if (__builtin_mul_overflow(rows, stride, &size)) throw std::bad_alloc();
-  return {scratch.take<float>(size), stride};
+  return {scratch.allocate<float>(size), stride};
 }
 
 Matrix zero_matrix(int64_t rows, int64_t width, Scratch& scratch) {
@@ -137,9 +141,9 @@ void write_zeros(const Plane& to, const Positions& rows, int64_t width) {
   }
 }
 
-void write_kept(const Plane& to, const Order& order, int64_t width, Matrix from) {
-  write(to, order.kept(), width, from);
-  write_zeros(to, order.padded(), width);
+void write_kept(const Plane& to, const SampleLayout& layout, int64_t width, Matrix from) {
+  write(to, layout.kept(), width, from);
+  write_zeros(to, layout.padded(), width);
 }
 
 Matrix gather(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
@@ -148,47 +152,48 @@ Matrix gather(const Plane& from, const Positions& rows, int64_t width, Scratch& 
   return copy;
 }
 
-Matrix in_place(const Plane& plane, const Positions& rows, int64_t width) {
+Matrix view_in_place(const Plane& plane, const Positions& rows, int64_t width) {
   if (!plane.has_float_rows() || rows.index || width % kLanes != 0) return {};
   return {reinterpret_cast<float*>(plane.row(rows.first)), plane.row_bytes / 4};
 }
 
-Matrix borrow(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
-  const Matrix own = in_place(from, rows, width);
-  return own.data ? own : gather(from, rows, width, scratch);
+Matrix view_or_copy(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
+  const Matrix view = view_in_place(from, rows, width);
+  return view.data ? view : gather(from, rows, width, scratch);
 }
 
-Matrix borrow_exact(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
-  const Matrix own = in_place(from, rows, width < kLanes ? width : kLanes);
-  return own.data ? own : gather(from, rows, width, scratch);
+Matrix view_or_copy_exact(const Plane& from, const Positions& rows, int64_t width, Scratch& scratch) {
+  const Matrix view = view_in_place(from, rows, width < kLanes ? width : kLanes);
+  return view.data ? view : gather(from, rows, width, scratch);
 }
 
+// This transposes one block of kLanes by kLanes at a time, in registers.
 void read_transposed(const Plane& from, const Positions& rows, int64_t width, Matrix to) {
   if (!from) {
     for (int64_t column = 0; column < width; ++column) zero_row(to[column], rows.count);
     return;
   }
-  Lookahead* lookahead = Lookahead::active;
+  Prefetcher* prefetcher = Prefetcher::active;
   with_reader(from, [=](auto reader) {
     for (int64_t first = 0; first < rows.count; first += kLanes) {
       // Rows past the end repeat the last one, and are zeroed as the square is stored.
       const char* sources[kLanes];
       for (int i = 0; i < kLanes; ++i) sources[i] = from.row(rows[smaller(first + i, rows.count - 1)]);
-      const Words real = Words(first_lanes(rows.count - first));
-      const auto move_square = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
-        if (lookahead) lookahead->fetch(kLanes / 8);
+      const UInts valid_lanes = UInts(first_lanes(rows.count - first));
+      const auto transpose_square = [&](int64_t column, int64_t count) __attribute__((always_inline)) {
+        if (prefetcher) prefetcher->fetch(kLanes / 8);
         Vec square[kLanes];
         FASTMC_UNROLL
         for (int i = 0; i < kLanes; ++i) square[i] = reader.get(sources[i], column, count);
         transpose(square);
         FASTMC_UNROLL
         for (int i = 0; i < kLanes; ++i) {
-          if (i < count) store(to[column + i] + first, Vec(Words(square[i]) & real));
+          if (i < count) store(to[column + i] + first, Vec(UInts(square[i]) & valid_lanes));
         }
       };
       int64_t column = 0;
-      for (; column + kLanes <= width; column += kLanes) move_square(column, kLanes);
-      if (column < width) move_square(column, width - column);
+      for (; column + kLanes <= width; column += kLanes) transpose_square(column, kLanes);
+      if (column < width) transpose_square(column, width - column);
     }
   });
 }
@@ -214,7 +219,7 @@ void add(Matrix to, Matrix from, int64_t rows, int64_t width) {
 
 void add_column_sums(Matrix from, int64_t rows, int64_t width, float* sums) {
   for (int64_t i = 0; i < width; i += kLanes) {
-    add_to(sums + i, sum_in_runs(rows, 1, [=](int64_t row) { return load(from[row] + i); }));
+    add_to(sums + i, cascade_sum(rows, 1, [=](int64_t row) { return load(from[row] + i); }));
   }
 }
 

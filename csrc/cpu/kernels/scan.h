@@ -1,9 +1,13 @@
-// How the recurrent ops lay out their samples and steps: gated_gru, the episodic memory, and GRU and LSTM layers.
+// How the recurrent ops lay out their samples and steps. It serves gated_gru, GRU and LSTM layers, and the episodic
+// memory, for padded and packed input alike. cells.h has the formulas, and time_loop.h takes the steps.
 //
-// The samples are dealt into parts, as division.h decides. A part takes its samples in groups, longest first, so the
-// samples still running at any step are a group's first few. A row is one kept step of one sample; a group's rows
-// are numbered step by step. The input's projection and the weights' gradients are products over a chunk of steps,
-// taken while its rows are in the cache. time_loop.h takes the steps themselves.
+//   Part    A list of samples that one task takes. division.h decides how many parts there are.
+//   Group   Samples of one part that take their steps together, so that a step is one matrix product. They are sorted
+//           longest first, so the samples still active at any step are the group's first few.
+//   Member  A sample's index within its group.
+//   Row     One kept step of one sample. A group numbers its rows step by step, as a PackedSequence does.
+//   Chunk   Consecutive steps of a group, with at most kChunkRows rows. The input projection and the weights' gradients
+//           are one product for each chunk, computed while its rows are in the cache.
 #pragma once
 
 #include "common/calls.h"
@@ -16,8 +20,8 @@
 
 namespace fastmc::FASTMC_ISA {
 
-// Packed rows [R,*] as a tensor [B,R,*] whose samples overlap, each starting one row after the last. With the
-// positions from read_packing, the kernels then read and write a PackedSequence as they do a padded batch.
+// Views packed rows [R,*] as a tensor [B,R,*] whose samples overlap, each starting one row after the previous one. With
+// the layouts from read_packing, the kernels then index a PackedSequence as they do a padded batch.
 inline View as_batch(View rows, int64_t packed_batch) {
   if (packed_batch == 0 || !rows.present()) return rows;
   for (int i = rows.rank++; i > 0; --i) {
@@ -28,7 +32,8 @@ inline View as_batch(View rows, int64_t packed_batch) {
   return rows;
 }
 
-// What the ops with a scan have in common. It holds the inputs of `call`, or their gradients, from `tensors`.
+// The inputs that the recurrent ops have in common. The options come from `call`, and the views from `tensors`, which
+// is either the call itself or its gradients.
 struct ScanInputs {
   ScanInputs(const GatedGRU& call, const GatedGRU& tensors)
       : input(as_batch(tensors.input, call.packed_batch)),
@@ -64,7 +69,7 @@ struct ScanInputs {
   const char* mask_name;
 };
 
-// The same for the outputs, or their gradients.
+// The outputs that the recurrent ops have in common, or their gradients.
 struct ScanOutputs {
   ScanOutputs(const GatedGRU& call, const Tensors& all)
       : states(as_batch(all.at[1], call.packed_batch)), last_h(all.at[0]) {}
@@ -74,32 +79,37 @@ struct ScanOutputs {
   View states, last_h, last_c;
 };
 
-class ScanPlan {
+// The sizes, padding and division of one call.
+class ScanProblem {
  public:
   static constexpr int64_t kChunkRows = 128;
 
-  // Backward passes `replay`, to lay its rows out as forward did whatever the thread count is now.
-  ScanPlan(const ScanInputs& call, const View& saved, bool replay, Scratch& scratch);
+  // With `is_backward`, the number of parts is read from `saved`. The rows are then in the order that forward gave
+  // them, even if the number of threads has changed since.
+  ScanProblem(const ScanInputs& call, const View& saved, bool is_backward, Scratch& scratch);
 
-  // The records of a part's rows, or an empty matrix if none are kept.
+  // Returns the saved records of a part's rows, or an empty matrix if nothing is saved.
   Matrix records(int64_t part, int direction) const;
 
   int64_t first_row(int64_t part) const { return first_row_[part]; }
 
-  WeightUse use_of_input() const { return {rows, ceil_div(rows, kChunkRows)}; }
-  WeightUse use_of_state() const { return {rows, longest}; }
+  WeightUse input_weight_use() const { return {rows, ceil_div(rows, kChunkRows)}; }
+  WeightUse hidden_weight_use() const { return {rows, longest}; }
 
-  // Calls job() on the team, if the work is divided among one. Weights packed inside then lie in the right caches.
+  // Calls job(), as the leader of a team if the division has one. Pack weights inside the job, so that each part of
+  // them starts in the cache of the thread that will use it.
   template <class Job>
   void run(const Job& job) const {
     division.team > 1 ? with_team(division.team, job) : job();
   }
 
   const ScanInputs& call;
-  int64_t batch, width, size, padded, projection, record_size, rows, longest = 0;
+  int64_t batch, input_size, hidden_size, padded_size;  // the last is hidden_size, rounded up to whole vectors
+  int64_t projection_size, record_size;                 // floats in one row's projection, and in its record
+  int64_t rows, longest = 0;                            // kept steps of all the samples, and of the longest
   int directions;
-  bool needs_initial_grad = false;
-  const Order* orders;
+  bool needs_initial_grad = false;  // whether backward must produce the gradient of h0
+  const SampleLayout* layouts;
   Division division;
   const Positions* samples;  // by part
 
@@ -111,44 +121,47 @@ class ScanPlan {
   int64_t* first_row_;  // by part, then the total
 };
 
-// Whole steps from `begin` to `end`, which hold `rows` rows from `first_row`.
+// The steps from `begin` up to `end`, which hold `rows` rows starting at the group's row `first_row`.
 struct Chunk {
   int64_t begin, end, first_row, rows;
 };
 
+// One group of samples in one direction: 0 is forward in time, and 1 is reverse.
 class ScanGroup {
  public:
-  ScanGroup(const ScanPlan& plan, Positions samples, int direction, Scratch& scratch);
+  ScanGroup(const ScanProblem& problem, Positions samples, int direction, Scratch& scratch);
 
-  int64_t running(int64_t step) const { return first_row[step + 1] - first_row[step]; }
+  int64_t active_count(int64_t step) const { return first_row[step + 1] - first_row[step]; }
 
-  // Where in the sequence a member's `step`th kept step lies.
+  // Returns the position in the sequence of a member's `step`th kept step.
   int64_t position(int64_t member, int64_t step) const {
-    const Order& order = orders_[member];
-    return order.all[direction ? order.count - 1 - step : step];
+    const SampleLayout& layout = layouts_[member];
+    return layout.all[direction ? layout.count - 1 - step : step];
   }
 
-  // Calls visit(member) for each member whose state is cleared before its `step`th kept step. The reverse direction
-  // crosses the start of a sequence after that sequence's first step.
+  // Calls visit(member) for each member whose state is reset to zeros before its `step`th kept step. `reset` marks the
+  // first step of a sequence. The reverse direction takes that step last, so it resets one step later.
   template <class Visit>
   void for_each_reset(int64_t step, Visit visit) const {
-    const View& reset = plan.call.reset;
-    for (int64_t member = 0; reset.data && step >= direction && member < running(step); ++member) {
+    const View& reset = problem.call.reset;
+    for (int64_t member = 0; reset.data && step >= direction && member < active_count(step); ++member) {
       const int64_t offset = samples[member] * reset.stride[0] + position(member, step - direction) * reset.stride[1];
       if (static_cast<const uint8_t*>(reset.data)[offset]) visit(member);
     }
   }
 
+  // chunk_from and chunk_until return the longest chunk that starts, or ends, at the given step.
   Chunk all_steps() const { return {0, steps, 0, first_row[steps]}; }
   Chunk chunk_from(int64_t begin) const;
   Chunk chunk_until(int64_t end) const;
 
-  // Calls visit(plane, position, row within the chunk) for each row, on a [B,T,*] tensor.
+  // Calls visit(plane, position, row) for each row of the chunk. `plane` is that row's sample in a [B,T,*] tensor, and
+  // `row` counts from the start of the chunk.
   template <class Visit>
   void for_each_row(const Chunk& chunk, const View& tensor, Visit visit) const {
-    for (int64_t member = 0; member < running(chunk.begin); ++member) {
+    for (int64_t member = 0; member < active_count(chunk.begin); ++member) {
       const Plane plane(tensor, samples[member]);
-      for (int64_t step = chunk.begin; step < smaller(chunk.end, orders_[member].count); ++step) {
+      for (int64_t step = chunk.begin; step < smaller(chunk.end, layouts_[member].count); ++step) {
         visit(plane, position(member, step), first_row[step] + member - chunk.first_row);
       }
     }
@@ -159,29 +172,29 @@ class ScanGroup {
   // Zeros `width` columns, from `column`, in the padding of a [B,T,*] tensor.
   void zero_padding(const View& tensor, int64_t column, int64_t width) const;
 
-  const ScanPlan& plan;
+  const ScanProblem& problem;
   const Positions samples;
   const int direction;
   const int64_t steps;
   int64_t* const first_row;  // by step, then the total
 
  private:
-  Order* const orders_;
+  SampleLayout* const layouts_;
 };
 
-// Room for a cell's projections, or their gradients. Cells read up to a vector past the end.
+// Allocates a cell's projections or their gradients, with one extra vector in each row, since cells read past the end.
 Matrix new_projections(int64_t rows, int64_t width, Scratch& scratch);
 
 // Calls visit(group, records) for each group of a part.
 template <class Visit>
-void for_each_group(const ScanPlan& plan, int64_t part, int direction, Visit visit) {
-  const Positions all = plan.samples[part];
+void for_each_group(const ScanProblem& problem, int64_t part, int direction, Visit visit) {
+  const Positions all = problem.samples[part];
   if (all.count == 0) return;
-  const int64_t each = ceil_div(all.count, ceil_div(all.count, plan.division.group_size));
-  Matrix records = plan.records(part, direction);
+  const int64_t each = ceil_div(all.count, ceil_div(all.count, problem.division.group_size));
+  Matrix records = problem.records(part, direction);
   for (int64_t first = 0; first < all.count; first += each) {
     Scratch scratch;
-    const ScanGroup group(plan, all.slice(first, each), direction, scratch);
+    const ScanGroup group(problem, all.slice(first, each), direction, scratch);
     visit(group, records);
     if (records.data) records = records.from_row(group.first_row[group.steps]);
   }

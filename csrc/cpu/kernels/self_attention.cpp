@@ -1,5 +1,9 @@
-// A whole multi-head attention module on a few rows, in inference: the input projection, attention and the output
-// projection. Such a call would otherwise be mostly Python, and its weights are best read in place by a team.
+// A whole nn.MultiheadAttention call on a few rows, in inference:
+//
+//   [Q; K; V] = input W_in^T + b_in,   output = masked_attention(Q, K, V) W_out^T + b_out
+//
+// As three separate ops, such a call would spend most of its time in Python. It is bound by reading the weights, so one
+// team shares all three stages, and each thread reads its own part of each weight.
 #include <cmath>
 
 #include "cpu/kernels/entries.h"
@@ -16,39 +20,40 @@ struct Sizes {
         width(call.input.size[2]),
         heads(call.heads),
         rows(batch * length),
-        sample_step(call.batch_first ? length : 1),
-        position_step(call.batch_first ? 1 : batch) {}
+        sample_stride(call.batch_first ? length : 1),
+        position_stride(call.batch_first ? 1 : batch) {}
 
-  // Some columns of a matrix with a row for each of the input's, as [B,heads,L,d].
+  // Views the first `width` columns of a matrix, which has one row for each row of the input, as [B,heads,L,d].
   View as_heads(Matrix matrix) const {
     return {matrix.data,
             DType::kFloat32,
             4,
             {batch, heads, length, width / heads},
-            {sample_step * matrix.stride, width / heads, position_step * matrix.stride, 1}};
+            {sample_stride * matrix.stride, width / heads, position_stride * matrix.stride, 1}};
   }
 
-  int64_t batch, length, width, heads, rows, sample_step, position_step;
+  int64_t batch, length, width, heads, rows, sample_stride, position_stride;
 };
 
-// The padding mask in the ops' polarity.
-View keys_to_keep(const View& padding, const Sizes& size, Scratch& scratch) {
+// Inverts torch's padding mask, in which True hides a key, into a key_mask, in which True keeps it.
+View key_mask_from_padding(const View& padding, const Sizes& size, Scratch& scratch) {
   if (!padding.present()) return padding;
-  uint8_t* keep = scratch.take<uint8_t>(size.rows);
+  uint8_t* keep = scratch.allocate<uint8_t>(size.rows);
   for (int64_t b = 0; b < size.batch; ++b) {
-    const uint8_t* hidden = static_cast<const uint8_t*>(padding.data) + b * padding.stride[0];
-    for (int64_t t = 0; t < size.length; ++t) keep[b * size.length + t] = !hidden[t * padding.stride[1]];
+    const uint8_t* is_padding = static_cast<const uint8_t*>(padding.data) + b * padding.stride[0];
+    for (int64_t t = 0; t < size.length; ++t) keep[b * size.length + t] = !is_padding[t * padding.stride[1]];
   }
   return {keep, DType::kBool, 2, {size.batch, size.length}, {size.length, 1}};
 }
 
-// `weights` has a row for each sample, head and query.
+// Averages the attention weights over the heads. `weights` has a row for each sample, head and query.
 void write_mean_of_heads(const View& result, Matrix weights, const Sizes& size) {
   const int workers = workers_for(8. * size.rows * size.heads * size.length);
   parallel(size.batch, workers, [&](int64_t b, Scratch&) {
     const Matrix sum = weights.from_row(b * size.heads * size.length);
-    for (int64_t head = 1; head < size.heads; ++head)
+    for (int64_t head = 1; head < size.heads; ++head) {
       add(sum, sum.from_row(head * size.length), size.length, size.length);
+    }
     multiply(sum, 1.f / size.heads, size.length, size.length);
     write({result, b}, first_rows(size.length), size.length, sum);
   });
@@ -56,8 +61,8 @@ void write_mean_of_heads(const View& result, Matrix weights, const Sizes& size) 
 
 Matrix project(const View& weight, const View& bias, int64_t rows, Matrix inputs, Scratch& scratch) {
   const Matrix result = new_matrix(rows, weight.size[0], scratch);
-  Scratch temporary;
-  const Linear layer(weight, bias, {rows}, temporary);
+  Scratch weight_scratch;
+  const Linear layer(weight, bias, {rows}, weight_scratch);
   layer.apply(rows, inputs, result, layer.bias);
   return result;
 }
@@ -74,7 +79,7 @@ void run(const SelfAttention& call, const Sizes& size, const AttentionOutputs& o
   attention.query = size.as_heads(projected);
   attention.key = size.as_heads(projected.from_column(size.width));
   attention.value = size.as_heads(projected.from_column(2 * size.width));
-  attention.key_mask = keys_to_keep(call.padding, size, scratch);
+  attention.key_mask = key_mask_from_padding(call.padding, size, scratch);
   attention.scale = 1 / std::sqrt(double(size.width / size.heads));
   attention.causal = call.is_causal ? Causal::kTopLeft : Causal::kNone;
   attention.window_left = attention.window_right = -1;
@@ -82,12 +87,12 @@ void run(const SelfAttention& call, const Sizes& size, const AttentionOutputs& o
   const bool averages = call.need_weights && call.average_weights;
   const Matrix weights = averages ? zero_matrix(size.rows * size.heads, size.length, scratch) : Matrix{};
   const int64_t head_stride = size.length * weights.stride;
-  const View own_weights{weights.data,
-                         DType::kFloat32,
-                         4,
-                         {size.batch, size.heads, size.length, size.length},
-                         {size.heads * head_stride, head_stride, weights.stride, 1}};
-  forward(attention, {{size.as_heads(rows), averages ? own_weights : outputs.weights}}, {});
+  const View head_weights{weights.data,
+                          DType::kFloat32,
+                          4,
+                          {size.batch, size.heads, size.length, size.length},
+                          {size.heads * head_stride, head_stride, weights.stride, 1}};
+  forward(attention, {{size.as_heads(rows), averages ? head_weights : outputs.weights}}, {});
   if (averages) write_mean_of_heads(outputs.weights, weights, size);
 
   const Matrix result = project(call.out_weight, call.out_bias, size.rows, rows, scratch);

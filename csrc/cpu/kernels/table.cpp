@@ -1,3 +1,4 @@
+// Defines this instruction set's KernelTable.
 #include "cpu/kernel_table.h"
 #include "cpu/kernels/entries.h"
 

@@ -1,6 +1,13 @@
-// The steps of a cell over one chunk of a group's rows, forward and backward. Every recurrent op runs this loop.
+// The time loop of every recurrent op, forward and backward, over one chunk of a group's steps. scan.h defines groups,
+// chunks and rows, and cells.h has the cells' formulas.
 //
-// A matrix "by row" starts at the chunk's first row, and one "by member" has a row for each of the group's samples.
+//   Forward, for each step    u = h W_hh^T + b_hh,  then  h = cell(x, u, h)
+//   Backward, in reverse      (dx, du, dh) = cell_backward(dh),  then  dh += du W_hh
+//
+// Only this much is sequential. The caller computes x, and the weights' gradients, as products over the whole chunk.
+//
+// A matrix is indexed either "by row", counting from the chunk's first row, or "by member", with one row for each of
+// the group's samples.
 #pragma once
 
 #include "cpu/kernels/linear.h"
@@ -8,73 +15,79 @@
 
 namespace fastmc::FASTMC_ISA {
 
-// By member: the state, or its gradient. Only an LSTM has a memory.
+// The recurrent state or its gradient, by member. Only an LSTM has a cell state.
 struct State {
-  Matrix hidden, memory;
+  Matrix hidden, cell_state;
 
-  void clear(int64_t member, int64_t size) const {
-    for (const Matrix& part : {hidden, memory}) {
-      if (part.data) write_zeros(part, {nullptr, member, 1}, whole_vectors(size));
+  void clear(int64_t member, int64_t hidden_size) const {
+    for (const Matrix& part : {hidden, cell_state}) {
+      if (part.data) write_zeros(part, {nullptr, member, 1}, round_to_vectors(hidden_size));
     }
   }
 };
 
-// The cells' projections or their gradients, and their records.
-struct StepRows {
-  Matrix from_input;  // by row
-  Matrix from_state;  // by member in forward, and by row in backward
-  Matrix records;     // by row, or by member if they are not kept
-  bool keeps_records = true;
+// The buffers of a chunk: the projections x and u, or their gradients, and the cells' records.
+struct ChunkBuffers {
+  Matrix input_proj;   // by row
+  Matrix hidden_proj;  // by member in forward, and by row in backward
+  Matrix records;      // by row if they are saved; otherwise by member, and overwritten at every step
+  bool saves_records = true;
 };
 
-// gate(member, step) is a step's attention gate. finish(member, step) is called once its new state is ready.
+// Advances `state` through the chunk. gate(member, step) returns a step's attention gate, and finish(member, step) is
+// called once that step's new state is ready.
 template <class CellType, class Gate, class Finish>
-void run_steps(const ScanGroup& group, const Chunk& chunk, const Linear& of_state, const State& state,
-               const StepRows& rows, Gate gate, Finish finish) {
-  const int64_t size = group.plan.size;
+void run_steps(const ScanGroup& group, const Chunk& chunk, const Linear& hidden_layer, const State& state,
+               const ChunkBuffers& buffers, Gate gate, Finish finish) {
+  const int64_t hidden_size = group.problem.hidden_size;
   for (int64_t t = chunk.begin; t < chunk.end; ++t) {
-    const int64_t running = group.running(t), first = group.first_row[t] - chunk.first_row;
-    const Matrix projected = rows.from_input.from_row(first),
-                 record = rows.records.from_row(rows.keeps_records ? first : 0);
-    group.for_each_reset(t, [&](int64_t m) { state.clear(m, size); });
-    of_state.apply(running, state.hidden, rows.from_state, CellType::kAddsProjections ? projected : of_state.bias, t);
-    const auto step = [=](int64_t m, float share) {
-      float* memory = state.memory.data ? state.memory[m] : nullptr;
-      return Step{size,   whole_vectors(size), record[m],          state.hidden[m],
-                  memory, projected[m],        rows.from_state[m], share};
+    const int64_t active_count = group.active_count(t), first = group.first_row[t] - chunk.first_row;
+    const Matrix projected = buffers.input_proj.from_row(first);
+    const Matrix record = buffers.records.from_row(buffers.saves_records ? first : 0);
+    group.for_each_reset(t, [&](int64_t m) { state.clear(m, hidden_size); });
+    hidden_layer.apply(active_count, state.hidden, buffers.hidden_proj,
+                       CellType::kAddsProjections ? projected : hidden_layer.bias, t);
+    const auto step = [=](int64_t m, float gate_value) {
+      float* cell_state = state.cell_state.data ? state.cell_state[m] : nullptr;
+      return CellStep{hidden_size,  round_to_vectors(hidden_size), record[m], state.hidden[m], cell_state,
+                      projected[m], buffers.hidden_proj[m],        gate_value};
     };
-    share_out(shares_for_cells(running, group.plan.projection), [&](Share share) {
-      const int64_t begin = share.begin(running), end = share.end(running);
-      for (int64_t m = begin; m < end; ++m) CellType::open_gates(step(m, 1));
-      for (int64_t m = begin; m < end; ++m) CellType::advance(step(m, gate(m, t)));
+    for_each_share(shares_for_cells(active_count, group.problem.projection_size), [&](Share share) {
+      const int64_t begin = share.begin(active_count), end = share.end(active_count);
+      for (int64_t m = begin; m < end; ++m) CellType::compute_gates(step(m, 1));
+      for (int64_t m = begin; m < end; ++m) CellType::update_state(step(m, gate(m, t)));
       for (int64_t m = begin; m < end; ++m) finish(m, t);
     });
   }
 }
 
-// Takes `state_grad` from after the chunk to before it, and fills the projections' gradients. `states_grad` is by
-// row, or empty. finish(member, step, terms) gets a vector whose lanes add up to the gate's gradient.
+// Carries `state_grad` from the end of the chunk back to its start, and fills in the projections' gradients.
+// `grad_states` is the gradient of the per-step outputs, by row, or is empty. finish(member, step, terms) receives a
+// vector whose lanes add up to the gradient of that step's attention gate.
 template <class CellType, class Gate, class Finish>
-void run_steps_backward(const ScanGroup& group, const Chunk& chunk, const LinearBackward& of_state,
-                        const State& state_grad, Matrix states_grad, const StepRows& rows, Gate gate, Finish finish) {
-  const int64_t size = group.plan.size;
+void run_steps_backward(const ScanGroup& group, const Chunk& chunk, const LinearBackward& hidden_layer,
+                        const State& state_grad, Matrix grad_states, const ChunkBuffers& buffers, Gate gate,
+                        Finish finish) {
+  const int64_t hidden_size = group.problem.hidden_size;
   const Matrix hidden = state_grad.hidden;
   for (int64_t t = chunk.end - 1; t >= chunk.begin; --t) {
-    const int64_t running = group.running(t), first = group.first_row[t] - chunk.first_row;
-    share_out(shares_for_cells(running, group.plan.projection), [&](Share share) {
-      const int64_t begin = share.begin(running), end = share.end(running);
-      if (states_grad.data) add(hidden.from_row(begin), states_grad.from_row(first + begin), end - begin, size);
+    const int64_t active_count = group.active_count(t), first = group.first_row[t] - chunk.first_row;
+    for_each_share(shares_for_cells(active_count, group.problem.projection_size), [&](Share share) {
+      const int64_t begin = share.begin(active_count), end = share.end(active_count);
+      if (grad_states.data) add(hidden.from_row(begin), grad_states.from_row(first + begin), end - begin, hidden_size);
       for (int64_t m = begin; m < end; ++m) {
-        float* memory = state_grad.memory.data ? state_grad.memory[m] : nullptr;
+        float* cell_state = state_grad.cell_state.data ? state_grad.cell_state[m] : nullptr;
         finish(m, t,
-               CellType::backward({size, whole_vectors(size), rows.records[first + m], hidden[m], memory,
-                                   rows.from_input[first + m], rows.from_state[first + m], gate(m, t)}));
+               CellType::backward({hidden_size, round_to_vectors(hidden_size), buffers.records[first + m], hidden[m],
+                                   cell_state, buffers.input_proj[first + m], buffers.hidden_proj[first + m],
+                                   gate(m, t)}));
       }
     });
     // The product of the first step gives only the initial state's gradient.
-    if (t > 0 || group.plan.needs_initial_grad)
-      of_state.to_inputs(running, rows.from_state.from_row(first), hidden, hidden, t);
-    group.for_each_reset(t, [&](int64_t m) { state_grad.clear(m, size); });
+    if (t > 0 || group.problem.needs_initial_grad) {
+      hidden_layer.input_gradient(active_count, buffers.hidden_proj.from_row(first), hidden, hidden, t);
+    }
+    group.for_each_reset(t, [&](int64_t m) { state_grad.clear(m, hidden_size); });
   }
 }
 
