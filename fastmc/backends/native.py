@@ -1,4 +1,8 @@
-"""Loads the two C++ modules, and refuses one whose idea of the calls is not Python's."""
+"""Loads the CPU and CUDA native modules, and rejects a stale build.
+
+A native module reads a call's fields by position. If it was compiled from another version of the calls than the one in
+`calls.py`, it would silently read the wrong fields, so the two definitions are compared at import.
+"""
 
 import importlib
 from itertools import zip_longest
@@ -9,15 +13,15 @@ from torch import Tensor
 
 from fastmc.backends import calls
 
-INTERFACE_VERSION = 2  # kInterfaceVersion in csrc/common/binding.h
+INTERFACE_VERSION = 2  # must equal kInterfaceVersion in csrc/common/binding.h
 
 
 class StaleBuildError(ImportError):
-    """A native module was built from other sources than the Python beside it."""
+    """A native module was compiled from sources that do not match the installed Python code."""
 
 
 def load(name: str) -> ModuleType:
-    """Import a native module. An ImportError says what is wrong and what to do."""
+    """Import a native module. If it is missing or stale, raise an ImportError that says what to do."""
     try:
         module = importlib.import_module(name)
     except ModuleNotFoundError:
@@ -28,6 +32,7 @@ def load(name: str) -> ModuleType:
 
 
 def _mismatch(module: ModuleType) -> str | None:
+    """Describe the first difference between the module's interface and Python's, or return None."""
     if (found := getattr(module, "INTERFACE_VERSION", None)) != INTERFACE_VERSION:
         return f"interface {found}, expected {INTERFACE_VERSION}"
     for call, native_fields in module.CALLS.items():
@@ -41,6 +46,7 @@ def _mismatch(module: ModuleType) -> str | None:
 
 
 def _same_type(hint: Any, native_type: str | tuple[str, ...] | None) -> bool:
-    if get_origin(hint) is Literal:  # the native module must know each value
+    """Whether a field's annotation matches the C++ type, which is a type's name or the strings that an enum takes."""
+    if get_origin(hint) is Literal:  # the enum may have more values, since several calls share it
         return isinstance(native_type, tuple) and set(get_args(hint)) <= set(native_type)
     return native_type == ("Tensor" if hint == Tensor | None else (get_origin(hint) or hint).__name__)

@@ -1,4 +1,7 @@
-"""Caches for what follows from the shapes of a call's tensors, and the keys of those caches."""
+"""Signatures, which are the keys that identify alike calls, and the bounded caches that they index.
+
+Whatever follows from a call's shapes, dtypes and options, such as its plan, is worked out once and cached here.
+"""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -9,10 +12,11 @@ CAPACITY = 512  # entries in each cache
 _Value = TypeVar("_Value")
 _caches: list["SignatureCache[object]"] = []
 
-# `signature(*values)` is bytes that hold everything about the values except what their tensors contain: each
-# tensor's device, dtype, sizes, strides, alignment to 16 bytes and `requires_grad`, and the value of each None,
-# bool, int, float, str and tuple. It is None for any other value, and for a tensor whose memory does not simply
-# hold its elements: a subclass, or a sparse, nested, meta, lazily negated or lazily zero one.
+# `signature(*values)` returns bytes that encode everything about the values except the contents of their tensors: each
+# tensor's device, dtype, sizes, strides, alignment to 16 bytes and `requires_grad`, and the value of each None, bool,
+# int, float, str and tuple. It returns None for any other type, and for a tensor whose memory is not simply its
+# elements: a subclass, or a sparse, nested, meta, lazily negated or lazily zero tensor. It is written in C++
+# (csrc/cpu/signature.cpp) because every call of every op runs it. Without the CPU module, nothing is cached.
 signature: Callable[..., bytes | None] = cpu.module().signature if cpu.is_built() else lambda *_: None
 
 
@@ -25,12 +29,14 @@ class SignatureCache(dict[bytes | None, _Value]):
     def keep(self, key: bytes | None, value: _Value) -> None:
         """Store `value`, unless the call had no signature."""
         if key is not None:
-            # Starting afresh needs no lock and no bookkeeping on a hit. It costs a call in steady use one miss.
+            # Clearing a full cache, unlike LRU eviction, needs no lock and no bookkeeping on a hit. The price is that
+            # the signatures still in use must be worked out again.
             if len(self) >= CAPACITY:
                 self.clear()
             self[key] = value
 
 
 def clear_caches() -> None:
+    """Empty every `SignatureCache` in the process."""
     for cache in _caches:
         cache.clear()

@@ -1,4 +1,4 @@
-"""Each way of dividing an op among threads. csrc/cpu/division.h has the policy for the recurrent ones."""
+"""Tests each way of dividing an op among threads. csrc/cpu/division.h has the policy for the recurrent ops."""
 
 import textwrap
 
@@ -14,7 +14,8 @@ from tests.ops.examples import example, memory_weights, remember, run_layer
 from tests.ops.test_recurrent import layer
 
 pytestmark = pytest.mark.hardware
-# The batch, steps, input width and hidden size; then the directions, and how two threads divide it.
+# Each case is (batch, steps, input width, hidden size), the number of directions, and the division that two threads
+# should get. A "team" shares each step's product by hidden units.
 CASES = {
     "one wide stream": ((1, 9, 300, 264), 1, "team"),
     "one stream of odd sizes": ((1, 70, 37, 203), 1, "team"),
@@ -68,7 +69,7 @@ def test_bits_repeat_and_outputs_do_not_depend_on_the_threads(target, threads, c
 
 
 @pytest.mark.op("gated_gru")
-def test_a_team_takes_one_wide_story_through_the_gated_gru(target, threads):  # noqa: F811
+def test_gated_gru_on_a_team(target, threads):  # noqa: F811
     threads(3)
     function, args, options = example("gated_gru", 1, 12, 0, 300)
     agrees(target, function, *args, **options, return_states=True)
@@ -76,13 +77,13 @@ def test_a_team_takes_one_wide_story_through_the_gated_gru(target, threads):  # 
 
 @pytest.mark.op("episodic_memory")
 @pytest.mark.parametrize("variant", ["dmn", "dmn+"])
-def test_a_team_takes_one_wide_story_through_the_episodic_memory(target, threads, variant):  # noqa: F811
+def test_episodic_memory_on_a_team(target, threads, variant):  # noqa: F811
     threads(3)
     agrees(target, remember, torch.randn(1, 12, 280), torch.randn(1, 280), *memory_weights(280, variant))
 
 
-def run_on_a_team(then):
-    """`then` goes on from a process in which a team has run once."""
+def run_on_a_team(script):
+    """Run `script` in a new process, after an LSTM that is large enough for a team has run there once."""
     start = """
         import os, signal, torch, fastmc
         signal.alarm(100)
@@ -95,10 +96,10 @@ def run_on_a_team(then):
         torch.set_num_threads(2)
         expected = run()
     """
-    run_script(textwrap.dedent(start) + textwrap.dedent(then))
+    run_script(textwrap.dedent(start) + textwrap.dedent(script))
 
 
-def test_a_team_ends_with_far_more_threads_than_cores():
+def test_a_team_finishes_with_far_more_threads_than_cores():
     run_on_a_team("""
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
         torch.set_num_threads(16)
@@ -107,7 +108,7 @@ def test_a_team_ends_with_far_more_threads_than_cores():
     """)
 
 
-def test_a_team_ends_in_a_forked_child():
+def test_a_team_finishes_in_a_forked_child():
     run_on_a_team("""
         if os.fork() == 0:
             signal.alarm(30)
@@ -116,8 +117,8 @@ def test_a_team_ends_in_a_forked_child():
     """)
 
 
-def test_a_team_ends_when_torch_gives_it_fewer_threads_than_it_asked_for(monkeypatch):
-    """That is what happens in a nested parallel region."""
+def test_a_team_finishes_when_torch_gives_it_fewer_threads_than_it_asked_for(monkeypatch):
+    """Torch does that inside a nested parallel region, where a barrier would deadlock."""
     monkeypatch.setenv("OMP_THREAD_LIMIT", "1")
     run_on_a_team("""
         torch.set_num_threads(4)

@@ -1,4 +1,4 @@
-"""The kernels' own conversions and transcendentals, seen through the ops."""
+"""Tests the kernels' own dtype conversions, exp and tanh, through op calls that isolate each of them."""
 
 import pytest
 import torch
@@ -10,8 +10,8 @@ pytestmark = pytest.mark.hardware
 each_half = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["float16", "bfloat16"])
 
 
-def through_state(state, dtype):
-    """`state` read into float32 and written as `dtype`, by a GRU that takes no step."""
+def convert_through_kernel(state, dtype):
+    """Make a kernel read `state` as float32 and write it as `dtype`. A GRU over zero steps returns its h0."""
     rows, weight = state.view(-1, 16), torch.zeros(48, 16, dtype=dtype)
     input = torch.zeros(len(rows), 0, 16, dtype=dtype)
     return fastmc.gated_gru(input, input[..., 0], weight, weight, h0=rows).flatten()
@@ -25,7 +25,7 @@ def every_value(dtype):
 @pytest.mark.op("gated_gru")
 def test_every_half_value_survives_a_round_trip(target, dtype):
     values = every_value(dtype)
-    torch.testing.assert_close(through_state(values, dtype), values, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(convert_through_kernel(values, dtype), values, rtol=0, atol=0, equal_nan=True)
 
 
 @each_half
@@ -35,11 +35,12 @@ def test_narrowing_rounds_to_nearest_even(target, dtype):
     ties = ((values + values.roll(1)) / 2).float()
     ties[:4] = torch.tensor([65519.9, 65520, 1e30, 3.4e38])
     for state in (ties, ties.nextafter(ties * 2), ties.nextafter(ties * 0)):
-        assert_same_bits(through_state(state, dtype), state.to(dtype))
+        assert_same_bits(convert_through_kernel(state, dtype), state.to(dtype))
 
 
 @pytest.mark.op("gated_gru")
 def test_tanh_is_accurate_at_every_scale(target):
+    """With these weights, one step of an AGRU from zeros computes tanh(x)."""
     x = torch.cat([torch.logspace(-30, 3, 20_000), torch.linspace(-10, 10, 20_001)])
     weight_ih, weight_hh = torch.tensor([[0.0], [1.0]]), torch.zeros(2, 1)
     got = fastmc.gated_gru(x.view(-1, 1, 1), torch.ones(len(x), 1), weight_ih, weight_hh, mode="agru")
@@ -48,6 +49,7 @@ def test_tanh_is_accurate_at_every_scale(target):
 
 @pytest.mark.op("masked_attention")
 def test_exp_is_accurate_down_to_underflow(target):
+    """The softmax of the scores (x, 0) gives sigmoid(x), which is nearly exp(x) for very negative x."""
     x = torch.linspace(-80, 0, 40_001).view(1, -1, 1)
     key = torch.tensor([1.0, 0.0]).view(1, 2, 1)
     _, weights = fastmc.masked_attention(x, key, key, need_weights=True)

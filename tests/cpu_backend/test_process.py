@@ -1,4 +1,4 @@
-"""The CPU kernels as guests in someone's process: threads, forks, memory and the floating-point mode."""
+"""Tests how the CPU kernels affect the process around them: its threads, forks, memory and floating-point mode."""
 
 import ctypes
 import re
@@ -19,11 +19,12 @@ from tests.ops.examples import OPS, cell_weights, example
 
 each_op = pytest.mark.parametrize("op", OPS)
 pytestmark = pytest.mark.hardware
-BUSY = 12, 40, 20, 48  # enough work for several threads
+THREADED_SIZES = 12, 40, 20, 48  # sizes for `example` that give enough work for several threads
 
 
 @pytest.fixture
 def threads():
+    """Yield a function that sets torch's thread count, and restore the count afterwards."""
     previous = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(previous)
@@ -33,7 +34,7 @@ def threads():
 @pytest.mark.parametrize("count", [1, 2, 7])
 def test_any_number_of_threads(target, op, threads, count):
     threads(count)
-    function, args, options = example(op, *BUSY)
+    function, args, options = example(op, *THREADED_SIZES)
     agrees(target, function, *args, **options)
 
 
@@ -47,7 +48,7 @@ def test_threads_share_one_long_head(target, threads):
 
 @each_op
 def test_thread_count_may_change_before_backward(target, op, threads):
-    function, args, options = example(op, *BUSY)
+    function, args, options = example(op, *THREADED_SIZES)
     threads(3)
     loss = sum(y.sin().sum() for y in tree_leaves(function(*[x.requires_grad_() for x in args], **options)))
     expected = torch.autograd.grad(loss, args, retain_graph=True)
@@ -60,7 +61,7 @@ def test_thread_count_may_change_before_backward(target, op, threads):
 @pytest.mark.once
 def test_same_bits_on_each_of_100_runs_from_several_threads(target, op, threads):
     threads(2)
-    function, args, options = example(op, *BUSY)
+    function, args, options = example(op, *THREADED_SIZES)
 
     def run(_):
         with fastmc.use_backend(target.backend):
@@ -104,11 +105,11 @@ def test_forked_children_run_the_kernels():
 @pytest.mark.once
 @pytest.mark.op("masked_attention")
 def test_size_that_cannot_be_allocated_raises_and_leaves_the_process_usable(target):
-    query, endless = torch.randn(2, 2, 9, 8), torch.randn(1, 1, 1, 8).expand(2, 2, 2**44, 8)
+    query, huge = torch.randn(2, 2, 9, 8), torch.randn(1, 1, 1, 8).expand(2, 2, 2**44, 8)
     with pytest.raises(MemoryError):  # the kernel's own scratch, on a worker thread
-        fastmc.masked_attention(query, endless, endless)
+        fastmc.masked_attention(query, huge, huge)
     with pytest.raises(RuntimeError, match="allocate"):  # the output
-        fastmc.masked_attention(endless, query, query)
+        fastmc.masked_attention(huge, query, query)
     agrees(target, fastmc.masked_attention, query, query.cos(), query.sin())
 
 
@@ -132,12 +133,12 @@ def test_memory_is_flat_over_10000_calls(target, op):
 
 @pytest.mark.op("gated_gru")
 @pytest.mark.parametrize("count", [1, 2])
-def test_fading_gradients_never_turn_denormal_and_the_mode_is_restored(target, threads, count):
+def test_vanishing_gradients_never_turn_denormal_and_the_mode_is_restored(target, threads, count):
     threads(count)
     input = torch.randn(8, 1000, 16, requires_grad=True)
     fastmc.gated_gru(input, torch.ones(8, 1000), *cell_weights(16, 16)).sum().backward()
     size, smallest_normal = input.grad.abs(), torch.finfo(torch.float32).tiny
-    assert size[size > 0].min() < 100 * smallest_normal, "the gradient did not fade far enough to tell"
+    assert size[size > 0].min() < 100 * smallest_normal, "the gradient did not vanish far enough to tell"
     assert not ((size > 0) & (size < smallest_normal)).any()
     assert (torch.full((1 << 18,), smallest_normal) / 4 > 0).all()  # on each of torch's threads
 

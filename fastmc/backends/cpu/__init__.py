@@ -1,4 +1,7 @@
-"""The vectorised C++ kernels in `csrc/cpu`."""
+"""The CPU backend, which runs the vectorised C++ kernels in `csrc/cpu`.
+
+This file loads the native module and implements the `Backend` protocol. Each op has a launcher module beside it.
+"""
 
 import ctypes
 import os
@@ -13,6 +16,7 @@ from fastmc.backends import native
 
 
 def _load() -> ModuleType:
+    """Import the native module, connect it to torch's thread pool, and apply FASTMC_CPU_ISA."""
     loaded = native.load("_fastmc_cpu")
     library = ctypes.CDLL(private.torch_library())
     functions = library.torch_parallel_for, library.torch_get_num_threads
@@ -25,35 +29,36 @@ def _load() -> ModuleType:
     return loaded
 
 
-# The module is loaded at once, because it can only notice a fork that comes after it.
+# The module is loaded at import, because its fork handler only sees the forks that come after it is registered.
 try:
-    _module, _problem = _load(), None
+    _module, _load_error = _load(), None
 except native.StaleBuildError:
     raise
 except ImportError as error:
-    _problem = str(error)
+    _load_error = str(error)
 
 
 def is_built() -> bool:
-    return _problem is None
+    return _load_error is None
 
 
 def module() -> ModuleType:
-    if _problem:
-        raise ImportError(_problem)
+    """Return the native module, or raise the ImportError that says why it is unavailable."""
+    if _load_error:
+        raise ImportError(_load_error)
     return _module
 
 
 def describe() -> str:
-    if _problem:
-        return f"unavailable: {_problem}"
+    if _load_error:
+        return f"unavailable: {_load_error}"
     return (
         f"{_module.instruction_set()} (of {', '.join(_module.instruction_sets())}), {torch.get_num_threads()} threads"
     )
 
 
 def refusal(device: torch.device) -> str | None:
-    return _problem or (None if device.type == "cpu" else f"it takes CPU tensors, and these are on {device}")
+    return _load_error or (None if device.type == "cpu" else f"it takes CPU tensors, and these are on {device}")
 
 
 def limit(call: Any) -> str | None:
@@ -62,15 +67,15 @@ def limit(call: Any) -> str | None:
 
 
 def handover(call: Any) -> str | None:
-    """No measurement has shown a call that tuning cannot win."""
+    """No call is handed to stock torch, because none has been measured that tuning the kernels could not win."""
     return None
 
 
 def nothing_saved(call: Any) -> list[Tensor]:
-    """For a backward pass that recomputes what it needs."""
+    """The `allocate_saved` of a launcher whose backward pass recomputes what it needs."""
     return []
 
 
-def passes(op: str) -> tuple[Any, Any]:
-    """A launcher's `forward` and `backward`. They are the native module's own functions, which read the tensors."""
+def native_passes(op: str) -> tuple[Any, Any]:
+    """Return the native `forward` and `backward` of `op`. A launcher exposes them unwrapped, to save a Python call."""
     return getattr(module(), f"{op}_forward"), getattr(module(), f"{op}_backward")

@@ -1,7 +1,7 @@
-"""Launches `csrc/cpu/kernels/dropout.cpp`."""
+"""Launches `csrc/cpu/kernels/dropout.cpp`. Backward recomputes the mask from the seed, so nothing is saved."""
 
-from fastmc.backends.cpu import nothing_saved, passes
+from fastmc.backends.cpu import native_passes, nothing_saved
 
 NEEDS_OUTPUTS = False
 allocate_saved = nothing_saved
-forward, backward = passes("dropout")
+forward, backward = native_passes("dropout")

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from fastmc.backends.calls import GatedGRU
-from fastmc.backends.cpu import passes
+from fastmc.backends.cpu import native_passes
 from fastmc.backends.cpu.scan import allocate_records
 
 NEEDS_OUTPUTS = False
-forward, backward = passes("gated_gru")
+forward, backward = native_passes("gated_gru")
 
 
 def allocate_saved(call: GatedGRU) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""Launches `csrc/cpu/kernels/masked_attention*`."""
+"""Launches `csrc/cpu/kernels/masked_attention*`. Backward recomputes the softmax, so nothing is saved."""
 
-from fastmc.backends.cpu import nothing_saved, passes
+from fastmc.backends.cpu import native_passes, nothing_saved
 
 NEEDS_OUTPUTS = False
 allocate_saved = nothing_saved
-forward, backward = passes("masked_attention")
+forward, backward = native_passes("masked_attention")

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from fastmc.backends.calls import Recurrent
-from fastmc.backends.cpu import passes
+from fastmc.backends.cpu import native_passes
 from fastmc.backends.cpu.scan import allocate_records
 
 NEEDS_OUTPUTS = False
-forward, backward = passes("recurrent")
+forward, backward = native_passes("recurrent")
 
 
 def allocate_saved(call: Recurrent) -> list[Tensor]:

@@ -1,7 +1,7 @@
-"""Launches `csrc/cpu/kernels/trilinear_similarity*`."""
+"""Launches `csrc/cpu/kernels/trilinear_similarity.cpp`. Backward needs only the inputs, so nothing is saved."""
 
-from fastmc.backends.cpu import nothing_saved, passes
+from fastmc.backends.cpu import native_passes, nothing_saved
 
 NEEDS_OUTPUTS = False
 allocate_saved = nothing_saved
-forward, backward = passes("trilinear_similarity")
+forward, backward = native_passes("trilinear_similarity")

@@ -1,7 +1,7 @@
 """Launches `csrc/cpu/kernels/masked_attention*`, on samples that lie end to end."""
 
-from fastmc.backends.cpu import nothing_saved, passes
+from fastmc.backends.cpu import native_passes, nothing_saved
 
 NEEDS_OUTPUTS = False
 allocate_saved = nothing_saved
-forward, backward = passes("varlen_attn")
+forward, backward = native_passes("varlen_attn")
