@@ -5,10 +5,13 @@
     score = hidden . out_weight + out_bias
     gate = sigmoid(score)
 
-DMN+ has only the four features in the middle, and a softmax over the story's facts for the sigmoid. B @ q and B @ m
-are called keys, and the last two features matches. `gate_scores_backward.py` has the gradients.
+DMN+ has only the two products and the two distances, and replaces the sigmoid by a softmax over the story's facts.
 
-The story's program takes a tile of facts at a time. Features exist only as tiles in registers.
+In the code, the first seven features are the vector features, and the last two, which are scalars, are the matches.
+B @ q and B @ m are the keys. A feature's probe is whichever of q and m it uses.
+
+The story's program takes a tile of facts at a time. Features exist only as tiles in registers, and are never written to
+memory. `gate_scores_backward.py` has the gradients.
 """
 
 import triton
@@ -19,13 +22,13 @@ from fastmc._kernels.scan_steps import Samples
 from fastmc._kernels.sequences import (
     Rows,
     Sequences,
-    at_run_time,
     column_tile,
     from_block,
     load,
+    run_time_bound,
     steps_of,
     store,
-    store_entries,
+    store_per_row,
 )
 from fastmc._kernels.state_product import streamed_products
 from fastmc._kernels.story import (
@@ -47,54 +50,56 @@ from fastmc._kernels.story import (
     store_vector,
     vector_row,
 )
-from fastmc._kernels.tiles import product, split_index, tanh, zeros
+from fastmc._kernels.tiles import matmul, split_index, tanh, zeros
 
-# Features that are H wide are numbered as in the DMN's weight: c, m, q, c*q, c*m, |c-q|, |c-m|.
+# The vector features are numbered as in the DMN's weight: c, m, q, c*q, c*m, |c-q|, |c-m|.
 FACT = tl.constexpr(0)
 FIRST_PRODUCT = tl.constexpr(3)
 FIRST_DISTANCE = tl.constexpr(5)
-WIDE_FEATURES = tl.constexpr(7)
+VECTOR_FEATURES = tl.constexpr(7)
 SCALARS_TILE = tl.constexpr(128)  # facts in a tile of scalars
 
 
 @triton.jit
 def probe_slot(feature: tl.tensor) -> tl.tensor:
-    """The slot of a feature's probe, which is the vector that goes into it: the MEMORY or the QUESTION."""
+    """The slot of the feature's probe: MEMORY or QUESTION."""
     has_memory = (feature == FACT + 1) | (feature == FIRST_PRODUCT + 1) | (feature == FIRST_DISTANCE + 1)
     return tl.where(has_memory, MEMORY, QUESTION)
 
 
 @triton.jit
 def feature_tile(feature: tl.tensor, facts: tl.tensor, probe: tl.tensor) -> tl.tensor:
-    """In the dtype of `facts`."""
-    alone = tl.where(feature == FACT, facts, probe)
+    """Compute a tile of vector feature number `feature`, in the dtype of `facts`."""
+    unpaired = tl.where(feature == FACT, facts, probe)
     paired = tl.where(feature < FIRST_DISTANCE, facts * probe, tl.abs(facts - probe))
-    return tl.where(feature < FIRST_PRODUCT, alone, paired).to(facts.dtype)
+    return tl.where(feature < FIRST_PRODUCT, unpaired, paired).to(facts.dtype)
 
 
 @triton.jit
 def match_weights(
     layers: Layers, units: tl.tensor, SIZE: tl.constexpr, COLUMN_STRIDE: tl.constexpr, ROW_STRIDE: tl.constexpr
 ) -> tl.tuple:
-    """The gate weight's columns for the match with the question, and for that with the memory."""
-    start = layers.gate_weight + WIDE_FEATURES * SIZE * COLUMN_STRIDE
-    on_question = load_parameter(start, units, SIZE, ROW_STRIDE)
-    return on_question, load_parameter(start + COLUMN_STRIDE, units, SIZE, ROW_STRIDE)
+    """Load the gate weight's last two columns, which multiply the question's match and the memory's."""
+    start = layers.gate_weight + VECTOR_FEATURES * SIZE * COLUMN_STRIDE
+    question_weight = load_parameter(start, units, SIZE, ROW_STRIDE)
+    return question_weight, load_parameter(start + COLUMN_STRIDE, units, SIZE, ROW_STRIDE)
 
 
 @triton.jit(noinline=True)
 def make_keys(layers: Layers, vectors: Sequences, story: Samples, LOOP: tl.constexpr) -> None:
-    for visit in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
-        tile, of_question = split_index(visit, 2)
-        probe = from_block(vectors, tl.where(of_question == 1, QUESTION, MEMORY), LOOP.size)
+    """Compute and store B @ m and B @ q."""
+    for iteration in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
+        tile, is_question = split_index(iteration, 2)
+        probe = from_block(vectors, tl.where(is_question == 1, QUESTION, MEMORY), LOOP.size)
         key = streamed_products(probe, vector_row(story), layers.bilinear, tile * LOOP.columns, 1, LOOP.size, LOOP)[0]
         columns = column_tile(tile * LOOP.columns, LOOP.columns)
-        store_vector(vectors, story, MEMORY_KEY + of_question, columns, LOOP.size, key)
+        store_vector(vectors, story, MEMORY_KEY + is_question, columns, LOOP.size, key)
     tl.debug_barrier()
 
 
 @triton.jit
 def _matches(facts: Sequences, vectors: Sequences, story: Samples, rows: Rows, TILES: tl.constexpr) -> tl.tuple:
+    """Each fact's dot products [R,1] with the question's key and the memory's."""
     with_question = zeros(TILES.rows, TILES.columns)
     with_memory = with_question
     for first in tl.range(0, TILES.inputs, TILES.columns, num_stages=1):
@@ -106,7 +111,7 @@ def _matches(facts: Sequences, vectors: Sequences, story: Samples, rows: Rows, T
 
 
 @triton.jit
-def _wide_terms(
+def _vector_feature_terms(
     facts: Sequences,
     layers: Layers,
     vectors: Sequences,
@@ -116,72 +121,73 @@ def _wide_terms(
     FIRST_FEATURE: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The hidden layer's sum over the features that are H wide."""
+    """The vector features' contribution to the hidden layer's `units`, before the tanh."""
     total, tiles_in_feature = zeros(TILES.rows, TILES.columns), tl.cdiv(TILES.inputs, TILES.depth)
-    for visit in range(0, at_run_time(WIDE_FEATURES - FIRST_FEATURE) * tiles_in_feature):
-        block, tile = split_index(visit, tiles_in_feature)
+    for iteration in range(0, run_time_bound(VECTOR_FEATURES - FIRST_FEATURE) * tiles_in_feature):
+        block, tile = split_index(iteration, tiles_in_feature)
         columns = column_tile(tile * TILES.depth, TILES.depth)
         probe = load_vector(vectors, story, probe_slot(FIRST_FEATURE + block), columns, TILES.inputs)
         values = feature_tile(FIRST_FEATURE + block, load(facts, rows, columns, TILES.inputs), probe)
         start = layers.gate_weight + block * (TILES.inputs * TILES.input_stride)
-        total = product(values, load_weight(start, tile * TILES.depth, units, TILES).to(values.dtype), total, TILES)
+        total = matmul(values, load_weight(start, tile * TILES.depth, units, TILES).to(values.dtype), total, TILES)
     return total
 
 
 @triton.jit(noinline=True)
 def score_facts(
-    facts: Sequences, mask: tl.tensor, layers: Layers, passes: Passes, story: Samples, PLAN: tl.constexpr
+    facts: Sequences, mask: tl.tensor, layers: Layers, passes: Passes, story: Samples, META: tl.constexpr
 ) -> None:
-    TILES: tl.constexpr = PLAN.scores
+    """Compute and store each fact's score, with the hidden layer and the matches that backward needs."""
+    TILES: tl.constexpr = META.scores
     for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
         rows = kept_facts(story, mask, first_fact, TILES.rows)
-        if PLAN.original:
+        if META.is_dmn:
             question_match, memory_match = _matches(facts, passes.vectors, story, rows, TILES)
             store_scalars(passes.scalars, rows, QUESTION_MATCH, question_match)
             store_scalars(passes.scalars, rows, MEMORY_MATCH, memory_match)
         scores = zeros(TILES.rows, 1) + tl.load(layers.out_bias).to(tl.float32)
-        for first_unit in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
+        for first_unit in tl.range(0, META.size, TILES.columns, num_stages=1):
             units = column_tile(first_unit, TILES.columns)
-            total = _wide_terms(
-                facts, layers, passes.vectors, story, rows, units, FACT if PLAN.original else FIRST_PRODUCT, TILES
+            total = _vector_feature_terms(
+                facts, layers, passes.vectors, story, rows, units, FACT if META.is_dmn else FIRST_PRODUCT, TILES
             )
-            if PLAN.original:
-                on_question, on_memory = match_weights(
-                    layers, units, PLAN.size, TILES.input_stride, TILES.output_stride
+            if META.is_dmn:
+                question_weight, memory_weight = match_weights(
+                    layers, units, META.size, TILES.input_stride, TILES.output_stride
                 )
-                total += question_match * on_question + memory_match * on_memory
-            hidden = tanh(total + load_parameter(layers.gate_bias, units, PLAN.size))
-            store(passes.hidden, rows, units, PLAN.size, hidden)
-            scores += tl.sum(hidden * load_parameter(layers.out_weight, units, PLAN.size), 1, keep_dims=True)
+                total += question_match * question_weight + memory_match * memory_weight
+            hidden = tanh(total + load_parameter(layers.gate_bias, units, META.size))
+            store(passes.hidden, rows, units, META.size, hidden)
+            scores += tl.sum(hidden * load_parameter(layers.out_weight, units, META.size), 1, keep_dims=True)
         store_scalars(passes.scalars, rows, SCORE, scores)
     tl.debug_barrier()
 
 
 @triton.jit
-def _softmax_terms(scalars: Sequences, mask: tl.tensor, story: Samples) -> tl.tuple:
-    """The largest score, and the sum of the exponentials less that."""
+def _softmax_stats(scalars: Sequences, mask: tl.tensor, story: Samples) -> tl.tuple:
+    """Return the largest score, and the sum of exp(score - largest)."""
     largest = zeros(SCALARS_TILE, 1) - float("inf")
     for first in tl.range(0, story.end, SCALARS_TILE, num_stages=1):
         rows = kept_facts(story, mask, first, SCALARS_TILE)
-        largest = tl.where(rows.wanted, tl.maximum(largest, load_scalars(scalars, rows, SCORE)), largest)
+        largest = tl.where(rows.valid, tl.maximum(largest, load_scalars(scalars, rows, SCORE)), largest)
     row_max, terms = tl.max(largest, 0, keep_dims=True), zeros(SCALARS_TILE, 1)
     for first in tl.range(0, story.end, SCALARS_TILE, num_stages=1):
         rows = kept_facts(story, mask, first, SCALARS_TILE)
-        terms += tl.where(rows.wanted, tl.exp(load_scalars(scalars, rows, SCORE) - row_max), 0.0)
+        terms += tl.where(rows.valid, tl.exp(load_scalars(scalars, rows, SCORE) - row_max), 0.0)
     return row_max, tl.sum(terms, 0, keep_dims=True)
 
 
 @triton.jit
-def open_gates(
-    scalars: Sequences, mask: tl.tensor, logits: Sequences, padding_score: tl.tensor, story: Samples, PLAN: tl.constexpr
+def scores_to_gates(
+    scalars: Sequences, mask: tl.tensor, logits: Sequences, padding_score: tl.tensor, story: Samples, META: tl.constexpr
 ) -> None:
-    """Turn the scores into gates, and write them out as logits."""
-    if not PLAN.original:
-        row_max, row_sum = _softmax_terms(scalars, mask, story)
+    """Turn the scores into gates, and also write them to `logits`, with `padding_score` in the padding."""
+    if not META.is_dmn:
+        row_max, row_sum = _softmax_stats(scalars, mask, story)
     for first in tl.range(0, story.length, SCALARS_TILE, num_stages=1):
         rows = kept_facts(story, mask, first, SCALARS_TILE)
         scores = load_scalars(scalars, rows, SCORE)
-        store_scalars(scalars, rows, GATE, tl.sigmoid(scores) if PLAN.original else tl.exp(scores - row_max) / row_sum)
+        store_scalars(scalars, rows, GATE, tl.sigmoid(scores) if META.is_dmn else tl.exp(scores - row_max) / row_sum)
         every_fact = steps_of(story.run, story.indices, first, story.length, SCALARS_TILE)
-        store_entries(logits, every_fact, tl.where(rows.wanted, scores, padding_score))
+        store_per_row(logits, every_fact, tl.where(rows.valid, scores, padding_score))
     tl.debug_barrier()

@@ -4,14 +4,15 @@
     dz = dscore * out_weight * (1 - hidden^2)
     dfeature = dz @ W, for that feature's columns of W
 
-With p for the question or the memory, each feature sends its gradient on:
+With c for the fact and p for the probe, which is the question or the memory, the features' gradients give:
 
+    c or p:        dc += dfeature                   dp += sum(dfeature)
     c*p:           dc += dfeature * p               dp += sum(dfeature * c)
     |c-p|:         dc += dfeature * sign(c - p)     dp -= sum(dfeature * sign(c - p))
     c . (B @ p):   dc += dfeature * (B @ p)         dkey = sum(dfeature * c)        dp += B.T @ dkey
 
-Sums are over the story's facts. The story's program takes a tile of columns at a time down all the facts, so that
-those sums stay in registers. dW = dz.T @ features is a sum over all stories, and has a kernel of its own.
+Sums are over the story's facts. The story's program takes one tile of columns through all the facts before the next,
+so that those sums stay in registers. dW = dz.T @ features is a sum over all stories, so it has a kernel of its own.
 """
 
 import triton
@@ -22,7 +23,7 @@ from fastmc._kernels.gate_scores import (
     FIRST_DISTANCE,
     FIRST_PRODUCT,
     SCALARS_TILE,
-    WIDE_FEATURES,
+    VECTOR_FEATURES,
     feature_tile,
     match_weights,
     probe_slot,
@@ -32,16 +33,16 @@ from fastmc._kernels.scan_steps import Samples
 from fastmc._kernels.sequences import (
     Rows,
     Sequences,
-    any_wanted,
+    any_valid,
     column_tile,
     count_flat_tiles,
     flat_rows,
     from_block,
     load,
-    load_entries,
     load_float,
-    only,
+    load_per_row,
     store,
+    with_valid,
     without_padding,
 )
 from fastmc._kernels.state_product import streamed_product_backward
@@ -68,22 +69,22 @@ from fastmc._kernels.story import (
     store_vector,
     vector_row,
 )
-from fastmc._kernels.tiles import product, split_index, zeros
+from fastmc._kernels.tiles import matmul, split_index, zeros
 from fastmc._kernels.weight_gradient import store_part
 
 
 @triton.jit
-def _over_facts(terms: tl.tensor) -> tl.tensor:
+def _sum_over_facts(terms: tl.tensor) -> tl.tensor:
     return tl.sum(terms, 0, keep_dims=True)
 
 
 @triton.jit
 def _mean_gate_grad(mask: tl.tensor, passes: Passes, grads: Gradients, story: Samples) -> tl.tensor:
-    """The gates' gradients weighted by the gates, for the softmax."""
+    """Compute sum(dgate * gate), which the softmax's gradient subtracts."""
     terms = zeros(SCALARS_TILE, 1)
     for first in tl.range(0, story.end, SCALARS_TILE, num_stages=1):
         rows = kept_facts(story, mask, first, SCALARS_TILE)
-        terms += load_scalars(passes.scalars, rows, GATE) * load_entries(grads.gates, rows)
+        terms += load_scalars(passes.scalars, rows, GATE) * load_per_row(grads.gates, rows)
     return tl.sum(tl.sum(terms, 1), 0)
 
 
@@ -95,60 +96,67 @@ def output_layer_backward(
     logits_grad: Sequences,
     grads: Gradients,
     story: Samples,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """From the gradients of the gates and the logits to dz, and to the gradients that are plain sums."""
-    TILES: tl.constexpr = PLAN.scores
-    if not PLAN.original:
+    """Compute dz, and this pass's gradients of the biases, the output weight and the matches' weights."""
+    TILES: tl.constexpr = META.scores
+    if not META.is_dmn:
         mean_gate_grad = _mean_gate_grad(mask, passes, grads, story)
-    for first_unit in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
+    for first_unit in tl.range(0, META.size, TILES.columns, num_stages=1):
         units = column_tile(first_unit, TILES.columns)
-        out_weight, nothing = load_parameter(layers.out_weight, units, PLAN.size), zeros(TILES.rows, TILES.columns)
-        on_bias, on_out_weight, on_out_bias = nothing, nothing, nothing
-        on_question_match, on_memory_match = nothing, nothing
+        out_weight, zero = load_parameter(layers.out_weight, units, META.size), zeros(TILES.rows, TILES.columns)
+        bias_grad, out_weight_grad, out_bias_grad = zero, zero, zero
+        question_weight_grad, memory_weight_grad = zero, zero
         for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
             rows = kept_facts(story, mask, first_fact, TILES.rows)
-            gate, gate_grad = load_scalars(passes.scalars, rows, GATE), load_entries(grads.gates, rows)
-            score_grad = gate * (gate_grad * (1 - gate) if PLAN.original else gate_grad - mean_gate_grad)
+            gate, gate_grad = load_scalars(passes.scalars, rows, GATE), load_per_row(grads.gates, rows)
+            score_grad = gate * (gate_grad * (1 - gate) if META.is_dmn else gate_grad - mean_gate_grad)
             score_grad += load_float(logits_grad, rows, column_tile(0, 1), 1)
-            hidden = load_float(passes.hidden, rows, units, PLAN.size)
+            hidden = load_float(passes.hidden, rows, units, META.size)
             grad = score_grad * out_weight * (1 - hidden * hidden)
-            store(grads.hidden, rows, units, PLAN.size, grad)
-            on_bias += grad
-            on_out_weight += score_grad * hidden
-            on_out_bias += score_grad
-            if PLAN.original:
-                on_question_match += grad * load_scalars(passes.scalars, rows, QUESTION_MATCH)
-                on_memory_match += grad * load_scalars(passes.scalars, rows, MEMORY_MATCH)
-        store_vector(grads.vectors, story, GATE_BIAS, units, PLAN.size, _over_facts(on_bias))
-        store_vector(grads.vectors, story, OUT_WEIGHT, units, PLAN.size, _over_facts(on_out_weight))
-        store_vector(grads.vectors, story, OUT_BIAS, units, PLAN.size, _over_facts(on_out_bias))
-        if PLAN.original:
-            store_vector(grads.vectors, story, MATCH_WEIGHTS, units, PLAN.size, _over_facts(on_question_match))
-            store_vector(grads.vectors, story, MATCH_WEIGHTS + 1, units, PLAN.size, _over_facts(on_memory_match))
+            store(grads.hidden, rows, units, META.size, grad)
+            bias_grad += grad
+            out_weight_grad += score_grad * hidden
+            out_bias_grad += score_grad
+            if META.is_dmn:
+                question_weight_grad += grad * load_scalars(passes.scalars, rows, QUESTION_MATCH)
+                memory_weight_grad += grad * load_scalars(passes.scalars, rows, MEMORY_MATCH)
+        store_vector(grads.vectors, story, GATE_BIAS, units, META.size, _sum_over_facts(bias_grad))
+        store_vector(grads.vectors, story, OUT_WEIGHT, units, META.size, _sum_over_facts(out_weight_grad))
+        store_vector(grads.vectors, story, OUT_BIAS, units, META.size, _sum_over_facts(out_bias_grad))
+        if META.is_dmn:
+            store_vector(grads.vectors, story, MATCH_WEIGHTS, units, META.size, _sum_over_facts(question_weight_grad))
+            store_vector(grads.vectors, story, MATCH_WEIGHTS + 1, units, META.size, _sum_over_facts(memory_weight_grad))
     tl.debug_barrier()
 
 
 @triton.jit
 def _match_grads(layers: Layers, hidden_grad: Sequences, rows: Rows, TILES: tl.constexpr) -> tl.tuple:
-    of_question = zeros(TILES.rows, TILES.columns)
-    of_memory = of_question
+    """Compute the gradients [R,1] of the question's match and the memory's, from dz."""
+    question_terms = zeros(TILES.rows, TILES.columns)
+    memory_terms = question_terms
     for first in tl.range(0, TILES.inputs, TILES.columns, num_stages=1):
         units = column_tile(first, TILES.columns)
         grad = load(hidden_grad, rows, units, TILES.inputs)
-        on_question, on_memory = match_weights(layers, units, TILES.inputs, TILES.output_stride, TILES.input_stride)
-        of_question += grad * on_question
-        of_memory += grad * on_memory
-    return tl.sum(of_question, 1, keep_dims=True), tl.sum(of_memory, 1, keep_dims=True)
+        question_weight, memory_weight = match_weights(
+            layers, units, TILES.inputs, TILES.output_stride, TILES.input_stride
+        )
+        question_terms += grad * question_weight
+        memory_terms += grad * memory_weight
+    return tl.sum(question_terms, 1, keep_dims=True), tl.sum(memory_terms, 1, keep_dims=True)
 
 
 @triton.jit
 def _through_feature(feature: tl.tensor, grad: tl.tensor, facts: tl.tensor, probe: tl.tensor) -> tl.tuple:
-    """A feature's gradient, as it reaches the facts and the probe. A distance of 0 has none."""
-    along = tl.where(facts > probe, grad, tl.where(facts < probe, -grad, 0.0))
-    alone, is_product = feature < FIRST_PRODUCT, feature < FIRST_DISTANCE
-    to_facts = tl.where(alone, tl.where(feature == FACT, grad, 0.0), tl.where(is_product, grad * probe, along))
-    to_probe = tl.where(alone, tl.where(feature == FACT, 0.0, grad), tl.where(is_product, grad * facts, -along))
+    """Turn a vector feature's gradient into those of the facts and the probe. A distance of 0 has no gradient."""
+    signed_grad = tl.where(facts > probe, grad, tl.where(facts < probe, -grad, 0.0))
+    is_unpaired, is_product = feature < FIRST_PRODUCT, feature < FIRST_DISTANCE
+    to_facts = tl.where(
+        is_unpaired, tl.where(feature == FACT, grad, 0.0), tl.where(is_product, grad * probe, signed_grad)
+    )
+    to_probe = tl.where(
+        is_unpaired, tl.where(feature == FACT, 0.0, grad), tl.where(is_product, grad * facts, -signed_grad)
+    )
     return to_facts, to_probe
 
 
@@ -161,50 +169,51 @@ def features_backward(
     grads: Gradients,
     story: Samples,
     has_later_pass: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """From dz to the gradients of the facts, the question, the memory and the keys."""
-    TILES: tl.constexpr = PLAN.scores
-    FIRST_FEATURE: tl.constexpr = FACT if PLAN.original else FIRST_PRODUCT
-    for first_column in tl.range(0, PLAN.size, TILES.columns, num_stages=1):
-        columns, nothing = column_tile(first_column, TILES.columns), zeros(TILES.rows, TILES.columns)
-        on_question, on_memory = nothing, nothing
-        on_question_key, on_memory_key = zeros(1, TILES.columns), zeros(1, TILES.columns)
+    """Turn dz into the gradients of the facts, the question, the memory and the keys."""
+    TILES: tl.constexpr = META.scores
+    FIRST_FEATURE: tl.constexpr = FACT if META.is_dmn else FIRST_PRODUCT
+    for first_column in tl.range(0, META.size, TILES.columns, num_stages=1):
+        columns, zero = column_tile(first_column, TILES.columns), zeros(TILES.rows, TILES.columns)
+        question_grad, memory_grad = zero, zero
+        question_key_grad, memory_key_grad = zeros(1, TILES.columns), zeros(1, TILES.columns)
         for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
             rows = kept_facts(story, mask, first_fact, TILES.rows)
-            tile = load_float(facts, rows, columns, PLAN.size)
-            facts_grad = load(grads.facts, only(rows, rows.wanted & has_later_pass), columns, PLAN.size)
-            if PLAN.original:
-                question_match, memory_match = _match_grads(layers, grads.hidden, rows, TILES)
-                facts_grad += question_match * load_vector(passes.vectors, story, QUESTION_KEY, columns, PLAN.size)
-                facts_grad += memory_match * load_vector(passes.vectors, story, MEMORY_KEY, columns, PLAN.size)
-                on_question_key += _over_facts(question_match * tile)
-                on_memory_key += _over_facts(memory_match * tile)
-            for feature in tl.range(FIRST_FEATURE, WIDE_FEATURES, num_stages=1):
-                weight, slot = layers.gate_weight + (feature - FIRST_FEATURE) * PLAN.size, probe_slot(feature)
-                probe = load_vector(passes.vectors, story, slot, columns, PLAN.size)
-                grad = add_product(grads.hidden, rows, weight, columns, nothing, TILES)
+            tile = load_float(facts, rows, columns, META.size)
+            facts_grad = load(grads.facts, with_valid(rows, rows.valid & has_later_pass), columns, META.size)
+            if META.is_dmn:
+                question_match_grad, memory_match_grad = _match_grads(layers, grads.hidden, rows, TILES)
+                facts_grad += question_match_grad * load_vector(passes.vectors, story, QUESTION_KEY, columns, META.size)
+                facts_grad += memory_match_grad * load_vector(passes.vectors, story, MEMORY_KEY, columns, META.size)
+                question_key_grad += _sum_over_facts(question_match_grad * tile)
+                memory_key_grad += _sum_over_facts(memory_match_grad * tile)
+            for feature in tl.range(FIRST_FEATURE, VECTOR_FEATURES, num_stages=1):
+                weight, slot = layers.gate_weight + (feature - FIRST_FEATURE) * META.size, probe_slot(feature)
+                probe = load_vector(passes.vectors, story, slot, columns, META.size)
+                grad = add_product(grads.hidden, rows, weight, columns, zero, TILES)
                 to_facts, to_probe = _through_feature(feature, grad, tile, probe)
                 facts_grad += to_facts
-                on_question += tl.where(slot == QUESTION, to_probe, 0.0)
-                on_memory += tl.where(slot == MEMORY, to_probe, 0.0)
-            store(grads.facts, rows, columns, PLAN.size, facts_grad)
-        add_to_vector(grads.carried, story, QUESTION, columns, PLAN.size, _over_facts(on_question))
-        add_to_vector(grads.carried, story, MEMORY, columns, PLAN.size, _over_facts(on_memory))
-        if PLAN.original:
-            store_vector(grads.vectors, story, QUESTION_KEY, columns, PLAN.size, on_question_key)
-            store_vector(grads.vectors, story, MEMORY_KEY, columns, PLAN.size, on_memory_key)
+                question_grad += tl.where(slot == QUESTION, to_probe, 0.0)
+                memory_grad += tl.where(slot == MEMORY, to_probe, 0.0)
+            store(grads.facts, rows, columns, META.size, facts_grad)
+        add_to_vector(grads.running, story, QUESTION, columns, META.size, _sum_over_facts(question_grad))
+        add_to_vector(grads.running, story, MEMORY, columns, META.size, _sum_over_facts(memory_grad))
+        if META.is_dmn:
+            store_vector(grads.vectors, story, QUESTION_KEY, columns, META.size, question_key_grad)
+            store_vector(grads.vectors, story, MEMORY_KEY, columns, META.size, memory_key_grad)
     tl.debug_barrier()
 
 
 @triton.jit(noinline=True)
 def keys_backward(layers: Layers, grads: Gradients, story: Samples, LOOP: tl.constexpr) -> None:
-    for visit in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
-        tile, of_question = split_index(visit, 2)
-        key_grad, first = from_block(grads.vectors, MEMORY_KEY + of_question, LOOP.size), tile * LOOP.columns
+    """Add B.T @ dkey to the gradients of the memory and the question."""
+    for iteration in tl.range(0, 2 * tl.cdiv(LOOP.size, LOOP.columns), num_stages=1):
+        tile, is_question = split_index(iteration, 2)
+        key_grad, first = from_block(grads.vectors, MEMORY_KEY + is_question, LOOP.size), tile * LOOP.columns
         grad = streamed_product_backward(key_grad, vector_row(story), layers.bilinear, first, 1, 0, LOOP.size, LOOP)
-        slot = tl.where(of_question == 1, QUESTION, MEMORY)
-        add_to_vector(grads.carried, story, slot, column_tile(first, LOOP.columns), LOOP.size, grad)
+        slot = tl.where(is_question == 1, QUESTION, MEMORY)
+        add_to_vector(grads.running, story, slot, column_tile(first, LOOP.columns), LOOP.size, grad)
     tl.debug_barrier()
 
 
@@ -219,26 +228,26 @@ def gate_weight_gradient(
     runs: int,
     batch: int,
     length: int,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """As `weight_gradient`, with the features for its input, and summed over the passes too.
+    """Compute partial sums of dW as `weight_gradient` does, recomputing the features and summing over the passes too.
 
-    `partial` is [parts, H, stride], with the wide features side by side. A tile lies within one of them.
+    `partial` is [parts, H, stride], with the vector features side by side. Each tile lies within one feature.
     """
-    FEATURES: tl.constexpr = PLAN.width // PLAN.inputs
-    rest, input_tile = split_index(tl.program_id(0), tl.cdiv(PLAN.inputs, PLAN.columns))
+    FEATURES: tl.constexpr = META.width // META.inputs
+    rest, input_tile = split_index(tl.program_id(0), tl.cdiv(META.inputs, META.columns))
     rest, block = split_index(rest, FEATURES)
-    part, unit_tile = split_index(rest, tl.cdiv(PLAN.outputs, PLAN.rows))
-    units, columns = column_tile(unit_tile * PLAN.rows, PLAN.rows), column_tile(input_tile * PLAN.columns, PLAN.columns)
-    feature = WIDE_FEATURES - FEATURES + block
-    probes = from_block(vectors, probe_slot(feature), PLAN.inputs)
-    total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
-        rows = without_padding(flat_rows(0, tile, batch, length, PLAN.depth), mask, length)
-        if any_wanted(rows):
-            values = load(facts, rows, columns, PLAN.inputs)
+    part, unit_tile = split_index(rest, tl.cdiv(META.outputs, META.rows))
+    units, columns = column_tile(unit_tile * META.rows, META.rows), column_tile(input_tile * META.columns, META.columns)
+    feature = VECTOR_FEATURES - FEATURES + block
+    probes = from_block(vectors, probe_slot(feature), META.inputs)
+    total = zeros(META.rows, META.columns)
+    for tile in tl.range(part, count_flat_tiles(batch, length, META.depth), parts, num_stages=1):
+        rows = without_padding(flat_rows(0, tile, batch, length, META.depth), mask, length)
+        if any_valid(rows):
+            values = load(facts, rows, columns, META.inputs)
             for run in tl.range(0, runs, num_stages=1):
-                of_run = Rows(run, rows.sample, rows.step, rows.wanted)
-                features = feature_tile(feature, values, load(probes, of_run, columns, PLAN.inputs))
-                total = product(tl.trans(load(hidden_grad, of_run, units, PLAN.outputs)), features, total, PLAN)
-    store_part(partial + block * PLAN.inputs, part, unit_tile * PLAN.rows, columns, total, PLAN.inputs, PLAN)
+                run_rows = Rows(run, rows.sample, rows.step, rows.valid)
+                features = feature_tile(feature, values, load(probes, run_rows, columns, META.inputs))
+                total = matmul(tl.trans(load(hidden_grad, run_rows, units, META.outputs)), features, total, META)
+    store_part(partial + block * META.inputs, part, unit_tile * META.rows, columns, total, META.inputs, META)

@@ -3,7 +3,8 @@
     DMN:    m' = GRUCell(e, m)                     de = dx @ W_ih      dm = dh + du @ W_hh, as in `cells.py`
     DMN+:   m' = relu([m, e, q] @ W.T + bias)      [dm, de, dq] = (dm' where m' > 0) @ W, with the pass's own W
 
-The story's program takes a tile of columns at a time, and reads each weight once.
+The story's program takes a tile of columns at a time, and reads each weight once. Backward also stores the projections'
+gradients, from which `weight_gradient.py` later computes those of the weights.
 """
 
 import triton
@@ -27,7 +28,7 @@ from fastmc._kernels.story import (
     MEMORY,
     QUESTION,
     UPDATE,
-    UPDATE_RECORD,
+    UPDATE_ACTIVATIONS,
     Gradients,
     Layers,
     add_to_vector,
@@ -49,6 +50,7 @@ def _gru_projection(
     first: tl.tensor,
     LOOP: tl.constexpr,
 ) -> tl.tuple:
+    """One tile of each of the three gates of `vector @ weight.T + bias`, for the vector in `slot`."""
     products = streamed_products(
         from_block(vectors, slot, LOOP.size), vector_row(story), weight, first, 3, LOOP.size, LOOP
     )
@@ -61,14 +63,14 @@ def _gru_update(layers: Layers, vectors: Sequences, story: Samples, first: tl.te
     from_input = _gru_projection(vectors, EPISODE, layers.update_weight_ih, layers.update_bias_ih, story, first, LOOP)
     from_state = _gru_projection(vectors, MEMORY, layers.update_weight_hh, layers.update_bias_hh, story, first, LOOP)
     memory = load_vector(vectors, story, MEMORY, columns, LOOP.size)
-    state, record = cell_forward(from_input, from_state, State(memory, memory), tl.full((), 1.0, tl.float32), LOOP)
-    store_blocks(from_block(vectors, UPDATE_RECORD, LOOP.size), vector_row(story), columns, LOOP.size, record)
+    state, activations = cell_forward(from_input, from_state, State(memory, memory), tl.full((), 1.0, tl.float32), LOOP)
+    store_blocks(from_block(vectors, UPDATE_ACTIVATIONS, LOOP.size), vector_row(story), columns, LOOP.size, activations)
     return state.hidden
 
 
 @triton.jit
 def _relu_weight(layers: Layers, story: Samples, slot: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """The columns for one of the three inputs, in this pass's layer."""
+    """The address of the columns of this pass's W that multiply the vector in `slot`."""
     return layers.update_weight_ih + tl.cast(story.run, tl.int64) * (3 * SIZE * SIZE) + slot * SIZE
 
 
@@ -78,15 +80,15 @@ def _relu_update(layers: Layers, vectors: Sequences, story: Samples, first: tl.t
     for slot in tl.range(MEMORY, QUESTION + 1, num_stages=1):
         source, weight = from_block(vectors, slot, LOOP.size), _relu_weight(layers, story, slot, LOOP.size)
         total += streamed_products(source, vector_row(story), weight, first, 1, 3 * LOOP.size, LOOP)[0]
-    return tl.where(total < 0, 0.0, total)  # Unlike a maximum, this keeps a NaN.
+    return tl.where(total < 0, 0.0, total)  # Unlike `tl.maximum`, this propagates NaN.
 
 
 @triton.jit(noinline=True)
-def update_memory(layers: Layers, vectors: Sequences, memories: Sequences, story: Samples, PLAN: tl.constexpr) -> None:
-    """Write the new memory out, and for the next pass."""
-    LOOP: tl.constexpr = PLAN.loop
+def update_memory(layers: Layers, vectors: Sequences, memories: Sequences, story: Samples, META: tl.constexpr) -> None:
+    """Compute the new memory, and store it both in `memories` and as the next pass's MEMORY."""
+    LOOP: tl.constexpr = META.loop
     for first in tl.range(0, LOOP.size, LOOP.columns, num_stages=1):
-        if PLAN.original:
+        if META.is_dmn:
             memory = _gru_update(layers, vectors, story, first, LOOP)
         else:
             memory = _relu_update(layers, vectors, story, first, LOOP)
@@ -98,42 +100,43 @@ def update_memory(layers: Layers, vectors: Sequences, memories: Sequences, story
 
 @triton.jit(noinline=True)
 def update_backward(
-    layers: Layers, vectors: Sequences, memories_grad: Sequences, grads: Gradients, story: Samples, PLAN: tl.constexpr
+    layers: Layers, vectors: Sequences, memories_grad: Sequences, grads: Gradients, story: Samples, META: tl.constexpr
 ) -> None:
-    """Replace the carried gradient of the new memory by those of the update's inputs."""
-    LOOP: tl.constexpr = PLAN.loop
+    """Replace the running gradient of the new memory by the gradients of the update's inputs."""
+    LOOP: tl.constexpr = META.loop
     row, projection_grads = vector_row(story), from_block(grads.vectors, UPDATE, LOOP.size)
     for first in tl.range(0, LOOP.size, LOOP.columns, num_stages=1):
         columns = column_tile(first, LOOP.columns)
-        grad = load_vector(grads.carried, story, MEMORY, columns, LOOP.size)
+        grad = load_vector(grads.running, story, MEMORY, columns, LOOP.size)
         grad += load_float(memories_grad, row, columns, LOOP.size)
-        if PLAN.original:
-            record = load_blocks(from_block(vectors, UPDATE_RECORD, LOOP.size), row, columns, LOOP.size, 5)
-            earlier, blocks, _ = cell_backward(record, State(grad, grad), tl.full((), 1.0, tl.float32), LOOP)
-            memory_grad = earlier.hidden
+        if META.is_dmn:
+            activations = load_blocks(from_block(vectors, UPDATE_ACTIVATIONS, LOOP.size), row, columns, LOOP.size, 5)
+            previous_grad, blocks, _ = cell_backward(activations, State(grad, grad), tl.full((), 1.0, tl.float32), LOOP)
+            memory_grad = previous_grad.hidden
         else:
             memory = load_vector(vectors, in_pass(story, story.run + 1), MEMORY, columns, LOOP.size)
             blocks, memory_grad = (tl.where(memory <= 0, 0.0, grad),), tl.zeros(grad.shape, tl.float32)
         store_blocks(projection_grads, row, columns, LOOP.size, blocks)
-        tl.debug_barrier()  # Every thread has read the gradient that is about to be replaced.
-        store_vector(grads.carried, story, MEMORY, columns, LOOP.size, memory_grad)
-        store_vector(grads.carried, story, EPISODE, columns, LOOP.size, 0.0)
+        tl.debug_barrier()  # Every thread must have read the gradient before it is replaced.
+        store_vector(grads.running, story, MEMORY, columns, LOOP.size, memory_grad)
+        store_vector(grads.running, story, EPISODE, columns, LOOP.size, 0.0)
     tl.debug_barrier()
 
     for first in tl.range(0, LOOP.size, LOOP.columns, num_stages=1):
         columns = column_tile(first, LOOP.columns)
-        if PLAN.original:
+        if META.is_dmn:
+            # Of the three gates' gradients, the last is block 2 (dx_n) for W_ih and block 3 (du_n) for W_hh.
             grad = streamed_product_backward(
                 projection_grads, row, layers.update_weight_ih, first, 3, 2, LOOP.size, LOOP
             )
-            store_vector(grads.carried, story, EPISODE, columns, LOOP.size, grad)
+            store_vector(grads.running, story, EPISODE, columns, LOOP.size, grad)
             grad = streamed_product_backward(
                 projection_grads, row, layers.update_weight_hh, first, 3, 3, LOOP.size, LOOP
             )
-            add_to_vector(grads.carried, story, MEMORY, columns, LOOP.size, grad)
+            add_to_vector(grads.running, story, MEMORY, columns, LOOP.size, grad)
         else:
             for slot in tl.range(MEMORY, QUESTION + 1, num_stages=1):
                 weight = _relu_weight(layers, story, slot, LOOP.size)
                 grad = streamed_product_backward(projection_grads, row, weight, first, 1, 0, 3 * LOOP.size, LOOP)
-                add_to_vector(grads.carried, story, slot, columns, LOOP.size, grad)
+                add_to_vector(grads.running, story, slot, columns, LOOP.size, grad)
     tl.debug_barrier()

@@ -1,4 +1,8 @@
-"""Addressing for the recurrent kernels, whose tensors may be batch-major or time-major."""
+"""Loads, stores and padding masks for the recurrent kernels, whose tensors may be batch-major or time-major.
+
+A run is one sweep over a sequence: a direction of a recurrent layer, or a pass of the episodic memory. A block is one
+of several vectors of equal width that lie side by side in a row, such as a cell's gates.
+"""
 
 from typing import Any, NamedTuple
 
@@ -11,10 +15,10 @@ MASK_TILE = tl.constexpr(128)  # steps of a mask that are read at once
 
 
 class Sequences(NamedTuple):
-    """A tensor [runs, samples, steps, blocks * width]. A run is a direction of a layer, or a pass of a memory.
+    """A tensor [runs, samples, steps, blocks * width].
 
-    The last stride is 1. The others are multiples of gcd(width, 8), or 0 to repeat the tensor along that
-    dimension, and they travel multiplied by STRIDE_SCALE.
+    The last stride is 1. The others are multiples of gcd(width, 8), or 0 to broadcast along that dimension, and are
+    passed multiplied by STRIDE_SCALE.
     """
 
     data: Any
@@ -27,53 +31,53 @@ class Rows(NamedTuple):
     """Some rows of a `Sequences`. Each field is a scalar, or [R,1] with an entry for each row."""
 
     run: Any
-    sample: Any  # int64, and within the batch even where the row is not wanted
+    sample: Any  # int64, and within the batch even where the row is not valid
     step: Any
-    wanted: Any  # Other rows load as zeros and are not stored.
+    valid: Any  # Rows that are not valid load as zeros, and are not stored.
 
 
 class Directions(NamedTuple):
-    """A layer's weight or bias. With no `reverse`, every run takes `onward`."""
+    """A layer's weight or bias for each direction. If `reverse` is None, every run uses `forward`."""
 
-    onward: Any
+    forward: Any
     reverse: Any
 
 
 @triton.jit
 def for_run(pointers: Directions, run: tl.tensor) -> tl.tensor:
-    return pointers.onward if pointers.reverse is None else tl.where(run == 0, pointers.onward, pointers.reverse)
+    return pointers.forward if pointers.reverse is None else tl.where(run == 0, pointers.forward, pointers.reverse)
 
 
 @triton.jit
-def at_run_time(COUNT: tl.constexpr) -> tl.tensor:
-    """COUNT, hidden from the compiler by a test that is always true, as a loop's bound.
+def run_time_bound(COUNT: tl.constexpr) -> tl.tensor:
+    """Return COUNT as a run-time value, through a test that is always true, for use as a loop's bound.
 
-    The compiler would unroll a short loop, and keep every turn's addresses in registers.
+    With a constant bound the compiler would unroll a short loop, and hold every iteration's addresses in registers.
     """
     return tl.where(tl.num_programs(1) == 1, COUNT, 0)
 
 
 @triton.jit
 def column_tile(first: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
-    """Column numbers [1,COUNT]."""
+    """The column indices [1,COUNT] from `first` on."""
     return first + tl.arange(0, COUNT)[None, :]
 
 
 @triton.jit
-def only(rows: Rows, wanted: tl.tensor) -> Rows:
-    return Rows(rows.run, rows.sample, rows.step, wanted)
+def with_valid(rows: Rows, valid: tl.tensor) -> Rows:
+    return Rows(rows.run, rows.sample, rows.step, valid)
 
 
 @triton.jit
 def from_block(x: Sequences, block: tl.tensor, WIDTH: tl.constexpr) -> Sequences:
-    """`x` without the blocks before `block`."""
+    """A view of `x` that starts at block `block` of each row."""
     return Sequences(x.data + block * WIDTH, x.run_stride, x.sample_stride, x.step_stride)
 
 
 @triton.jit
 def row_starts(x: Sequences, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
-    # Dividing and multiplying shows the compiler the alignment, which gives vector loads.
-    ALIGN: tl.constexpr = (WIDTH | 8) & -(WIDTH | 8)
+    # Dividing the strides by ALIGN and multiplying again proves the alignment, so the compiler emits vector loads.
+    ALIGN: tl.constexpr = (WIDTH | 8) & -(WIDTH | 8)  # gcd(WIDTH, 8)
     UNIT: tl.constexpr = STRIDE_SCALE * ALIGN
     offset = (x.run_stride // UNIT).to(tl.int64) * rows.run + (x.sample_stride // UNIT).to(tl.int64) * rows.sample
     return x.data + (offset + (x.step_stride // UNIT).to(tl.int64) * rows.step) * ALIGN
@@ -81,15 +85,15 @@ def row_starts(x: Sequences, rows: Rows, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[R,C] in the dtype of `x`."""
-    return tl.load(row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH), other=0.0)
+    """Load a tile [R,C] in the dtype of `x`."""
+    return tl.load(row_starts(x, rows, WIDTH) + columns, rows.valid & (columns < WIDTH), other=0.0)
 
 
 @triton.jit
 def load_float(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """[R,C] in float32, which is all zeros if `x` is None."""
+    """Load a tile [R,C] as float32, or return zeros if `x` is None."""
     if x is None:
-        tile = tl.zeros((rows.wanted & (columns < WIDTH)).shape, tl.float32)
+        tile = tl.zeros((rows.valid & (columns < WIDTH)).shape, tl.float32)
     else:
         tile = load(x, rows, columns, WIDTH).to(tl.float32)
     return tile
@@ -97,46 +101,46 @@ def load_float(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr
 
 @triton.jit
 def store(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tile: tl.tensor) -> None:
-    """Does nothing if `x` is None."""
+    """Store a tile [R,C], unless `x` is None."""
     if x is not None:
-        tl.store(row_starts(x, rows, WIDTH) + columns, tile, rows.wanted & (columns < WIDTH))
+        tl.store(row_starts(x, rows, WIDTH) + columns, tile, rows.valid & (columns < WIDTH))
 
 
 @triton.jit
 def load_blocks(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, COUNT: tl.constexpr) -> tl.tuple:
-    """A tile from each of the first COUNT blocks, in the dtype of `x`."""
-    pointers, wanted = row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH)
+    """Load the same tile from each of the first COUNT blocks, in the dtype of `x`."""
+    pointers, valid = row_starts(x, rows, WIDTH) + columns, rows.valid & (columns < WIDTH)
     tiles = ()
     for block in tl.static_range(COUNT):
-        tiles += (tl.load(pointers + block * WIDTH, wanted, other=0.0),)
+        tiles += (tl.load(pointers + block * WIDTH, valid, other=0.0),)
     return tiles
 
 
 @triton.jit
 def store_blocks(x: Sequences, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, tiles: tl.tuple) -> None:
-    """Does nothing if `x` is None."""
+    """Store one tile in each block, unless `x` is None."""
     if x is not None:
-        pointers, wanted = row_starts(x, rows, WIDTH) + columns, rows.wanted & (columns < WIDTH)
+        pointers, valid = row_starts(x, rows, WIDTH) + columns, rows.valid & (columns < WIDTH)
         for block in tl.static_range(len(tiles)):
-            tl.store(pointers + block * WIDTH, tiles[block], wanted)
+            tl.store(pointers + block * WIDTH, tiles[block], valid)
 
 
 @triton.jit
-def load_entries(x: Sequences, rows: Rows) -> tl.tensor:
-    """The first number of each row."""
-    return tl.load(row_starts(x, rows, 1), rows.wanted, other=0.0)
+def load_per_row(x: Sequences, rows: Rows) -> tl.tensor:
+    """Load the first element of each row."""
+    return tl.load(row_starts(x, rows, 1), rows.valid, other=0.0)
 
 
 @triton.jit
-def store_entries(x: Sequences, rows: Rows, entries: tl.tensor) -> None:
-    """Write [R,1] to the first column. Does nothing if `x` is None."""
-    store(x, rows, column_tile(0, 1), 1, entries)
+def store_per_row(x: Sequences, rows: Rows, values: tl.tensor) -> None:
+    """Store [R,1] in the first column, unless `x` is None."""
+    store(x, rows, column_tile(0, 1), 1, values)
 
 
 @triton.jit
 def load_bias(bias: Directions, run: tl.tensor, start: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Float32 [1,C] from the WIDTH numbers at `start`, which are zeros in a layer without this bias."""
-    if bias.onward is None:
+    """Load float32 [1,C] from the WIDTH elements at offset `start`, or return zeros if the layer has no bias."""
+    if bias.forward is None:
         tile = tl.zeros(columns.shape, tl.float32)
     else:
         tile = tl.load(for_run(bias, run) + start + columns, columns < WIDTH, other=0.0).to(tl.float32)
@@ -145,7 +149,7 @@ def load_bias(bias: Directions, run: tl.tensor, start: tl.tensor, columns: tl.te
 
 @triton.jit
 def steps_of(run: tl.tensor, sample: tl.tensor, first: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> Rows:
-    """COUNT steps of one sample. Those that exist are wanted."""
+    """COUNT consecutive steps of one sample. Those before `length` are valid."""
     steps = first + tl.arange(0, COUNT)[:, None]
     return Rows(run, sample, steps, steps < length)
 
@@ -157,7 +161,7 @@ def count_flat_tiles(batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -
 
 @triton.jit
 def flat_rows(run: tl.tensor, tile: tl.tensor, batch: tl.tensor, length: tl.tensor, COUNT: tl.constexpr) -> Rows:
-    """A tile of the batch's steps, taken sample after sample. Those that exist are wanted."""
+    """Tile number `tile` of the batch flattened to [B * T] rows. Rows past the end are not valid."""
     first = tl.cast(tile, tl.int64) * COUNT
     steps = (first % length).to(tl.int32) + tl.arange(0, COUNT)[:, None]
     samples = first // length + steps // length
@@ -166,12 +170,12 @@ def flat_rows(run: tl.tensor, tile: tl.tensor, batch: tl.tensor, length: tl.tens
 
 @triton.jit
 def without_padding(rows: Rows, mask: tl.tensor, length: tl.tensor) -> Rows:
-    return only(rows, is_kept(mask, rows.sample, rows.step, length, rows.wanted))
+    return with_valid(rows, is_kept(mask, rows.sample, rows.step, length, rows.valid))
 
 
 @triton.jit
-def any_wanted(rows: Rows) -> tl.tensor:
-    return tl.max(tl.max(rows.wanted.to(tl.int32), 1), 0) != 0
+def any_valid(rows: Rows) -> tl.tensor:
+    return tl.max(tl.max(rows.valid.to(tl.int32), 1), 0) != 0
 
 
 @triton.jit

@@ -2,29 +2,35 @@
 
     forward:  u_k = h @ W_k.T        backward:  dh = sum over k of du_k @ W_k
 
-Several samples make a `tl.dot`. One sample would fill a sixteenth of a tensor core's tile, so its product is
-taken in float32 by plain multiplications. The inputs are cut into strips, and a thread holds the same place in
-every strip. So the long sum, over the strips, stays within a thread, and only the short sum within a strip crosses
-threads. `multiply` takes the first and `finish` the second, which several blocks can then share.
+With several samples, this is a `tl.dot`. One sample would fill only a sixteenth of a tensor core's tile, so its product
+uses plain float32 multiplications. The product's inputs are cut into strips of `META.strip`, and each thread holds the
+same offset in every strip. The long sum, across the strips, therefore stays within a thread, and only the short sum
+within a strip crosses threads. `partial_product` does the first. `finish_product` does the second, once for any number
+of partial products.
 
-PLAN is a `scan_steps.Plan`. STRIDE is the distance between the weight's rows. With INPUTS_FIRST a row belongs to
-an input of the product, as in backward, and otherwise to an output. With HELD true, a function takes only the
-first `PLAN.held` inputs, and with HELD false only the others.
+The functions share these compile-time arguments:
+
+- META is a `scan_steps.Meta`.
+- STRIDE is the distance between the weight's rows.
+- INPUTS_FIRST is true if the weight is [inputs, outputs], as it is for backward's product, and false if it is [outputs,
+  inputs].
+- HELD selects the first `META.held` inputs if true, the others if false, and all if None.
 """
 
 import triton
 import triton.language as tl
 
-from fastmc._kernels.sequences import Rows, Sequences, at_run_time, column_tile, from_block, load
-from fastmc._kernels.tiles import product, zeros
+from fastmc._kernels.sequences import Rows, Sequences, column_tile, from_block, load, run_time_bound
+from fastmc._kernels.tiles import matmul, zeros
 
 
 @triton.jit
-def _is_input(inputs: tl.tensor, HELD: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    wanted = inputs < PLAN.size
+def _is_input(inputs: tl.tensor, HELD: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """Which of `inputs` exist and are selected by HELD."""
+    valid = inputs < META.size
     if HELD is not None:
-        wanted &= inputs < PLAN.held if HELD else inputs >= PLAN.held
-    return wanted
+        valid &= inputs < META.held if HELD else inputs >= META.held
+    return valid
 
 
 @triton.jit
@@ -34,25 +40,25 @@ def load_matrix(
     first_output: tl.tensor,
     STRIDE: tl.constexpr,
     INPUTS_FIRST: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
     HELD: tl.constexpr = None,
 ) -> tl.tensor:
-    """A tile of `depth` inputs and `columns` outputs of one block, shaped for `multiply`."""
-    STRIPS: tl.constexpr = PLAN.depth // PLAN.strip
-    STRIP: tl.constexpr = PLAN.strip
-    COLUMNS: tl.constexpr = PLAN.columns
-    if PLAN.rows == 1 and not INPUTS_FIRST:
+    """Load a tile of `depth` inputs and `columns` outputs of one block, shaped for `partial_product`."""
+    STRIPS: tl.constexpr = META.depth // META.strip
+    STRIP: tl.constexpr = META.strip
+    COLUMNS: tl.constexpr = META.columns
+    if META.rows == 1 and not INPUTS_FIRST:
         # The strips are loaded as one tall matrix, whose layout is the same in every version of Triton.
         lines = tl.arange(0, STRIPS * COLUMNS)[:, None]
         inputs, outputs = column_tile(first_input, STRIP) + lines // COLUMNS * STRIP, first_output + lines % COLUMNS
     else:
-        inputs, outputs = first_input + tl.arange(0, PLAN.depth)[:, None], column_tile(first_output, COLUMNS)
+        inputs, outputs = first_input + tl.arange(0, META.depth)[:, None], column_tile(first_output, COLUMNS)
     offsets = inputs * STRIDE + outputs if INPUTS_FIRST else outputs * STRIDE + inputs
-    if PLAN.rows == 1 and offsets.shape[1] > 4:
-        # Threads take four weights at a time in every dtype, so that one layout serves them all.
+    if META.rows == 1 and offsets.shape[1] > 4:
+        # A thread loads four weights at a time whatever their dtype, so that all dtypes get the same layout.
         offsets = tl.max_contiguous(offsets, (1, 4))
-    matrix = tl.load(weight + offsets, _is_input(inputs, HELD, PLAN) & (outputs < PLAN.size), other=0.0)
-    if PLAN.rows == 1:
+    matrix = tl.load(weight + offsets, _is_input(inputs, HELD, META) & (outputs < META.size), other=0.0)
+    if META.rows == 1:
         if INPUTS_FIRST:
             matrix = tl.reshape(matrix.to(tl.float32), (STRIPS, STRIP, COLUMNS))
         else:
@@ -61,38 +67,38 @@ def load_matrix(
 
 
 @triton.jit
-def _empty_total(INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.rows > 1:
-        total = zeros(PLAN.rows, PLAN.columns)
+def _empty_total(INPUTS_FIRST: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    if META.rows > 1:
+        total = zeros(META.rows, META.columns)
     elif INPUTS_FIRST:
-        total = zeros(PLAN.strip, PLAN.columns)
+        total = zeros(META.strip, META.columns)
     else:
-        total = zeros(PLAN.columns, PLAN.strip)
+        total = zeros(META.columns, META.strip)
     return total
 
 
 @triton.jit
-def multiply(
+def partial_product(
     vectors: tl.tensor,
     matrix: tl.tensor,
     total: tl.tensor,
     INPUTS_FIRST: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
     HELD: tl.constexpr = None,
 ) -> tl.tensor:
-    """`total + vectors @ matrix`, for `finish` to complete. `total` may be None."""
-    if PLAN.rows > 1:
-        result = product(vectors, matrix, total, PLAN)
+    """Return `total + vectors @ matrix`, in a form that `finish_product` completes. `total` may be None."""
+    if META.rows > 1:
+        result = matmul(vectors, matrix, total, META)
     else:
         STRIPS: tl.constexpr = matrix.shape[0]
-        STRIP: tl.constexpr = PLAN.strip
+        STRIP: tl.constexpr = META.strip
         if INPUTS_FIRST:
             terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, STRIP, 1))
         else:
             terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, 1, STRIP))
-        # The compiler drops the empty strips, with their registers, if they add -0.0. It may not drop +0.0.
+        # Empty strips add -0.0, so that the compiler can remove them and their registers. Adding +0.0 is not a no-op.
         minus_zero = tl.full((1, 1, 1), 1 << 31, tl.uint32).to(tl.float32, bitcast=True)
-        is_filled = _is_input(tl.arange(0, STRIPS)[:, None, None] * STRIP, HELD, PLAN)
+        is_filled = _is_input(tl.arange(0, STRIPS)[:, None, None] * STRIP, HELD, META)
         result = tl.sum(tl.where(is_filled, terms, minus_zero), 0)
         if total is not None:
             result += total
@@ -100,20 +106,21 @@ def multiply(
 
 
 @triton.jit
-def finish(total: tl.tensor, INPUTS_FIRST: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
-    """The product, float32 [rows, columns]."""
-    if PLAN.rows == 1:
-        # Summing one axis and adding back the other keeps the compiler from carrying the weights' layout on through
-        # the cell, and round the loop to the next product, where it would give every thread whole rows of weights.
+def finish_product(total: tl.tensor, INPUTS_FIRST: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """Complete a partial product, giving float32 [rows, columns]."""
+    if META.rows == 1:
+        # Reducing one axis and inserting the other stops the compiler from propagating the weights' layout through
+        # the cell and into the next step's product, where it would give every thread whole rows of weights.
         total = tl.sum(tl.trans(total) if INPUTS_FIRST else total, 1)[None, :]
     return total
 
 
 @triton.jit
-def exchange_together(sums: tl.tuple) -> tl.tuple:
-    """Two to four of one sample's products, from [C] to [1,C].
+def to_cell_layout(sums: tl.tuple) -> tl.tuple:
+    """Reshape two to four of one sample's products from [C] to [1,C].
 
-    That moves them from the threads that summed them to those that run the cell. Joined, they share the barriers.
+    The reshape moves them from the threads that summed them to the threads that run the cell, which takes barriers.
+    Joining them into one tensor first lets them share those barriers.
     """
     COUNT: tl.constexpr = len(sums)
     joined = tl.join(tl.join(sums[0], sums[2 % COUNT]), tl.join(sums[1], sums[3 % COUNT]))
@@ -131,23 +138,23 @@ def streamed_products(
     first_output: tl.tensor,
     BLOCKS: tl.constexpr,
     STRIDE: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of `x @ W_k.T` for each block k, with both operands read from memory."""
+    """Compute one tile of `x @ W_k.T` for each block k, reading both operands from memory."""
     totals = ()
     for _ in tl.static_range(BLOCKS):
-        totals += (_empty_total(PLAN.transposed, PLAN),)
-    for first in range(0, at_run_time(PLAN.size) if PLAN.streamed else PLAN.size, PLAN.depth):
-        vectors = load(x, rows, column_tile(first, PLAN.depth), PLAN.size)
+        totals += (_empty_total(META.transposed, META),)
+    for first in range(0, run_time_bound(META.size) if META.streamed else META.size, META.depth):
+        vectors = load(x, rows, column_tile(first, META.depth), META.size)
         sums = ()
         for block in tl.static_range(BLOCKS):
-            start = weight + block * PLAN.size * STRIDE
-            matrix = load_matrix(start, first, first_output, STRIDE, PLAN.transposed, PLAN)
-            sums += (multiply(vectors, matrix, totals[block], PLAN.transposed, PLAN),)
+            start = weight + block * META.size * STRIDE
+            matrix = load_matrix(start, first, first_output, STRIDE, META.transposed, META)
+            sums += (partial_product(vectors, matrix, totals[block], META.transposed, META),)
         totals = sums
     products = ()
     for block in tl.static_range(BLOCKS):
-        products += (finish(totals[block], PLAN.transposed, PLAN),)
+        products += (finish_product(totals[block], META.transposed, META),)
     return products
 
 
@@ -160,13 +167,18 @@ def streamed_product_backward(
     BLOCKS: tl.constexpr,
     LAST_BLOCK: tl.constexpr,
     STRIDE: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
-    """A tile of the sum of `du_k @ W_k`. The last du is block LAST_BLOCK of `grads`, and the others come in order."""
-    total = _empty_total(True, PLAN)
-    for first in range(0, at_run_time(PLAN.size) if PLAN.streamed else PLAN.size, PLAN.depth):
+    """Compute one tile of the sum of `du_k @ W_k`, reading both operands from memory.
+
+    The last du is block LAST_BLOCK of `grads`, and the others are its first blocks, in order.
+    """
+    total = _empty_total(True, META)
+    for first in range(0, run_time_bound(META.size) if META.streamed else META.size, META.depth):
         for block in tl.static_range(BLOCKS):
-            source = from_block(grads, LAST_BLOCK if block == BLOCKS - 1 else block, PLAN.size)
-            matrix = load_matrix(weight + block * PLAN.size * STRIDE, first, first_output, STRIDE, True, PLAN)
-            total = multiply(load(source, rows, column_tile(first, PLAN.depth), PLAN.size), matrix, total, True, PLAN)
-    return finish(total, True, PLAN)
+            source = from_block(grads, LAST_BLOCK if block == BLOCKS - 1 else block, META.size)
+            matrix = load_matrix(weight + block * META.size * STRIDE, first, first_output, STRIDE, True, META)
+            total = partial_product(
+                load(source, rows, column_tile(first, META.depth), META.size), matrix, total, True, META
+            )
+    return finish_product(total, True, META)

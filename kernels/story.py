@@ -1,7 +1,8 @@
-"""What the episodic memory's kernels share: their plan, and the tensors in which a story's phases meet.
+"""The compile-time parameters and intermediate tensors that the episodic memory's kernels share.
 
-A program takes one story, and a phase hands its results to the next through memory, with a barrier between them.
-In every `Sequences` here a run is a pass. Vectors and scalars are float32, in the named slots below.
+A program takes one story, which is one sample's facts. Each phase of a pass hands its results to the next through
+global memory, with a barrier between them. In every `Sequences` here, a run is a pass, and P is the number of passes.
+Vectors and scalars are float32, and lie side by side in a row, in the slots that are numbered below.
 """
 
 from typing import Any, NamedTuple
@@ -16,47 +17,48 @@ from fastmc._kernels.sequences import (
     Sequences,
     from_block,
     load,
-    load_entries,
+    load_per_row,
     steps_of,
     steps_to_run,
     store,
-    store_entries,
+    store_per_row,
     without_padding,
 )
 
-# The vectors of a pass. The first three are DMN+'s input to its update, and the rest are the DMN's alone.
+# The slots of `Passes.vectors`. The first three are the input of DMN+'s update. Only the DMN has the others.
 MEMORY = tl.constexpr(0)  # before the pass
 EPISODE = tl.constexpr(1)
 QUESTION = tl.constexpr(2)
 MEMORY_KEY = tl.constexpr(3)  # bilinear @ memory
-QUESTION_KEY = tl.constexpr(4)
-UPDATE_RECORD = tl.constexpr(5)  # the five blocks of a GRU cell's record
+QUESTION_KEY = tl.constexpr(4)  # bilinear @ question
+UPDATE_ACTIVATIONS = tl.constexpr(5)  # five slots: the saved activations of the update's GRU cell
 
-# The scalars of a fact in a pass.
+# The slots of `Passes.scalars`, for each fact. Only the DMN has the last two.
 SCORE = tl.constexpr(0)
 GATE = tl.constexpr(1)
-QUESTION_MATCH = tl.constexpr(2)  # fact . key
-MEMORY_MATCH = tl.constexpr(3)
+QUESTION_MATCH = tl.constexpr(2)  # fact . question key
+MEMORY_MATCH = tl.constexpr(3)  # fact . memory key
 
-# A story's share, in a pass, of gradients that are sums over its facts. The keys' keep their slots from above.
+# The slots of `Gradients.vectors`: what one pass over one story contributes to each gradient. Slots 3 and 4 hold the
+# gradients of MEMORY_KEY and QUESTION_KEY.
 GATE_BIAS = tl.constexpr(0)
 OUT_WEIGHT = tl.constexpr(1)
 OUT_BIAS = tl.constexpr(2)  # repeated in every column
 MATCH_WEIGHTS = tl.constexpr(5)  # two slots: the gate weight's last two columns
-UPDATE = tl.constexpr(7)  # of the update's projections: the four blocks of a GRU cell, or one before the ReLU
+UPDATE = tl.constexpr(7)  # the update's projections: four slots for the GRU cell, or one for the ReLU's input
 
 
-class Plan(NamedTuple):
-    """What an episodic memory kernel is compiled for."""
+class Meta(NamedTuple):
+    """The compile-time parameters of an episodic memory kernel."""
 
     size: int  # H
-    original: bool  # the DMN, and not DMN+
-    loop: scan_steps.Plan  # also for the products of a vector with a weight
-    scores: linear.Plan  # for the product of one block of features with the gate's weight
+    is_dmn: bool  # True for the DMN, False for DMN+
+    loop: scan_steps.Meta  # for the GRU, and for every product of a vector with a weight
+    scores: linear.Meta  # for the product of one block of features with the gate's weight
 
 
 class Layers(NamedTuple):
-    """The parameters, but for those of the episode's GRU. `calls.EpisodicMemory` gives their shapes."""
+    """All parameters except those of the episode's GRU. `calls.EpisodicMemory` gives their shapes."""
 
     gate_weight: Any
     gate_bias: Any
@@ -70,27 +72,27 @@ class Layers(NamedTuple):
 
 
 class Passes(NamedTuple):
-    """What forward works out in each pass, and backward reads."""
+    """The intermediate results of each pass, which forward computes and saves for backward."""
 
-    vectors: Sequences  # [P+1,B,1,slots * H]. The last run holds the last memory alone.
+    vectors: Sequences  # [P+1,B,1,slots * H]. The last run holds only the final memory.
     scalars: Sequences  # [P,B,T,slots]
-    hidden: Sequences | None  # [P,B,T,H], the gate's hidden layer, in the facts' dtype; None with no backward
+    hidden: Sequences | None  # [P,B,T,H], the gate's hidden layer, in the facts' dtype; None in inference
 
 
 class Gradients(NamedTuple):
-    """What backward works out on its way."""
+    """The backward pass's intermediate gradients."""
 
-    carried: Sequences  # [B,1,3H], the gradients so far of the MEMORY, the EPISODE and the QUESTION
+    running: Sequences  # [B,1,3H], the running gradients of the MEMORY, EPISODE and QUESTION slots
     vectors: Sequences  # [P,B,1,slots * H]
     gates: Sequences  # [P,B,T,1]
-    hidden: Sequences  # [P,B,T,H], from before the tanh, in the facts' dtype
-    facts: Sequences  # [B,T,H], through the features of all passes so far
+    hidden: Sequences  # [P,B,T,H], of the hidden layer before its tanh, in the facts' dtype
+    facts: Sequences  # [B,T,H], the running sum over the passes, through the features
 
 
 @triton.jit
-def own_story(mask: tl.tensor, length: tl.tensor) -> Samples:
-    story, yes = tl.program_id(0).to(tl.int64), tl.full((), 1, tl.int1)
-    return Samples(0, story, yes, length, steps_to_run(mask, story, yes, length), ~yes)
+def program_story(mask: tl.tensor, length: tl.tensor) -> Samples:
+    story, true = tl.program_id(0).to(tl.int64), tl.full((), 1, tl.int1)
+    return Samples(0, story, true, length, steps_to_run(mask, story, true, length), ~true)
 
 
 @triton.jit
@@ -100,11 +102,13 @@ def in_pass(story: Samples, run: tl.tensor) -> Samples:
 
 @triton.jit
 def vector_row(story: Samples) -> Rows:
+    """The single row that holds the story's vectors for its current pass."""
     return Rows(story.run, story.indices, 0, story.exists)
 
 
 @triton.jit
 def kept_facts(story: Samples, mask: tl.tensor, first: tl.tensor, COUNT: tl.constexpr) -> Rows:
+    """COUNT facts from `first` on, of which the kept ones are valid."""
     return without_padding(steps_of(story.run, story.indices, first, story.end, COUNT), mask, story.length)
 
 
@@ -125,21 +129,21 @@ def add_to_vector(
     x: Sequences, story: Samples, slot: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr, tile: tl.tensor
 ) -> None:
     total = load_vector(x, story, slot, columns, SIZE) + tile
-    tl.debug_barrier()  # A vector has fewer elements than the program has threads, so several threads load each.
+    tl.debug_barrier()  # Several threads load each element, and all must do so before it is overwritten.
     store_vector(x, story, slot, columns, SIZE, total)
 
 
 @triton.jit
 def load_scalars(x: Sequences, rows: Rows, slot: tl.tensor) -> tl.tensor:
-    return load_entries(from_block(x, slot, 1), rows)
+    return load_per_row(from_block(x, slot, 1), rows)
 
 
 @triton.jit
 def store_scalars(x: Sequences, rows: Rows, slot: tl.tensor, entries: tl.tensor) -> None:
-    store_entries(from_block(x, slot, 1), rows, entries)
+    store_per_row(from_block(x, slot, 1), rows, entries)
 
 
 @triton.jit
 def load_parameter(start: tl.tensor, columns: tl.tensor, SIZE: tl.constexpr, STRIDE: tl.constexpr = 1) -> tl.tensor:
-    """Float32 [1,C]."""
+    """Load a float32 tile [1,C] of the vector at the address `start`."""
     return tl.load(start + columns * STRIDE, columns < SIZE, other=0.0).to(tl.float32)

@@ -2,8 +2,9 @@
 
     [dW, dbias] = dy.T @ [x, 1]
 
-The steps are dealt in tiles to several parts. A program takes one part of one run, for one tile of dW, and leaves
-its sum in float32 for `sums.sum_parts` to add to the others. Padding is never read, so it may hold NaN.
+The sum over the steps is split into parts, which take tiles of steps in turn. A program computes one tile of dW for one
+part of one run, and stores it in float32. `sums.sum_parts` then adds up the parts. Padding is never read, so it may
+hold NaN.
 """
 
 from typing import NamedTuple
@@ -13,7 +14,7 @@ import triton.language as tl
 
 from fastmc._kernels.sequences import (
     Sequences,
-    any_wanted,
+    any_valid,
     column_tile,
     count_flat_tiles,
     flat_rows,
@@ -21,19 +22,22 @@ from fastmc._kernels.sequences import (
     row_starts,
     without_padding,
 )
-from fastmc._kernels.tiles import product, split_index, zeros
+from fastmc._kernels.tiles import matmul, split_index, zeros
 
 
-class Plan(NamedTuple):
+class Meta(NamedTuple):
+    """The compile-time parameters of a weight's gradient."""
+
     outputs: int  # rows of dW
     inputs: int  # columns of dW
-    width: int  # columns that are summed: the inputs, and one more for a bias
+    width: int  # columns of a partial sum: the inputs, and one more if there is a bias
     stride: int  # between the rows of a partial sum
     precision: str
     rows: int  # outputs in a tile
     columns: int  # inputs in a tile
     depth: int  # steps in a tile
-    gap_start: int = 0  # dy is stored with `gap` other columns before this one
+    # The stored dy has `gap` columns from `gap_start` on that are skipped. A GRU's du skips the block dx_n in this way.
+    gap_start: int = 0
     gap: int = 0
 
 
@@ -45,11 +49,12 @@ def store_part(
     inputs: tl.tensor,
     total: tl.tensor,
     WIDTH: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    outputs = first_output + tl.arange(0, PLAN.rows)[:, None]
-    pointers = partial + (index.to(tl.int64) * PLAN.outputs + outputs) * PLAN.stride + inputs
-    tl.store(pointers, total, (outputs < PLAN.outputs) & (inputs < WIDTH))
+    """Store a tile of dW in partial sum number `index`."""
+    outputs = first_output + tl.arange(0, META.rows)[:, None]
+    pointers = partial + (index.to(tl.int64) * META.outputs + outputs) * META.stride + inputs
+    tl.store(pointers, total, (outputs < META.outputs) & (inputs < WIDTH))
 
 
 @triton.jit(do_not_specialize=["parts", "runs", "batch", "length"])
@@ -62,27 +67,27 @@ def weight_gradient(
     runs: int,
     batch: int,
     length: int,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """`partial` is [parts, runs, outputs, stride]."""
-    rest, input_tile = split_index(tl.program_id(0), tl.cdiv(PLAN.width, PLAN.columns))
-    index, output_tile = split_index(rest, tl.cdiv(PLAN.outputs, PLAN.rows))
+    """Write the partial sums to `partial`, which is float32 [parts, runs, outputs, stride]."""
+    rest, input_tile = split_index(tl.program_id(0), tl.cdiv(META.width, META.columns))
+    index, output_tile = split_index(rest, tl.cdiv(META.outputs, META.rows))
     part, run = split_index(index, runs)
-    outputs = column_tile(output_tile * PLAN.rows, PLAN.rows)
-    inputs = column_tile(input_tile * PLAN.columns, PLAN.columns)
-    stored_at = outputs
-    if PLAN.gap > 0:
-        # The gap starts at a multiple of its size. The compiler must be told so, or it would load by element.
-        ALIGN: tl.constexpr = (PLAN.gap | 8) & -(PLAN.gap | 8)
-        stored_at = outputs + tl.where(outputs < PLAN.gap_start, 0, PLAN.gap)
-        stored_at = tl.max_contiguous(tl.multiple_of(stored_at, (1, ALIGN)), (1, ALIGN))
-    total = zeros(PLAN.rows, PLAN.columns)
-    for tile in tl.range(part, count_flat_tiles(batch, length, PLAN.depth), parts, num_stages=1):
-        rows = without_padding(flat_rows(run, tile, batch, length, PLAN.depth), mask, length)
-        if any_wanted(rows):
-            pointers = row_starts(output_grad, rows, PLAN.outputs) + stored_at
-            grad = tl.load(pointers, rows.wanted & (outputs < PLAN.outputs), other=0.0)
-            values = load(input, rows, inputs, PLAN.inputs)
-            values = tl.where(inputs == PLAN.inputs, 1.0, values).to(values.dtype)
-            total = product(tl.trans(grad), values, total, PLAN)
-    store_part(partial, index, output_tile * PLAN.rows, inputs, total, PLAN.width, PLAN)
+    outputs = column_tile(output_tile * META.rows, META.rows)
+    inputs = column_tile(input_tile * META.columns, META.columns)
+    stored_columns = outputs
+    if META.gap > 0:
+        # The gap starts at a multiple of its size. Without this hint the compiler would not use vector loads.
+        ALIGN: tl.constexpr = (META.gap | 8) & -(META.gap | 8)  # gcd(gap, 8)
+        stored_columns = outputs + tl.where(outputs < META.gap_start, 0, META.gap)
+        stored_columns = tl.max_contiguous(tl.multiple_of(stored_columns, (1, ALIGN)), (1, ALIGN))
+    total = zeros(META.rows, META.columns)
+    for tile in tl.range(part, count_flat_tiles(batch, length, META.depth), parts, num_stages=1):
+        rows = without_padding(flat_rows(run, tile, batch, length, META.depth), mask, length)
+        if any_valid(rows):
+            pointers = row_starts(output_grad, rows, META.outputs) + stored_columns
+            grad = tl.load(pointers, rows.valid & (outputs < META.outputs), other=0.0)
+            values = load(input, rows, inputs, META.inputs)
+            values = tl.where(inputs == META.inputs, 1.0, values).to(values.dtype)  # the bias's column
+            total = matmul(tl.trans(grad), values, total, META)
+    store_part(partial, index, output_tile * META.rows, inputs, total, META.width, META)

@@ -15,7 +15,7 @@ ULPS = 4
 
 
 def on_hardware(*values):
-    """Test parameters that would take an interpreter minutes."""
+    """Mark test parameters that would take minutes in an interpreter or emulator, so that those skip them."""
     return [pytest.param(value, marks=pytest.mark.hardware) for value in values]
 
 
@@ -33,11 +33,12 @@ def moved(x, device, dtype=None):
 
 
 def on(target, *values, dtype=None):
+    """Copy `values` to the target's device and, if floating, to `dtype`."""
     return tree_map(lambda x: moved(x, target.device, dtype), values)
 
 
 def upstream(y):
-    """A fixed gradient for `y`, exact in every dtype."""
+    """A fixed output gradient for `y`, whose values are exact in every dtype."""
     waves = torch.arange(y.numel(), dtype=torch.float64).mul(1.7).add(1).sin().mul(64).round() / 64
     return waves.view(y.shape).to(y)
 
@@ -58,10 +59,10 @@ def largest(x):
 
 
 def assert_within_bound(got, plain, exact, factor, dtype, what):
-    """The error is at most `factor` times plain PyTorch's, plus a few units in the last place."""
+    """Assert that the error of `got` against `exact` is at most `factor` times that of `plain`, plus a few ULPs."""
     for index, (ours, theirs, truth) in enumerate(zip(got, plain, exact, strict=True)):
         assert ours.shape == truth.shape, f"{what} {index}"
-        # Where plain PyTorch overflows it earns us no allowance.
+        # An element that overflows in plain PyTorch adds nothing to the bound.
         allowance = factor * largest((theirs.double() - truth).nan_to_num(0, 0, 0))
         bound = allowance + ULPS * torch.finfo(dtype).eps * max(1.0, largest(truth))
         error = largest(ours.double() - truth)
@@ -69,7 +70,7 @@ def assert_within_bound(got, plain, exact, factor, dtype, what):
 
 
 def with_larger_error(plain, exact, other_plain, other_exact):
-    """`plain`, or `exact` with the other pair's error if that is larger."""
+    """`plain`, unless the other pair has a larger error: then `exact` plus that error."""
     error = other_plain.double() - other_exact
     return exact + error if largest(error.nan_to_num(0, 0, 0)) > largest((plain - exact).nan_to_num(0, 0, 0)) else plain
 
@@ -83,9 +84,11 @@ def nudged(x, generator):
 
 
 def agrees(target, function, *args, dtype=torch.float32, wide=(), neighbours=0, **options):
-    """Check values and gradients on `target`, with floats in `dtype`, but those in `wide` in float32.
+    """Check the outputs and gradients on `target` against the reference in float64.
 
-    With `neighbours`, plain PyTorch's error is its largest on the inputs and on that many others a rounding away.
+    Floating arguments are converted to `dtype`, except the tensors listed in `wide`, which stay float32. The bound
+    comes from the error of plain PyTorch, which is the reference run in `dtype`. With `neighbours`, that error is the
+    largest over the inputs and that many copies of them that differ in the last place.
     """
 
     def convert(dtype, wide=()):
@@ -93,9 +96,11 @@ def agrees(target, function, *args, dtype=torch.float32, wide=(), neighbours=0, 
 
     inputs = tree_map(convert(dtype, wide), (args, options))
     before = tree_map(convert(None), inputs)
-    backward_launches = sum(count for (_, way), count in target.launches.items() if way == "backward")
+    backward_launches = sum(count for (_, direction), count in target.launches.items() if direction == "backward")
     outputs, grads = evaluate(function, *inputs)
-    assert sum(count for (_, way), count in target.launches.items() if way == "backward") > backward_launches
+    assert (
+        sum(count for (_, direction), count in target.launches.items() if direction == "backward") > backward_launches
+    )
     assert all(y.dtype == dtype for y in outputs)
     with torch.no_grad():
         torch.manual_seed(1)

@@ -23,10 +23,12 @@ def cell_weights(inputs, size, blocks=3):
 
 
 def flow_operands(batch, long, short, width):
+    """The context, query and weight of the similarity or bi-attention."""
     return [randn(batch, long, width), randn(batch, short, width), randn(3 * width) * width**-0.5]
 
 
 def memory_weights(size, variant="dmn", passes=2):
+    """The episodic memory's parameters, in the order that `remember` takes them."""
     features = 7 * size + 2 if variant == "dmn" else 4 * size
     gate = [randn(size, features) * features**-0.5, randn(size), randn(1, size) * size**-0.5, randn(1)]
     if variant == "dmn":
@@ -36,7 +38,7 @@ def memory_weights(size, variant="dmn", passes=2):
 
 
 def remember(facts, question, *weights, mask=None, passes=2):
-    """The memories, and the logits with 0 for the padding's -1e4."""
+    """Run the episodic memory. Returns the memories, and the logits with the padding's -1e4 replaced by 0."""
     layers = {"gate_hidden": Linear(*weights[:2]), "gate_out": Linear(*weights[2:4])}
     if len(weights) == 10:
         layers |= {"variant": "dmn+", "episode": Weights(*weights[4:8]), "update": Linear(*weights[8:])}
@@ -52,6 +54,7 @@ def remember(facts, question, *weights, mask=None, passes=2):
 
 
 def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None, reset=None):
+    """Run one GRU or LSTM layer, which has four weights for each direction."""
     return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0, reset=reset)
 
 
@@ -66,7 +69,10 @@ def attend_in_samples(query, key, value, **options):
 
 
 def example(op, batch=3, long=7, short=5, width=12):
-    """`args[0]` has the batch first, or the rows of all its samples, and the width last."""
+    """A call of `op`. `long` is the main sequence's length, and `short` that of bi-attention's query or of the keys.
+
+    `args[0]` has the batch first, or the rows of all its samples, and the width last.
+    """
     if op == "trilinear_similarity":
         return Example(fastmc.trilinear_similarity, [*flow_operands(batch, long, short, width), randn(1)], {})
     if op == "bi_attention":

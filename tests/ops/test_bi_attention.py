@@ -23,8 +23,8 @@ def test_output_options(target, mode, zero_padding, concat, need_weights):
 @pytest.mark.parametrize("zero_padding", [False, True])
 def test_separate_score_inputs(target, mode, which, zero_padding):
     _, args, masks = example("bi_attention", batch=4)
-    stand_ins = {name: torch.randn_like(args[name == "score_query"]) for name in which}
-    agrees(target, bi_attention, *args, **masks, **stand_ins, mode=mode, zero_padding=zero_padding)
+    score_inputs = {name: torch.randn_like(args[name == "score_query"]) for name in which}
+    agrees(target, bi_attention, *args, **masks, **score_inputs, mode=mode, zero_padding=zero_padding)
 
 
 @each_dtype

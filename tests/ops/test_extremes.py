@@ -1,4 +1,4 @@
-"""Sizes at which 32-bit offsets and launch limits give way."""
+"""Sizes that overflow 32-bit offsets or exceed the limits of a launch grid."""
 
 import pytest
 import torch

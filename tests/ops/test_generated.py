@@ -18,13 +18,15 @@ st = hypothesis.strategies
 
 @pytest.fixture(autouse=True)
 def no_borrowed_constants(monkeypatch):
-    """Hypothesis also draws the numbers in whichever of our modules are loaded, which depends on the tests' order."""
+    """Stop Hypothesis from drawing constants out of our loaded modules, which would make draws depend on test order."""
     providers = hypothesis.internal.conjecture.providers
     if hasattr(providers, "_get_local_constants"):
         monkeypatch.setattr(providers, "_get_local_constants", lambda: providers._local_constants)
 
 
 class Drawer:
+    """Draws a call's sizes, layouts and options. `wide` marks a tensor that may stay float32 beside half inputs."""
+
     def __init__(self, data, longest):
         self.draw, self.longest, self.wide_tensors = data.draw, longest, []
         torch.manual_seed(self.draw(st.integers(0, 2**31)))

@@ -13,7 +13,7 @@ each_alignment = pytest.mark.parametrize("align", ["top_left", "bottom_right"])
 
 
 def operands(batch=3, heads=2, rows=9, columns=7, width=16, value_width=None, kv_heads=None):
-    """Laid out as a projection leaves them, with the heads inside the length."""
+    """Query, key and value [B,heads,L,d], laid out in memory as [B,L,heads,d], as a projection leaves them."""
     sizes = (
         (rows, heads, width),
         (columns, kv_heads or heads, width),

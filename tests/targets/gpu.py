@@ -1,4 +1,4 @@
-"""Both GPU backends on a real card."""
+"""Both GPU backends on a real GPU."""
 
 import os
 
@@ -12,7 +12,7 @@ BACKENDS = ("triton", "cuda")
 
 
 def obstacle(backend):
-    """Why `backend` cannot be tested on a card, or None."""
+    """Why `backend` cannot be tested on a GPU, or None."""
     if not torch.cuda.is_available():
         return "torch sees no GPU"
     if os.environ.get("TRITON_INTERPRET", "0") != "0":

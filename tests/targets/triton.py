@@ -1,4 +1,4 @@
-"""The Triton kernels in the hardened interpreter. It must be chosen before Triton is imported."""
+"""The Triton kernels in the interpreter, with extra checks. This module must be imported before Triton is."""
 
 import os
 import sys

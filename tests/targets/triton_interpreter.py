@@ -1,4 +1,4 @@
-"""Repairs to Triton's interpreter, and checks that make it less forgiving than a card."""
+"""Repairs to Triton's interpreter, speed-ups for it, and checks that make it stricter than a GPU."""
 
 import dataclasses
 import functools
@@ -27,8 +27,8 @@ def wraps(owner, name):
     return install
 
 
-def widened(handle):
-    """The interpreter keeps bfloat16 as its bits, and would do integer arithmetic on them."""
+def bfloat16_as_float32(handle):
+    """Convert bfloat16 to float32. The interpreter stores it as bits, and would do integer arithmetic on those."""
     if handle.dtype.scalar != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -44,12 +44,12 @@ def to_bfloat16(data):
 def repair_arithmetic():
     @wraps(InterpreterBuilder, "cast_impl")
     def _(original, self, source, kind):
-        source = widened(source)
+        source = bfloat16_as_float32(source)
         return to_bfloat16(source.data) if kind.scalar == tl.bfloat16 else original(self, source, kind)
 
     @wraps(InterpreterBuilder, "binary_op")
     def _(original, self, left, right, op):
-        result = original(self, widened(left), widened(right), op)
+        result = original(self, bfloat16_as_float32(left), bfloat16_as_float32(right), op)
         if left.dtype.scalar == tl.bfloat16 and result.data.dtype != bool:
             return to_bfloat16(result.data)
         can_overflow = op in (np.add, np.multiply) and result.data.dtype == np.int32
@@ -59,7 +59,7 @@ def repair_arithmetic():
 
     @wraps(InterpreterBuilder, "create_dot")
     def _(original, self, left, right, *rest):
-        return original(self, widened(left), widened(right), *rest)
+        return original(self, bfloat16_as_float32(left), bfloat16_as_float32(right), *rest)
 
     InterpreterBuilder.get_bf16 = lambda self, value: to_bfloat16([value])
     launch.BFLOAT16_WORKS = True
@@ -93,7 +93,7 @@ def watch_memory():
     @wraps(InterpreterBuilder, "create_masked_load")
     def _(original, self, addresses, mask, other, *rest):
         memory.access(addresses.data[mask.data.astype(bool)], "loaded")
-        if other is None:  # a card leaves whatever the register held
+        if other is None:  # a GPU leaves whatever the register held
             kind = addresses.get_element_ty()
             junk = np.full(addresses.data.shape, np.nan if kind.is_floating() else 99, np.float32)
             other = self.cast_impl(TensorHandle(junk, tl.float32), kind)
@@ -109,35 +109,35 @@ def watch_memory():
         raise KernelFault("an atomic makes the order of a sum vary")
 
 
-def remember_promotions():
-    """Most of the interpreter's time goes on working out the operands' common type. Ask it once for each pair."""
-    semantic, known = interpreter.interpreter_semantic, {}
+def cache_promotions():
+    """Cache the common type of each pair of operands, since finding it takes most of the interpreter's time."""
+    semantic, cached = interpreter.interpreter_semantic, {}
 
     def signature(x):
         return x.type.name if isinstance(x, tl.tensor) else (type(x), repr(x))
 
-    def as_before(x, before):
+    def promote_like(x, example):
         if not isinstance(x, tl.tensor):
-            return before
-        if x.type.name == before.type.name:
+            return example
+        if x.type.name == example.type.name:
             return x
-        handle = x.handle if x.dtype.name == before.dtype.name else semantic.builder.cast_impl(x.handle, before.dtype)
+        handle = x.handle if x.dtype.name == example.dtype.name else semantic.builder.cast_impl(x.handle, example.dtype)
         promoted = object.__new__(tl.tensor)
-        vars(promoted).update(vars(before))
-        promoted.handle = TensorHandle(np.broadcast_to(handle.data, before.handle.data.shape), handle.dtype)
+        vars(promoted).update(vars(example))
+        promoted.handle = TensorHandle(np.broadcast_to(handle.data, example.handle.data.shape), handle.dtype)
         return promoted
 
     @wraps(semantic, "binary_op_type_checking_impl")
     def _(original, left, right, *flags, **options):
         key = signature(left), signature(right), flags, *options.items()
-        if key not in known:
-            known[key] = original(left, right, *flags, **options)
-            return known[key]
-        return as_before(left, known[key][0]), as_before(right, known[key][1])
+        if key not in cached:
+            cached[key] = original(left, right, *flags, **options)
+            return cached[key]
+        return promote_like(left, cached[key][0]), promote_like(right, cached[key][1])
 
 
-def remember_types():
-    """Every value builds the description of its type afresh. Build each once, and copy it."""
+def cache_types():
+    """Cache the type objects that the interpreter would otherwise build again for every value."""
     block_types, tensors, numpy_dtypes = {}, {}, {}
     new_block_type, new_tensor, numpy_dtype = tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype
 
@@ -154,17 +154,17 @@ def remember_types():
             tensors[type.name] = dict(vars(self))
         vars(self).update(tensors[type.name], handle=handle)
 
-    def remembered_dtype(kind):
+    def cached_dtype(kind):
         if kind.name not in numpy_dtypes:
             numpy_dtypes[kind.name] = numpy_dtype(kind)
         return numpy_dtypes[kind.name]
 
-    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, remembered_dtype
+    tl.block_type.__init__, tl.tensor.__init__, interpreter._get_np_dtype = block_type, tensor, cached_dtype
 
 
 def speed_up():
-    remember_promotions()
-    remember_types()
+    cache_promotions()
+    cache_types()
     # `binary_op` above checks for overflow at a fraction of the cost.
     builder = interpreter.interpreter_builder
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

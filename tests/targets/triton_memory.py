@@ -1,4 +1,4 @@
-"""Watches the loads and stores of one interpreted launch, for faults that a card would have and NumPy has not."""
+"""Checks the loads and stores of one interpreted launch for faults that would show on a GPU but not in NumPy."""
 
 from collections import Counter, deque
 
@@ -13,21 +13,21 @@ class KernelFault(AssertionError):
 
 
 class Storage:
-    """What is known of each element of one allocation."""
+    """The access history of each element of one allocation."""
 
     def __init__(self, tensor):
         self.start, self.itemsize = tensor.untyped_storage().data_ptr(), tensor.itemsize
         self.end, self.shape = self.start + tensor.untyped_storage().nbytes(), tuple(tensor.shape)
         count = (self.end - self.start) // self.itemsize
-        self.passed = np.zeros(count, bool)  # part of an argument, and not a gap between its rows
+        self.in_argument = np.zeros(count, bool)  # part of an argument, and not a gap between its rows
         self.stored_at, self.loaded_at = np.zeros(count, np.int32), np.zeros(count, np.int32)  # 0 for never
 
-    def admit(self, tensor):
-        as_strided(self.passed[tensor.storage_offset() :], tensor.shape, tensor.stride())[...] = True
+    def add_argument(self, tensor):
+        as_strided(self.in_argument[tensor.storage_offset() :], tensor.shape, tensor.stride())[...] = True
 
 
 class Memory:
-    """Time ticks at each new program and each barrier, which is all that orders accesses on a card."""
+    """A launch's allocations. A clock advances at each new program and barrier, since only these order accesses."""
 
     def __init__(self, tensors):
         self.storages, self.bytes = {}, Counter()
@@ -37,7 +37,7 @@ class Memory:
                 address = tensor.untyped_storage().data_ptr()
                 if address not in self.storages:
                     self.storages[address] = Storage(tensor)
-                self.storages[address].admit(tensor)
+                self.storages[address].add_argument(tensor)
         traffic.append(self.bytes)
 
     def next_program(self):
@@ -55,7 +55,7 @@ class Memory:
         if storage is None:
             raise KernelFault(f"{action} out of bounds")
         index = (addresses - np.uint64(storage.start)).astype(np.int64) // storage.itemsize
-        if not storage.passed[index].all():
+        if not storage.in_argument[index].all():
             raise KernelFault(f"{action} out of bounds, between the elements of an argument")
         stored_at = storage.stored_at[index]
         if self._by_another_program(stored_at):

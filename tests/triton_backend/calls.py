@@ -15,8 +15,8 @@ class Call(NamedTuple):
     width: int
     precision: str  # a key of DTYPES
     options: tuple = ()  # pairs of a name and a value
-    long: int = 50
-    short: int = 30
+    long: int = 50  # the context's length, or the number of steps
+    short: int = 30  # the query's length
     batch: int = 2
 
     def __str__(self):
@@ -25,7 +25,7 @@ class Call(NamedTuple):
         return "-".join([self.op, str(self.width), self.precision, *options, *sizes])
 
     def forward(self, training=True):
-        """The floating inputs and the outputs."""
+        """Run the call, and return its floating inputs and its outputs."""
         function, args, masks = example(self.op, self.batch, self.long, self.short, self.width)
         options = dict(self.options)
         if options.pop("dmn+", False):
@@ -35,7 +35,7 @@ class Call(NamedTuple):
         narrowed = 1 if options.pop("float32 weights", False) else len(args)
         args = [x.to(DTYPES[self.precision]) for x in args[:narrowed]] + args[narrowed:]
         args = [x.requires_grad_(training) for x in args]
-        if options.pop("scored_apart", False):
+        if options.pop("score_inputs", False):
             options.update(score_context=args[0] * 2, score_query=args[1] * 2)
         if options.pop("reset", False):
             options["reset"] = torch.rand(self.batch, self.long) < 0.1
@@ -44,7 +44,7 @@ class Call(NamedTuple):
         return args, tree_leaves(function(*args, **masks, **options))
 
     def _layer(self, args, odd_input, cell):
-        """A recurrent layer's arguments, with an input as wide as the output unless it is odd."""
+        """A recurrent layer's arguments. The input is as wide as the output, or one wider with `odd_input`."""
         directions, blocks = (1, 3) if self.op == "gated_gru" else (2, 4 if cell == "lstm" else 3)
         inputs = directions * self.width + odd_input
         weights = [x for _ in range(directions) for x in cell_weights(inputs, self.width, blocks)]
@@ -58,7 +58,7 @@ class Call(NamedTuple):
 MAX, COATTENTION = (("mode", "max"),), (("mode", "coattention"),)
 GRU, DMN_PLUS, FLOAT32_WEIGHTS = (("cell", "gru"),), (("dmn+", True),), (("float32 weights", True),)
 ODD_INPUT, RESET = (("odd input", True),), (("reset", True),)
-CROWD = {"long": 2, "batch": 6000}  # so many sequences that a program takes 16, where there are tensor cores
+LARGE_BATCH = {"long": 2, "batch": 6000}  # so many sequences that a program takes 16, where there are tensor cores
 
 
 def usual_calls(precision):
@@ -79,7 +79,7 @@ def other_calls(precision):
         yield Call("trilinear_similarity", 200, precision, short=short)
         yield Call("bi_attention", 200, precision, MAX, short=short)
         yield Call("bi_attention", 200, precision, COATTENTION, short=short)
-    everything = ("need_weights", True), ("zero_padding", True), ("scored_apart", True)
+    everything = ("need_weights", True), ("zero_padding", True), ("score_inputs", True)
     for mode in (MAX, COATTENTION):
         yield Call("bi_attention", 128, precision, (*mode, *everything))
         yield Call("bi_attention", 1024, precision, (*mode, ("concat", False), ("unmasked", True)))
@@ -87,8 +87,8 @@ def other_calls(precision):
         yield Call("gated_gru", size, precision, (("mode", "agru"), ("unmasked", True)))
         yield Call("gated_gru", size, precision, (("mode", "augru"), ("return_states", True)))
     for size in (36, 80):
-        yield Call("gated_gru", size, precision, **CROWD)
-    yield Call("recurrent", 64, precision, **CROWD)
+        yield Call("gated_gru", size, precision, **LARGE_BATCH)
+    yield Call("recurrent", 64, precision, **LARGE_BATCH)
     yield Call("recurrent", 100, precision, GRU)
     yield Call("recurrent", 100, precision, FLOAT32_WEIGHTS)
     yield Call("recurrent", 100, precision, ODD_INPUT)

@@ -15,13 +15,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def card():
-    """`stand_in.card`. A process has the compiler or the interpreter, never both."""
+def fake_gpu():
+    """`fake_driver.fake_gpu`. One process can use either the compiler or the interpreter, never both."""
     if os.environ.get("TRITON_INTERPRET") == "1":
         pytest.skip("the compiler's tests need a run without --target triton")
-    from tests.triton_backend.stand_in import card
+    from tests.triton_backend.fake_driver import fake_gpu
 
-    return card
+    return fake_gpu
 
 
 @pytest.fixture

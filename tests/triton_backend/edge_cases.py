@@ -47,9 +47,11 @@ def test_streamed_weights_with_every_option(target, mode):
 
 
 @contextmanager
-def crowded():
+def large_batch_tiles():
     """Give a few sequences the tiles of a large batch."""
-    with mock.patch.object(scan_tiles, "RESIDENT", [tiles._replace(crowd=0) for tiles in scan_tiles.RESIDENT]):
+    with mock.patch.object(
+        scan_tiles, "RESIDENT", [tiles._replace(tensor_cores_from=0) for tiles in scan_tiles.RESIDENT]
+    ):
         assert scan_tiles.loop_tiles("lstm", 8, "half", 227 * 1024, sequences=1, backward=False).rows == 16
         yield
 
@@ -57,21 +59,21 @@ def crowded():
 @pytest.mark.op("gated_gru")
 def test_several_tiles_of_samples(target):
     function, args, _ = example("gated_gru", 19, 3, 0, 8)
-    with crowded():
+    with large_batch_tiles():
         agrees(target, function, *args, mask=torch.arange(19) % 4, return_states=True, dtype=torch.bfloat16)
 
 
 @pytest.mark.op("recurrent")
 def test_several_tiles_of_samples_in_both_directions(target):
     function, args, options = example("recurrent", 19, 4, 0, 8)
-    with crowded():
+    with large_batch_tiles():
         agrees(target, function, *args, **options, c0=torch.randn(2, 19, 8), dtype=torch.float16)
 
 
 @pytest.mark.op("recurrent")
 def test_resets_in_tiles_of_samples(target):
     function, args, options = example("recurrent", 19, 5, 0, 8)
-    with crowded():
+    with large_batch_tiles():
         agrees(
             target,
             function,
@@ -113,5 +115,5 @@ def test_a_part_of_a_weight_gradient_takes_many_tiles(target):
 @pytest.mark.parametrize("op", ["bi_attention", "gated_gru", "recurrent", "episodic_memory"])
 def test_lengths_out_of_range_are_clamped(target, op):
     function, args, masks = on(target, *example(op, long=4, short=4))
-    wild, tame = on(target, torch.tensor([2**40, -(2**40), 2]), torch.tensor([4, 0, 2]))
-    assert_same_bits(*(evaluate(function, args, dict.fromkeys(masks, lengths)) for lengths in (wild, tame)))
+    out_of_range, clamped = on(target, torch.tensor([2**40, -(2**40), 2]), torch.tensor([4, 0, 2]))
+    assert_same_bits(*(evaluate(function, args, dict.fromkeys(masks, lengths)) for lengths in (out_of_range, clamped)))

@@ -16,7 +16,7 @@ import triton
 # Instructions whose first operand is not a register that they write.
 WRITES_NOTHING = re.compile(r"ST|RED|BAR|BRA|LDGSTS|WARP|NANOSLEEP|R2P|\w*SETP")
 LINE = re.compile(r"^(?P<label>\.L_\w+):|/\*\w+\*/\s+(?P<guard>@\S+ )?\s*(?P<opcode>[\w.]+)(?P<operands>[^;]*);", re.M)
-DEEPEST_QUEUE = 8  # of groups that are followed; a loop that never waits would otherwise add them for ever
+DEEPEST_QUEUE = 8  # groups that are tracked; a loop that never waits would otherwise add them without end
 
 
 class Instruction(NamedTuple):

@@ -1,4 +1,4 @@
-"""The hardened interpreter must catch what a card would get wrong. `test_interpreted.py` runs this file."""
+"""The hardened interpreter must catch what a GPU would get wrong. `test_interpreted.py` runs this file."""
 
 import pytest
 import torch

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 from tests.triton_backend.calls import COATTENTION, MAX, Call
-from tests.triton_backend.stand_in import card
+from tests.triton_backend.fake_driver import fake_gpu
 
 CALLS = [("trilinear_similarity", 200, ()), ("bi_attention", 200, MAX), ("bi_attention", 128, COATTENTION)]
 CALLS += [("gated_gru", size, ()) for size in (36, 80, 512)] + [("recurrent", 100, ()), ("episodic_memory", 80, ())]
@@ -16,9 +16,9 @@ def print_row(*cells):
 
 
 def launches(call):
-    with card(90) as forward:
+    with fake_gpu(90) as forward:
         call.forward()
-    with card(90) as both:
+    with fake_gpu(90) as both:
         call.train()
     found = [("forward" if index < len(forward) else "backward", launch) for index, launch in enumerate(both)]
     # Forward's copies of the weights are left out, since their number depends on the dtype.

@@ -14,11 +14,11 @@ import torch
 from fastmc.backends.triton.scan_tiles import weights_stay_on_chip
 from tests.triton_backend.calls import (
     COATTENTION,
-    CROWD,
     DMN_PLUS,
     DTYPES,
     FLOAT32_WEIGHTS,
     GRU,
+    LARGE_BATCH,
     MAX,
     ODD_INPUT,
     RESET,
@@ -45,7 +45,7 @@ def cases():
         (Call("bi_attention", 128, "tf32", MAX), 90),
         (Call("gated_gru", 36, "tf32"), 86),
         (Call("gated_gru", 80, "float16", (("mode", "agru"), ("return_states", True))), 80),
-        (Call("gated_gru", 80, "bfloat16", **CROWD), 90),
+        (Call("gated_gru", 80, "bfloat16", **LARGE_BATCH), 90),
         (Call("recurrent", 100, "bfloat16", (*GRU, *FLOAT32_WEIGHTS)), 90),
         (Call("recurrent", 100, "bfloat16", ODD_INPUT), 90),
         (Call("recurrent", 100, "bfloat16", RESET), 90),
@@ -56,7 +56,7 @@ def cases():
 
 
 def tile_loads(launch):
-    """For each load of a tile large enough for vectors: the adjacent bytes that a thread takes from it."""
+    """For each load of a tile that is large enough for vector loads, yield the contiguous bytes that a thread reads."""
     ir = launch.compiled.asm["ttgir"]
     layouts = dict(re.findall(r"^(#blocked\d*) = .*?sizePerThread = \[([\d, ]+)\]", ir, re.MULTILINE))
     pattern = r"(?:tt\.load|async_copy_global_to_local) .*?: tensor<([\dx]+)x!tt\.ptr<b?f(\d+)>, (#\w+)>"
@@ -67,7 +67,7 @@ def tile_loads(launch):
 
 
 def check_vector_loads(launch, call):
-    if call.width % 4 or ODD_INPUT[0] in call.options or launch.name == "sum_parts":  # the last takes any strides
+    if call.width % 4 or ODD_INPUT[0] in call.options or launch.name == "sum_parts":  # that kernel takes any strides
         return
     assert re.search(r"ld\.global\S*\.v[24]\.|cp\.async\.c[ag]\S* .*, 0x(8|10)\b", launch.ptx), launch.name
     # Rows of [B,T,J] have no alignment, so that tensor alone is read by element.
@@ -80,16 +80,16 @@ def uses_tensor_cores(launch, call):
     if launch.name in WITHOUT_PRODUCTS or call.precision == "float32":
         return False
     if launch.name.startswith("scan_"):
-        return launch.plan.loop.rows > 1 or launch.plan.projection is not None
-    # The layers that take a story's vectors have so few rows that they stay in float32.
+        return launch.meta.loop.rows > 1 or launch.meta.projection is not None
+    # The layers on the episodic memory's per-story vectors have so few rows that they stay in float32.
     takes_float32 = "f16>" not in launch.compiled.asm["ttir"]
     return call.precision == "tf32" or not (launch.name == "weight_gradient" and takes_float32)
 
 
 @pytest.mark.parametrize(("call", "arch"), cases(), ids=str)
-def test_kernels_fit_the_card_and_use_it_well(card, call, arch):
-    # The stand-in driver reports the card's shared memory, so Triton itself refuses a kernel that needs more.
-    with card(arch, tf32=call.precision == "tf32") as launches:
+def test_kernels_fit_the_card_and_use_it_well(fake_gpu, call, arch):
+    # The fake driver reports the GPU's shared memory, so Triton itself refuses a kernel that needs more.
+    with fake_gpu(arch, tf32=call.precision == "tf32") as launches:
         call.train()
     assert len(launches) >= 2
     assert {launch.name: launch.resources.stack for launch in launches if launch.resources.stack} == {}
@@ -119,12 +119,12 @@ def test_kernels_fit_the_card_and_use_it_well(card, call, arch):
     ],
     ids=str,
 )
-def test_lengths_to_300_compile_each_kernel_at_most_four_times(card, call):
+def test_lengths_to_300_compile_each_kernel_at_most_four_times(fake_gpu, call):
     sizes = [(1 + length % 3, length, length * 7 % 300 + 1) for length in range(1, 301)]
-    with card(90) as launches:
+    with fake_gpu(90) as launches:
         for batch, long, short in [(1, 1, 1), (16, 16, 16), *sizes]:
             call._replace(long=long, short=short, batch=batch).train()
-    with card(90) as one_call:
+    with fake_gpu(90) as one_call:
         call.train()
     compilations = Counter(name for name, _ in {(launch.name, launch.compiled.hash) for launch in launches})
     assert len(launches) >= 600
@@ -137,16 +137,16 @@ def test_lengths_to_300_compile_each_kernel_at_most_four_times(card, call):
 @pytest.mark.parametrize(
     ("op", "size", "count"), [("gated_gru", 80, 6), ("recurrent", 100, 7), ("episodic_memory", 80, 11)]
 )
-def test_launches_do_not_grow_with_the_number_of_steps(card, op, size, count):
+def test_launches_do_not_grow_with_the_number_of_steps(fake_gpu, op, size, count):
     for length in (2, 200):
-        with card(90) as launches:
+        with fake_gpu(90) as launches:
             Call(op, size, "bfloat16", long=length).train()
         assert len(launches) == count
 
 
 @pytest.mark.parametrize("op", ["gated_gru", "episodic_memory"])
-def test_a_batch_of_128_has_a_program_for_each_sample(card, op):
-    with card(90) as launches:
+def test_a_batch_of_128_has_a_program_for_each_sample(fake_gpu, op):
+    with fake_gpu(90) as launches:
         Call(op, 80, "bfloat16", long=2, batch=128).train()
     assert [launch.programs for launch in launches if launch.name.endswith(("forward", "backward"))] == [128, 128]
 
@@ -159,11 +159,11 @@ def test_the_papers_weights_stay_on_the_chip(shared_memory, arithmetic):
         assert stay == [True, True, True, False], cell
 
 
-def test_inference_kernels_compile(card):
+def test_inference_kernels_compile(fake_gpu):
     calls = [Call("bi_attention", 128, "bfloat16", mode) for mode in (MAX, COATTENTION)]
     calls += [Call("gated_gru", 36, "float32"), Call("recurrent", 100, "bfloat16")]
     calls += [Call("episodic_memory", 80, "bfloat16")]
-    with card(90) as launches, torch.no_grad():
+    with fake_gpu(90) as launches, torch.no_grad():
         for call in calls:
             call.forward()
     assert [launch.resources.stack for launch in launches] == [0] * 13

@@ -19,8 +19,8 @@ def machine_code():
 
 
 @pytest.mark.parametrize("call", CALLS, ids=str)
-def test_nothing_overwrites_the_operands_of_a_wgmma(card, machine_code, call):
-    with card(90) as launches:
+def test_nothing_overwrites_the_operands_of_a_wgmma(fake_gpu, machine_code, call):
+    with fake_gpu(90) as launches:
         call.train()
     assert launches
     for launch in (launch for launch in launches if "wgmma" in launch.ptx):
@@ -29,8 +29,8 @@ def test_nothing_overwrites_the_operands_of_a_wgmma(card, machine_code, call):
 
 
 @pytest.mark.parametrize("call", CALLS, ids=str)
-def test_no_two_products_share_an_accumulator_on_sm_100(card, machine_code, call):
-    with card(100) as launches:
+def test_no_two_products_share_an_accumulator_on_sm_100(fake_gpu, machine_code, call):
+    with fake_gpu(100) as launches:
         call.train()
     assert launches
     for launch in launches:

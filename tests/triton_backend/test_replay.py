@@ -34,16 +34,16 @@ def test_compiled_kernels_get_this_call_s_addresses_and_one_workspace(replay):
 
     def forward(call, outputs, saved):
         first, second = call[0].new_empty(100), call[0].new_empty(3, dtype=torch.int64)
-        args = (call[0][1:], (outputs[0], 7), None), (first[4:], second, call[1], first[:0]), "plan"
+        args = (call[0][1:], (outputs[0], 7), None), (first[4:], second, call[1], first[:0]), "meta"
         replay.launch(lambda *_: compiled, args, 5)
 
     launcher, runs = launcher_of(replay, forward)
     for shared in (True, True, False):
         x, y, output = torch.zeros(3, 4), torch.zeros(3, 4), torch.zeros(2)
         launcher.forward((x, x if shared else y), [output], [])
-    [(programs, (given, (first, second, other, empty), plan))] = launches
-    assert (len(runs), programs, plan, empty) == (2, 5, "plan", 0)
-    assert (given, other) == ((x.data_ptr() + 16, (output.data_ptr(), 7), None), y.data_ptr())
+    [(programs, (arguments, (first, second, other, empty), meta))] = launches
+    assert (len(runs), programs, meta, empty) == (2, 5, "meta", 0)
+    assert (arguments, other) == ((x.data_ptr() + 16, (output.data_ptr(), 7), None), y.data_ptr())
     assert second - (first - 16) == 512  # 400 bytes, rounded up for alignment
 
 
@@ -79,7 +79,7 @@ OUTSIDE = torch.ones(2)
         lambda call, outputs, _: outputs[0].fill_(call[0].sum().item()),
         lambda call, outputs, _: outputs[0].copy_(OUTSIDE),
     ],
-    ids=["reads a value", "keeps a tensor"],
+    ids=["reads a value", "caches a tensor"],
 )
 def test_a_launcher_that_a_tape_cannot_repeat_is_run_every_time(replay, forward):
     launcher, runs = launcher_of(replay, forward)

@@ -9,12 +9,12 @@ import fastmc
 from tests.targets import triton, triton_memory
 
 CONTEXT_LEN, QUERY_LEN, WIDTH = 400, 30, 200
-# The query and coattention's pools, the keys of both modes, and a number for each query.
+# The shapes of the query and coattention's pools, of the keys in each mode, and of a scalar for each query.
 QUERY_SIZED = {(1, QUERY_LEN, WIDTH), (1, WIDTH, 32), (1, 2 * WIDTH, 32), (1, QUERY_LEN)}
 
 
 def moved_and_unavoidable(mode, training):
-    """For one sample. Programs share what has the query's size through the cache, so a launch pays for it once."""
+    """Bytes for one sample. Programs share query-sized tensors through the cache, so a launch loads each only once."""
     shapes = (1, CONTEXT_LEN, WIDTH), (1, QUERY_LEN, WIDTH), (3 * WIDTH,)
     inputs = [torch.randn(shape, dtype=torch.bfloat16, requires_grad=training) for shape in shapes]
     masks = [torch.ones(1, length, dtype=torch.bool) for length in (CONTEXT_LEN, QUERY_LEN)]

@@ -34,6 +34,7 @@ def describe() -> str:
 
 
 def refusal(device: torch.device) -> str | None:
+    """Why the backend cannot run on `device`, or None if it can."""
     if not _installed():
         return "Triton is not installed; it comes with torch's CUDA builds"
     if device.type == "cpu" and _interpreted():
@@ -42,7 +43,9 @@ def refusal(device: torch.device) -> str | None:
         return f"Triton takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device}"
     if torch.version.hip:
         return "the Triton kernels are written for NVIDIA cards"
-    # Fake CUDA tensors can be traced with no card present.
-    if torch.cuda.is_available() and (found := torch.cuda.get_device_capability(device)) < _OLDEST_CAPABILITY:
-        return f"the Triton kernels need compute capability 8.0, and {device} has {found[0]}.{found[1]}"
+    # Fake CUDA tensors can be traced with no GPU present.
+    if torch.cuda.is_available():
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < _OLDEST_CAPABILITY:
+            return f"the Triton kernels need compute capability 8.0, and {device} has {major}.{minor}"
     return None

@@ -1,4 +1,4 @@
-"""`gated_gru` as a layer of the shared time loop, with one direction and a gate."""
+"""The launcher of `gated_gru`, which runs the shared time loop with one direction and an attention gate."""
 
 from collections.abc import Sequence
 
@@ -16,6 +16,7 @@ def _one_direction(state: Tensor | None) -> Tensor | None:
 
 
 def _layer(tensors: GatedGRU, mode: str) -> scan.Layer:
+    """`tensors` is the call itself, or its gradients."""
     weights = scan.Weights(tensors.weight_ih, tensors.weight_hh, tensors.bias_ih, tensors.bias_hh)
     h0 = _one_direction(tensors.h0)
     return scan.Layer(_CELLS[mode], tensors.input, tensors.gate, tensors.mask, h0, c0=None, directions=[weights])
@@ -26,7 +27,7 @@ def _results(call: GatedGRU, outputs: Sequence[Tensor | None]) -> scan.Results:
 
 
 def allocate_saved(call: GatedGRU) -> list[Tensor]:
-    return [scan.allocate_record(call.input, _CELLS[call.mode], call.weight_hh.shape[1], runs=1)]
+    return [scan.allocate_activations(call.input, _CELLS[call.mode], call.weight_hh.shape[1], runs=1)]
 
 
 def forward(call: GatedGRU, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

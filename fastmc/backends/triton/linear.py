@@ -1,4 +1,4 @@
-"""Launches of the linear layers around a time loop: the input's projection, and the gradients of inputs and weights."""
+"""Launches the linear layers around a time loop: the input's projection, and the gradients of inputs and weights."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fastmc._kernels import linear
-from fastmc._kernels import weight_gradient as outer
+from fastmc._kernels import weight_gradient as weight_kernels
 from fastmc._kernels.sequences import Directions
 from fastmc.backends.triton.launch import ALL_REGISTERS, Config, arithmetic, cdiv, dense, launch, precision
 from fastmc.backends.triton.scan_tiles import ProductTiles, product_tiles
@@ -14,23 +14,23 @@ from fastmc.backends.triton.sequences import directions, optional_sequences, pad
 from fastmc.backends.triton.sums import transposed
 
 _WEIGHT_PROGRAMS = 528  # four for each multiprocessor of an H100; each has its own partial sums
-_LEAST_TILES_IN_PART = 4  # so that a small call's partial sums are small too
+_MIN_TILES_IN_PART = 4  # so that a small call's partial sums are small too
 
 
-def in_place(weights: Sequence[Tensor]) -> list[Tensor]:
-    """The weights themselves, or dense copies of those that are not dense."""
+def dense_weights(weights: Sequence[Tensor]) -> list[Tensor]:
+    """The weights themselves, or copies of those that are not contiguous and aligned."""
     return [x for x in map(dense, weights) if x is not None]
 
 
-def for_forward(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Matrices [outputs, inputs], laid out for a forward product in `dtype`.
+def weights_for_forward(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The weights [outputs, inputs], laid out for a forward product in `dtype`.
 
-    Without tensor cores the threads of a warp read adjacent outputs, and these must lie in different banks of shared
-    memory. So those products get a transposed copy.
+    Without tensor cores the threads of a warp read adjacent outputs, which must lie in different banks of shared
+    memory. So those products get a copy that is transposed in memory.
     """
     if arithmetic(dtype) == "ieee":
         return [x.T for x in transposed(weights, dtype)]
-    return in_place(weights)
+    return dense_weights(weights)
 
 
 def tile_fields(tiles: ProductTiles) -> dict[str, int]:
@@ -38,26 +38,26 @@ def tile_fields(tiles: ProductTiles) -> dict[str, int]:
 
 
 def check_addressable(rows: int, columns: int) -> None:
-    """Offsets within a weight have 32 bits."""
+    """Refuse a weight that is too large for the 32-bit offsets that the kernels use within it."""
     if rows * columns >= 2**31:
         raise ValueError(f"a weight has shape {(rows, columns)}, but the Triton kernels take under 2**31 elements")
 
 
-def plan_for(weight: Tensor, tiles: ProductTiles, dtype: torch.dtype) -> linear.Plan:
-    """For a product with `weight` [outputs, inputs]."""
+def meta_for(weight: Tensor, tiles: ProductTiles, dtype: torch.dtype) -> linear.Meta:
+    """The compile-time parameters of a product with `weight` [outputs, inputs]."""
     (outputs, inputs), (output_stride, input_stride) = weight.shape, weight.stride()
     check_addressable(outputs, inputs)
-    return linear.Plan(inputs, outputs, input_stride, output_stride, precision(arithmetic(dtype)), **tile_fields(tiles))
+    return linear.Meta(inputs, outputs, input_stride, output_stride, precision(arithmetic(dtype)), **tile_fields(tiles))
 
 
 def projection(
     input: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], use: str, widest_tile: int | None = None
 ) -> tuple[linear.Projection, Config]:
-    """The arguments for projecting `input` [B,T,I] with each direction's bias, and its weight from `for_forward`."""
+    """The kernel arguments that project `input` [B,T,I] in each direction. `weights` are from `weights_for_forward`."""
     outputs, inputs = weights[0].shape
     tiles = product_tiles(use, arithmetic(input.dtype), None, min(outputs, widest_tile or outputs), inputs, [inputs])
     pointers = Directions(weights[0], weights[1] if len(weights) == 2 else None)
-    config = Config(plan_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
+    config = Config(meta_for(weights[0], tiles, input.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     return linear.Projection(sequences(input), pointers, directions(biases)), config
 
 
@@ -67,7 +67,7 @@ def project(
     """Fill the kept steps of `result` [directions,B,T,outputs]."""
     layer, config = projection(input, weights, biases, "projection")
     runs, batch, length, outputs = result.shape
-    programs = runs * cdiv(batch * length, config.plan.rows) * cdiv(outputs, config.plan.columns)
+    programs = runs * cdiv(batch * length, config.meta.rows) * cdiv(outputs, config.meta.columns)
     launch(linear.project, programs, input.device, config, layer, sequences(result), mask, runs, batch, length)
 
 
@@ -82,15 +82,15 @@ def input_gradient(
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
     pointers = directions(weights)
     tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs, [inputs, outputs])
-    config = Config(plan_for(pointers.onward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
+    config = Config(meta_for(pointers.forward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
     programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)
     launch(linear.input_gradient, programs, result.device, config, *tensors, runs, batch, length)
 
 
 def count_parts(steps: int, tiles: ProductTiles, programs_in_part: int) -> int:
-    """Into how many parts a weight's gradient divides its sum over `steps`. It is 0 if there are none."""
-    return min(cdiv(_WEIGHT_PROGRAMS, programs_in_part), cdiv(steps, _LEAST_TILES_IN_PART * tiles.depth))
+    """The number of parts that a weight's gradient splits its sum over `steps` into. It is 0 if there are no steps."""
+    return min(cdiv(_WEIGHT_PROGRAMS, programs_in_part), cdiv(steps, _MIN_TILES_IN_PART * tiles.depth))
 
 
 def weight_gradient(
@@ -98,19 +98,19 @@ def weight_gradient(
 ) -> Tensor:
     """Partial sums [parts,runs,outputs,I+1] of a layer's gradients. The last column, if `bias`, is the bias's.
 
-    `output_grad` is [runs,B,T,*], and its columns are the layer's outputs, but for those that are `skipped`.
+    `output_grad` is [runs,B,T,*], and its columns are the layer's outputs, except those in `skipped`.
     `input` is [runs,B,T,I] or [B,T,I].
     """
-    runs, batch, length, stored = output_grad.shape
-    outputs, inputs, kind = stored - len(skipped), input.shape[-1], arithmetic(input.dtype)
+    runs, batch, length, stored_columns = output_grad.shape
+    outputs, inputs, kind = stored_columns - len(skipped), input.shape[-1], arithmetic(input.dtype)
     width = inputs + bias
     tiles = product_tiles("weight gradient", kind, outputs, width, None, [inputs, outputs, len(skipped)])
     programs_in_part = runs * cdiv(outputs, tiles.rows) * cdiv(width, tiles.columns)
     parts = count_parts(batch * length, tiles, programs_in_part)
     partial = padded_rows(input, parts, runs, outputs, width, dtype=torch.float32)
     shape = outputs, inputs, width, partial.shape[3]
-    plan = outer.Plan(*shape, precision(kind), **tile_fields(tiles), gap_start=skipped.start, gap=len(skipped))
-    config = Config(plan, tiles.warps, tiles.stages, ALL_REGISTERS)
+    meta = weight_kernels.Meta(*shape, precision(kind), **tile_fields(tiles), gap_start=skipped.start, gap=len(skipped))
+    config = Config(meta, tiles.warps, tiles.stages, ALL_REGISTERS)
     args = sequences(output_grad), sequences(input), mask, partial, parts, runs, batch, length
-    launch(outer.weight_gradient, parts * programs_in_part, input.device, config, *args)
+    launch(weight_kernels.weight_gradient, parts * programs_in_part, input.device, config, *args)
     return partial[..., :width]

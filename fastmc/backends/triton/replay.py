@@ -1,11 +1,12 @@
-"""A cheap host side for the Triton launchers: record what one does, and replay it for calls of the same signature.
+"""Cuts the host time of the Triton launchers, by recording a run and replaying it for calls of the same signature.
 
-A launcher's Python works out tiles, views and scratch, and then Triton searches for each compiled kernel. All of
-that follows from the signature. So the second call of a signature is recorded on a tape, as a list of kernel
-launches and torch ops whose tensors are named by where their memory comes from. Later calls allocate one workspace
-and run down the list with fresh addresses. A signature that comes only once pays for no recording.
+A launcher's Python code computes tiles, views and scratch tensors, and then Triton looks up each compiled kernel. All
+of that follows from the signature. So the second call of a signature is recorded on a tape: a list of kernel launches
+and torch ops. On the tape, a tensor is a view of a slot, which is one of the launcher's arguments or a tensor that it
+allocated. Later calls allocate one workspace and run the list with their own addresses. A signature that comes only
+once is never recorded.
 
-A launcher must therefore never branch on a tensor's values, nor keep a tensor between calls.
+A launcher must therefore never branch on a tensor's values, nor cache a tensor between calls.
 """
 
 import threading
@@ -21,39 +22,39 @@ from fastmc.backends.signature import SignatureCache, signature
 
 _ALIGNMENT = 256  # bytes, of each piece of the workspace
 _ALLOCATIONS = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_UNCHANGED = nullcontext()
+_NO_DEVICE_SWITCH = nullcontext()
 
 
-class _Place(NamedTuple):
-    """A tensor on a tape. A slot is one of the launcher's own arguments, or a tensor that was made since."""
+class _TensorRef(NamedTuple):
+    """A tensor on a tape, described as a view of the tensor in a slot."""
 
     slot: int
-    offset: int  # in elements, from the slot's first
+    offset: int  # in elements, from the start of the slot's tensor
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     itemsize: int
     is_whole: bool  # whether it is the slot's tensor itself
 
-    def among(self, slots: Sequence[Any]) -> Tensor:
+    def resolve(self, slots: Sequence[Any]) -> Tensor:
         base: Tensor = slots[self.slot]
         return base if self.is_whole else base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
 
 
-def _substituted(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+def _map_nested(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     """`value` with `replace` applied to everything of type `kind` in its nested tuples and lists."""
     if isinstance(value, kind):
         return replace(value)
     if not isinstance(value, (tuple, list)):
         return value
-    items = [_substituted(item, kind, replace) for item in value]
+    items = [_map_nested(item, kind, replace) for item in value]
     return value._make(items) if hasattr(value, "_make") else type(value)(items)
 
 
-def _gathered(value: Any, kind: type) -> list[Any]:
+def _find_nested(value: Any, kind: type) -> list[Any]:
     """Everything of type `kind` in the nested tuples and lists of `value`."""
     if isinstance(value, kind):
         return [value]
-    return [x for item in value for x in _gathered(item, kind)] if isinstance(value, (tuple, list)) else []
+    return [x for item in value for x in _find_nested(item, kind)] if isinstance(value, (tuple, list)) else []
 
 
 class _TorchStep(NamedTuple):
@@ -63,68 +64,68 @@ class _TorchStep(NamedTuple):
     results: tuple[tuple[int, int], ...]  # for each new tensor, its position among the results and its slot
 
     def run(self, slots: list[Any]) -> None:
-        args, options = _substituted((self.args, self.options), _Place, lambda place: place.among(slots))
-        found = self.function(*args, **dict(options))
+        args, options = _map_nested((self.args, self.options), _TensorRef, lambda ref: ref.resolve(slots))
+        result = self.function(*args, **dict(options))
         for position, slot in self.results:
-            slots[slot] = found if isinstance(found, Tensor) else found[position]
+            slots[slot] = result if isinstance(result, Tensor) else result[position]
 
 
 class _KernelStep(NamedTuple):
-    start: Callable[..., Any]  # Triton's public launch, which takes tensors
-    direct: Callable[[int, tuple[Any, ...]], None] | None  # the compiled kernel's own, which takes addresses
+    start: Callable[..., Any]  # Triton's public launcher, which takes tensors
+    direct: Callable[[int, tuple[Any, ...]], None] | None  # the compiled kernel's launcher, which takes addresses
     args: tuple[Any, ...]
 
     def run(self, slots: list[Any]) -> None:
-        self.start(*_substituted(self.args, _Place, lambda place: place.among(slots)))
+        self.start(*_map_nested(self.args, _TensorRef, lambda ref: ref.resolve(slots)))
 
 
 class _Recorder(private.DispatchMode):
-    """Watches one run of a launcher. The run itself is an ordinary one."""
+    """Records the torch ops and kernel launches of one run of a launcher, which otherwise runs as usual."""
 
-    def __init__(self, given: Sequence[Tensor | None]) -> None:
+    def __init__(self, arguments: Sequence[Tensor | None]) -> None:
         super().__init__()
-        self.slots: list[Any] = list(given)
+        self.slots: list[Any] = list(arguments)
         self.steps: list[_TorchStep | _KernelStep] = []
         self.is_complete = True  # False once anything has happened that a tape cannot repeat
-        # Each tensor is held, so that no other can take its id.
-        self._known = {id(x): (slot, x) for slot, x in enumerate(given) if x is not None}
+        # Maps a tensor's id to its slot. The entry also holds the tensor, so that its id cannot be reused.
+        self._slot_by_id = {id(x): (slot, x) for slot, x in enumerate(arguments) if x is not None}
 
-    def _place(self, x: Tensor) -> _Place | None:
-        slot = self._known[id(x)][0] if id(x) in self._known else None
+    def _ref(self, x: Tensor) -> _TensorRef | None:
+        slot = self._slot_by_id[id(x)][0] if id(x) in self._slot_by_id else None
         base = None if slot is None else self.slots[slot]
         if slot is None or base is None or base.dtype != x.dtype:
             self.is_complete = False
             return None
         offset = int(x.storage_offset() - base.storage_offset())
-        return _Place(slot, offset, tuple(x.shape), x.stride(), x.itemsize, x is base)
+        return _TensorRef(slot, offset, tuple(x.shape), x.stride(), x.itemsize, x is base)
 
     def add_launch(self, start: Callable[..., Any], args: tuple[Any, ...], compiled: Any, programs: int) -> None:
-        places = _substituted(args, Tensor, self._place)
-        self.steps.append(_KernelStep(start, private.triton_launcher(compiled, programs), places))
+        refs = _map_nested(args, Tensor, self._ref)
+        self.steps.append(_KernelStep(start, private.triton_launcher(compiled, programs), refs))
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), options: Any = None) -> Any:
-        found = function(*args, **(options or {}))
-        if _active.launching:  # the interpreter's own handling of tensors
-            return found
-        arguments = tuple(args), tuple((options or {}).items())
-        places, inputs = _substituted(arguments, Tensor, self._place), _gathered(arguments, Tensor)
-        outputs = [found] if isinstance(found, Tensor) else found
-        # A number that was read from a tensor could steer the launcher, and a view made in place moves its tensor.
+        result = function(*args, **(options or {}))
+        if _active.launching:  # These ops come from Triton's interpreter, and not from the launcher.
+            return result
+        op_args = tuple(args), tuple((options or {}).items())
+        refs, inputs = _map_nested(op_args, Tensor, self._ref), _find_nested(op_args, Tensor)
+        outputs = [result] if isinstance(result, Tensor) else result
+        # The launcher could branch on a number read from a tensor, and an in-place view changes a slot's layout.
         if not isinstance(outputs, (tuple, list)) or torch.Tag.inplace_view in function.tags:
             self.is_complete = False
-            return found
+            return result
         results = []
         for position, y in enumerate(outputs):
             viewed = next((x for x in inputs if x.untyped_storage() is y.untyped_storage()), None)
             if viewed is None:
                 results.append((position, len(self.slots)))
-                self._known[id(y)] = len(self.slots), y
+                self._slot_by_id[id(y)] = len(self.slots), y
                 self.slots.append(y)
-            elif id(viewed) in self._known:
-                self._known.setdefault(id(y), (self._known[id(viewed)][0], y))
+            elif id(viewed) in self._slot_by_id:
+                self._slot_by_id.setdefault(id(y), (self._slot_by_id[id(viewed)][0], y))
         if results or private.writes_an_argument(function):
-            self.steps.append(_TorchStep(function, places[0], places[1], tuple(results)))
-        return found
+            self.steps.append(_TorchStep(function, refs[0], refs[1], tuple(results)))
+        return result
 
 
 class _Active(threading.local):
@@ -136,7 +137,7 @@ _active = _Active()
 
 
 def launch(start: Callable[..., Any], args: tuple[Any, ...], programs: int) -> None:
-    """`start(*args)`, which launches a kernel. It goes on the tape if one is being recorded."""
+    """Launch a kernel with `start(*args)`, and add it to the tape if one is being recorded."""
     if _active.recorder is None:
         start(*args)
         return
@@ -152,11 +153,11 @@ def _is_allocation(step: _TorchStep | _KernelStep) -> bool:
     return isinstance(step, _TorchStep) and step.function.overloadpacket.__name__ in _ALLOCATIONS
 
 
-def _source(value: Any, address: Callable[[_Place], str], constants: list[Any]) -> str:
-    """A Python expression for a kernel's arguments, with an address for each tensor."""
-    if isinstance(value, _Place):
+def _source(value: Any, address: Callable[[_TensorRef], str], constants: list[Any]) -> str:
+    """Python source for a kernel's arguments, with an address for each tensor. Other values go into `constants`."""
+    if isinstance(value, _TensorRef):
         return address(value)
-    if _gathered(value, _Place):
+    if _find_nested(value, _TensorRef):
         return f"({''.join(_source(item, address, constants) + ', ' for item in value)})"
     constants.append(value)
     return f"constants[{len(constants) - 1}]"
@@ -165,17 +166,17 @@ def _source(value: Any, address: Callable[[_Place], str], constants: list[Any]) 
 class _Tape:
     """A finished recording. It holds no tensor, and several threads may play it at once."""
 
-    def __init__(self, recorder: _Recorder, given_count: int) -> None:
-        self._made = [None] * (len(recorder.slots) - given_count)
+    def __init__(self, recorder: _Recorder, argument_count: int) -> None:
+        self._empty_slots = [None] * (len(recorder.slots) - argument_count)
         self._workspace_bytes = 0
         # Scratch that only compiled kernels touch needs no tensor of its own, so it all shares one allocation.
         needs_tensor = {
-            place.slot
+            ref.slot
             for step in recorder.steps
             if not _is_allocation(step) and (isinstance(step, _TorchStep) or step.direct is None)
-            for place in _gathered((step.args, getattr(step, "options", ())), _Place)
+            for ref in _find_nested((step.args, getattr(step, "options", ())), _TensorRef)
         }
-        self._starts: dict[int, int] = {}  # by slot, where it lies in the workspace
+        self._offsets: dict[int, int] = {}  # each slot's byte offset in the workspace
         self._steps: list[Callable[[list[Any], int, int], None]] = []
         for step in recorder.steps:
             if isinstance(step, _KernelStep) and step.direct is not None:
@@ -186,12 +187,12 @@ class _Tape:
                 [(_, slot)] = step.results
                 self._allocation(slot, recorder.slots[slot], slot in needs_tensor)
 
-    def _allocation(self, slot: int, made: Tensor, needs_tensor: bool) -> None:
+    def _allocation(self, slot: int, tensor: Tensor, needs_tensor: bool) -> None:
         if not needs_tensor:
-            self._starts[slot] = self._workspace_bytes
-            self._workspace_bytes += -(-made.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
+            self._offsets[slot] = self._workspace_bytes
+            self._workspace_bytes += -(-tensor.untyped_storage().nbytes() // _ALIGNMENT) * _ALIGNMENT
             return
-        shape, strides, dtype, device = made.shape, made.stride(), made.dtype, made.device
+        shape, strides, dtype, device = tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
         def allocate(slots: list[Any], *_: int) -> None:
             slots[slot] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
@@ -199,24 +200,25 @@ class _Tape:
         self._steps.append(allocate)
 
     def _direct_launch(self, step: _KernelStep) -> Callable[[list[Any], int, int], None]:
-        def address(place: _Place) -> str:
-            offset = place.offset * place.itemsize
-            if 0 in place.shape:
-                return "0"  # as torch gives it
-            if place.slot in self._starts:
-                return f"workspace + {self._starts[place.slot] + offset}"
-            return f"slots[{place.slot}].data_ptr() + {offset}"
+        def address(ref: _TensorRef) -> str:
+            offset = ref.offset * ref.itemsize
+            if 0 in ref.shape:
+                return "0"  # torch's address for an empty tensor
+            if ref.slot in self._offsets:
+                return f"workspace + {self._offsets[ref.slot] + offset}"
+            return f"slots[{ref.slot}].data_ptr() + {offset}"
 
         # Walking the nested arguments on each call would take longer than the launch, so one expression builds them.
         constants: list[Any] = []
         source = f"lambda slots, workspace, stream: direct(stream, {_source(step.args, address, constants)})"
         return eval(source, {"direct": step.direct, "constants": constants})  # type: ignore[no-any-return]
 
-    def play(self, given: list[Any]) -> None:
-        first, slots = given[0], given + self._made
+    def play(self, arguments: list[Any]) -> None:
+        """Run the tape on `arguments`, the launcher's flattened arguments, of which the first is a tensor."""
+        first, slots = arguments[0], arguments + self._empty_slots
         workspace = first.new_empty(self._workspace_bytes, dtype=torch.uint8) if self._workspace_bytes else None
         address, index = 0 if workspace is None else workspace.data_ptr(), first.get_device()
-        with _UNCHANGED if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index):
+        with _NO_DEVICE_SWITCH if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index):
             stream = 0 if index < 0 else private.current_stream(index)
             for step in self._steps:
                 step(slots, address, stream)
@@ -226,7 +228,7 @@ _SEEN_ONCE, _NOT_RECORDABLE = "seen once", "not recordable"
 
 
 class ReplayingLauncher:
-    """A launcher module whose two passes are recorded and replayed. They run with autocast off."""
+    """Wraps a launcher module, so that its forward and backward are recorded and replayed, with autocast off."""
 
     def __init__(self, module: Any) -> None:
         self.module, self.NEEDS_OUTPUTS, self.allocate_saved = module, module.NEEDS_OUTPUTS, module.allocate_saved
@@ -252,13 +254,13 @@ class ReplayingLauncher:
 
 
 def _record(function: Callable[..., None], groups: tuple[tuple[Any, ...], ...]) -> _Tape | str:
-    # Each argument gets a tensor object of its own, since the next call may not pass one tensor twice as this did.
-    groups = _substituted(groups, Tensor, Tensor.detach)
-    given = [x if isinstance(x, Tensor) else None for group in groups for x in group]
-    _active.recorder = recorder = _Recorder(given)
+    # Each argument gets its own tensor object, since this call may pass one tensor twice while the next does not.
+    groups = _map_nested(groups, Tensor, Tensor.detach)
+    arguments = [x if isinstance(x, Tensor) else None for group in groups for x in group]
+    _active.recorder = recorder = _Recorder(arguments)
     try:
         with recorder:
             function(*groups)
     finally:
         _active.recorder = None
-    return _Tape(recorder, len(given)) if recorder.is_complete else _NOT_RECORDABLE
+    return _Tape(recorder, len(arguments)) if recorder.is_complete else _NOT_RECORDABLE

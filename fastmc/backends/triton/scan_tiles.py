@@ -1,6 +1,7 @@
-"""The tiles of the recurrent kernels, by architecture, arithmetic and size. It imports no Triton, for routing's sake.
+"""The tile sizes of the recurrent kernels, by architecture, arithmetic and hidden size.
 
-An arithmetic is "half", "tf32" or "ieee". A card is known by the bytes of shared memory that a program may use.
+The arithmetic is "half", "tf32" or "ieee". A GPU is identified by the bytes of shared memory that a program may use.
+`kernels/state_product.py` explains strips. This module does not import Triton, so that routing can use it without.
 """
 
 import math
@@ -8,29 +9,29 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 GATES = {"gru": 3, "dmn": 3, "augru": 3, "agru": 2, "lstm": 4}
-LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which the whole card shares.
+LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which uses the whole GPU.
 
-# Of a thread's 255 registers, those that one sample's loop can give to the weights and not spill.
-REGISTERS_FOR_ALL = 168  # if it holds them all
-REGISTERS_FOR_SOME = 168  # in backward, for those that it holds and the rest of one block
+# How many of a thread's 255 registers a one-sample loop can use for weights without spilling.
+REGISTERS_FOR_ALL = 168  # if it holds all the weights
+REGISTERS_FOR_SOME = 168  # if not, in backward: for the held weights, plus the rest of one block while it is loaded
 
 
 class Architecture(NamedTuple):
     shared_memory: int  # KB for one program
-    multiprocessors: int  # on a typical card
-    forward_registers: int  # forward's REGISTERS_FOR_SOME, which is less since it also holds much of the state
-    weight_cache: int  # KB of weights that the first-level cache keeps from one step to the next
+    multiprocessors: int  # on a typical GPU
+    forward_registers: int  # REGISTERS_FOR_SOME for forward, which also holds much of the state
+    weight_cache: int  # KB of weights that stay in the L1 cache from one step to the next
     weight_shared_memory: int  # KB of weights that fit beside the tiles of a loop on tensor cores
 
 
 class Resident(NamedTuple):
-    """A time loop whose state is one tile."""
+    """The settings of a time loop whose state fits one tile, for hidden sizes up to `largest_size`."""
 
     largest_size: int
     columns: int
     warps: int
-    lanes: int  # threads that share an output of one sample's product in forward; backward has two
-    crowd: int  # With this many sequences for each multiprocessor, 16 in a program on tensor cores are faster.
+    lanes: int  # threads that share an output of one sample's product in forward; in backward it is always two
+    tensor_cores_from: int  # sequences for each multiprocessor from which a program takes 16, on tensor cores
 
 
 class LoopTiles(NamedTuple):
@@ -44,7 +45,7 @@ class LoopTiles(NamedTuple):
 
 
 class ProductTiles(NamedTuple):
-    """For `[rows, depth] @ [depth, columns]`."""
+    """The tiles of a product `[rows, depth] @ [depth, columns]`."""
 
     rows: int
     columns: int
@@ -63,7 +64,7 @@ ARCHITECTURES = {
 }
 
 RESIDENT = [
-    #        size  columns  warps  lanes  crowd
+    #        size  columns  warps  lanes  tensor cores from
     Resident(16,   16,      1,     2,     40),
     Resident(32,   32,      2,     2,     20),
     Resident(64,   64,      4,     2,     10),
@@ -77,7 +78,7 @@ STREAMED = {
     "tf32": LoopTiles(16,   64,      32,    8,     3),
     "ieee": LoopTiles(4,    128,     16,    4,     3),
 }
-STREAMED_STORY = {
+STREAMED_STORY = {  # for the episodic memory
     #                     rows  columns  depth  warps  stages  strip
     "forward":  LoopTiles(1,    128,     64,    8,     1,      16),
     "backward": LoopTiles(1,    128,     32,    8,     1,      8),
@@ -99,9 +100,9 @@ PRODUCTS = {
     ("gate weight gradient", "half"):  ProductTiles(32,   32,      64,    1),
     ("gate weight gradient", "tf32"):  ProductTiles(32,   32,      32,    1),
     ("gate weight gradient", "ieee"):  ProductTiles(32,   32,      32,    1, warps=2),
-    ("own projection", "half"):        ProductTiles(32,   128,     32,    3),
-    ("own projection", "tf32"):        ProductTiles(32,   128,     16,    3),
-    ("own projection", "ieee"):        ProductTiles(32,   128,     16,    3),
+    ("fused projection", "half"):      ProductTiles(32,   128,     32,    3),
+    ("fused projection", "tf32"):      ProductTiles(32,   128,     16,    3),
+    ("fused projection", "ieee"):      ProductTiles(32,   128,     16,    3),
     ("gate scores", "half"):           ProductTiles(32,   128,     32,    3),
     ("gate scores", "tf32"):           ProductTiles(32,   128,     16,    3),
     ("gate scores", "ieee"):           ProductTiles(16,   128,     16,    3),
@@ -123,44 +124,46 @@ def _resident(size: int) -> Resident | None:
 
 
 def _held_strips(gates: int, strips: int, registers: int, registers_for_some: int) -> int:
-    """How many strips of each block stay in registers, if a thread needs `registers` for one."""
+    """How many strips of each block stay in registers, if one strip costs a thread `registers`."""
     if gates * strips * registers <= REGISTERS_FOR_ALL:
         return strips
     # One block counts in full, since the rest of it is loaded at each step.
     return (registers_for_some // registers - strips) // (gates - 1)
 
 
-def _one_sample(cell: str, size: int, card: Architecture, backward: bool) -> LoopTiles | None:
+def _one_sample(cell: str, size: int, gpu: Architecture, backward: bool) -> LoopTiles | None:
+    """The tiles for one sample in a program, or None if the weights do not fit the registers and the L1 cache."""
     if (tiles := _resident(size)) is None:
         return None
     # A lane takes up to four adjacent weights, as many as the rows' alignment lets it load at once.
     strip = (2 if backward else tiles.lanes) * math.gcd(size, 4)
     registers = strip * tiles.columns // (32 * tiles.warps)
-    for_some = REGISTERS_FOR_SOME if backward else card.forward_registers
-    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), registers, for_some)
-    if GATES[cell] * (size - held) * size * 4 > card.weight_cache * 1024:
+    registers_for_some = REGISTERS_FOR_SOME if backward else gpu.forward_registers
+    held = strip * _held_strips(GATES[cell], math.ceil(size / strip), registers, registers_for_some)
+    if GATES[cell] * (size - held) * size * 4 > gpu.weight_cache * 1024:
         return None
     return LoopTiles(1, tiles.columns, tiles.columns, tiles.warps, stages=1, strip=strip, held=held)
 
 
-def _tensor_cores(cell: str, size: int, arithmetic: str, card: Architecture) -> LoopTiles | None:
+def _tensor_cores(cell: str, size: int, arithmetic: str, gpu: Architecture) -> LoopTiles | None:
+    """The tiles for 16 samples in a program, or None without tensor cores or enough shared memory for the weights."""
     if (tiles := _resident(size)) is None or arithmetic == "ieee":
         return None
-    if GATES[cell] * tiles.columns**2 * (2 if arithmetic == "half" else 4) > card.weight_shared_memory * 1024:
+    if GATES[cell] * tiles.columns**2 * (2 if arithmetic == "half" else 4) > gpu.weight_shared_memory * 1024:
         return None
     return LoopTiles(16, tiles.columns, tiles.columns, warps=tiles.columns // 8, stages=1, held=tiles.columns)
 
 
 def loop_tiles(cell: str, size: int, arithmetic: str, shared_memory: int, sequences: int, backward: bool) -> LoopTiles:
-    """`sequences` is the batch times the directions."""
-    card, resident = architecture(shared_memory), _resident(size)
-    crowded = resident is not None and sequences >= resident.crowd * card.multiprocessors
-    together = _tensor_cores(cell, size, arithmetic, card) if crowded else None
-    return together or _one_sample(cell, size, card, backward) or STREAMED[arithmetic]
+    """Choose the time loop's form and tiles. `sequences` is the batch size times the number of directions."""
+    gpu, resident = architecture(shared_memory), _resident(size)
+    is_large_batch = resident is not None and sequences >= resident.tensor_cores_from * gpu.multiprocessors
+    on_tensor_cores = _tensor_cores(cell, size, arithmetic, gpu) if is_large_batch else None
+    return on_tensor_cores or _one_sample(cell, size, gpu, backward) or STREAMED[arithmetic]
 
 
 def story_tiles(cell: str, size: int, shared_memory: int, backward: bool) -> LoopTiles:
-    """For the episodic memory, in which a program always takes one story."""
+    """The time loop's tiles in the episodic memory, where a program always takes one sample."""
     resident = _one_sample(cell, size, architecture(shared_memory), backward)
     return resident or STREAMED_STORY["backward" if backward else "forward"]
 
@@ -176,9 +179,9 @@ def weights_stay_on_chip(cell: str, size: int, arithmetic: str, shared_memory: i
 def product_tiles(
     use: str, arithmetic: str, rows: int | None, columns: int, depth: int | None, widths: Sequence[int]
 ) -> ProductTiles:
-    """The table's tiles, cut down to those extents of the product that are compiled in. The others are None.
+    """The table's tiles, cut down to the product's extents. An extent is None if it is not known at compile time.
 
-    `widths` are those of the tensors that it reads.
+    `widths` are the widths of the tensors that the product reads, which decide whether it can use vector loads.
     """
 
     def fitted(tile: int, width: int | None) -> int:

@@ -1,4 +1,4 @@
-"""A driver without a card, so that the real launch path compiles each kernel and runs nothing."""
+"""A fake CUDA driver, with which the real launch path compiles each kernel but runs nothing."""
 
 import re
 import subprocess
@@ -58,7 +58,7 @@ class Driver:
 class Launch:
     compiled: object
     programs: int
-    plan: tuple
+    meta: tuple
 
     @property
     def name(self):
@@ -70,7 +70,7 @@ class Launch:
 
     @cached_property
     def resources(self):
-        """Registers for each thread, and its bytes of stack, which is where spills go."""
+        """A thread's registers and stack bytes, and a program's shared memory. Register spills go to the stack."""
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(self.compiled.asm["cubin"])
             file.flush()
@@ -80,7 +80,7 @@ class Launch:
 
 
 @contextmanager
-def card(arch, tf32=False):
+def fake_gpu(arch, tf32=False):
     """Send ops on CPU tensors to the Triton compiler for `arch`. Yields the list of launches."""
     launches, run = [], JITFunction.run
 
