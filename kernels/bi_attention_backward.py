@@ -23,7 +23,9 @@ has to cancel. An error that is small beside that part can be larger than the re
 - Recomputed scores may round differently from forward's, and then A does not add up to 1. Means are therefore divided
   by the actual sum of A.
 - The mean of d A is taken a second time, after the first has been subtracted, which recovers its rounding error.
-- The mean of d P is `pooled . d pooled`. A pooled vector is subtracted from C and from `pooled` before the products.
+- The mean of d P equals `pooled . d pooled`, but the saved `pooled` was rounded at the magnitude of C. So d P uses
+  C - centre, where the centre is a saved pooled vector, and its mean uses the centred pool, P.T @ (C - centre). The
+  kernels that sum d pooled compute that too.
 """
 
 from typing import Any, NamedTuple
@@ -62,12 +64,16 @@ from fastmc._kernels.trilinear_similarity import (
     scored_context_grad,
 )
 
+# The blocks of `IncomingGrads.pool_sums`.
+POOLED_GRAD = tl.constexpr(0)
+CENTRED_POOL = tl.constexpr(1)
+
 
 class IncomingGrads(NamedTuple):
     """The gradients that `attend_backward` reads."""
 
     outputs: Outputs
-    pooled: View | None  # float32 [B,P,D]: d pooled
+    pool_sums: View  # float32 [B,P,2D], with the blocks POOLED_GRAD and CENTRED_POOL
     row_means: Any  # float32 [B,T]: sum_j A * d A, or None if the query has one tile
 
 
@@ -113,17 +119,28 @@ def _recompute_weights(
 
 
 @triton.jit
-def _load_pool(pools: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Load a tile [1,C] of the single pooled vector of "max", or of its gradient."""
-    return load_vector(row_start(pools, rows.sample, 0, WIDTH), columns, WIDTH)
+def _load_pool(pools: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr = 0) -> tl.tensor:
+    """Load a tile [1,C] of the single pooled vector of "max", or of one block of its `pool_sums`."""
+    return load_vector(row_start(pools, rows.sample, 0, WIDTH) + BLOCK * WIDTH, columns, WIDTH)
 
 
 @triton.jit
-def _load_first_pool(pools: View, queries: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Coattention's pooled vector [1,C] for the first kept query of the tile, or zeros if the tile keeps none."""
+def _load_centre(pools: View, queries: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Coattention's centre [1,C]: the pooled vector of the tile's first kept query, or zeros if it has none."""
     first_kept = tl.min(tl.where(queries.kept, queries.positions, queries.length), 0)
     addresses = row_start(pools, queries.sample, first_kept, WIDTH) + columns[None, :]
     return tl.load(addresses, (columns < WIDTH)[None, :] & (first_kept < queries.length), other=0.0)
+
+
+@triton.jit
+def _mean_pool_weights_grad(pool_sums: View, queries: Rows, DTYPE: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """Coattention's weighted mean of d P for each query. It has its own loop, since sharing one spills registers."""
+    terms = zeros(META.queries, META.depth)
+    for first_column in tl.range(0, META.width, META.depth, num_stages=1):
+        columns = first_column + tl.arange(0, META.depth)
+        pooled_grad = load(pool_sums, queries, columns, META.width, POOLED_GRAD, 2).to(DTYPE)  # rounded as in d P
+        terms += load(pool_sums, queries, columns, META.width, CENTRED_POOL, 2) * pooled_grad
+    return tl.sum(terms, 1)
 
 
 @triton.jit
@@ -137,7 +154,6 @@ def _weight_grads(
     WIDTH: tl.constexpr = META.width
     weight_grad = zeros(META.rows, META.queries)
     pool_weights_grad = zeros(META.rows, META.queries if META.coattention else META.depth)
-    mean_terms = zeros(META.queries, META.depth)
     for first_column in range(0, WIDTH, META.depth):
         columns = first_column + tl.arange(0, META.depth)
         context = load_context(operands, rows, columns, META)
@@ -145,22 +161,22 @@ def _weight_grads(
         weight_grad = matmul(c2q_grad, tl.trans(load_input(operands.query, queries, columns, META)), weight_grad, META)
         if META.coattention:
             pooled = load(saved.pooled, queries, columns, WIDTH)
-            pooled_grad = load(incoming.pooled, queries, columns, WIDTH).to(context.dtype)
+            pooled_grad = load(incoming.pool_sums, queries, columns, WIDTH, POOLED_GRAD, 2).to(context.dtype)
             q2c_grad = _q2c_grad(incoming.outputs, rows, columns, context, META)
             weight_grad = matmul(q2c_grad, tl.trans(pooled), weight_grad, META)
-            centre = _load_first_pool(saved.pooled, queries, columns, WIDTH)
-            context, pooled = context - centre, pooled - centre
-            pool_weights_grad = matmul(context, tl.trans(pooled_grad), pool_weights_grad, META)
-            mean_terms += pooled.to(tl.float32) * pooled_grad
+            centred = context - _load_centre(saved.pooled, queries, columns, WIDTH)
+            pool_weights_grad = matmul(centred, tl.trans(pooled_grad), pool_weights_grad, META)
         else:
             centred = context - _load_pool(saved.pooled, rows, columns, WIDTH)
-            pool_weights_grad += centred * _load_pool(incoming.pooled, rows, columns, WIDTH)
+            centred -= _load_pool(incoming.pool_sums, rows, columns, WIDTH, CENTRED_POOL)
+            pool_weights_grad += centred * _load_pool(incoming.pool_sums, rows, columns, WIDTH, POOLED_GRAD)
     if incoming.outputs.weights is not None:
         weight_grad += load_pairs(incoming.outputs.weights, rows, queries)
     if not META.coattention:
         pool_weights_grad = tl.sum(pool_weights_grad, 1)[:, None]
     else:
-        pool_weights_grad -= tl.sum(mean_terms, 1)[None, :]
+        DTYPE: tl.constexpr = saved.pooled.data.dtype.element_ty
+        pool_weights_grad -= _mean_pool_weights_grad(incoming.pool_sums, queries, DTYPE, META)[None, :]
     return weight_grad, pool_weights_grad
 
 
@@ -168,7 +184,7 @@ def _weight_grads(
 def _pool_weights(
     operands: Operands, saved: Saved, rows: Rows, queries: Rows, start: tl.tensor, scores: tl.tensor, META: tl.constexpr
 ) -> tl.tensor:
-    """Recompute P, which is [rows, queries] for "coattention" and [rows, 1] for "max"."""
+    """Recompute P: [rows, queries] for "coattention", and [rows, 1] for "max", which needs no `queries` or `scores`."""
     is_pooled = row_tile(operands.context_mask, rows.sample, start, rows.length, META.rows).kept
     if META.coattention:
         pool_stats = load_stats(saved.pool_stats, queries)
@@ -182,17 +198,30 @@ def _pool_weights(
 
 @triton.jit(do_not_specialize=["context_len", "span"])
 def max_pool_backward(
-    operands: Operands, grad_outputs: Outputs, partial: tl.tensor, context_len: int, span: int, META: tl.constexpr
+    operands: Operands,
+    saved: Saved,
+    grad_outputs: Outputs,
+    partial: tl.tensor,
+    context_len: int,
+    span: int,
+    META: tl.constexpr,
 ) -> None:
-    """Write partial sums [B, spans, D] of d pooled. A program takes one span of rows and one tile of columns."""
-    slot, column_block = split_index(tl.program_id(0), tl.cdiv(META.width, META.columns))
+    """Write the `pool_sums` of each span, [B, spans, 2D]. A program takes one span of rows and one tile of columns."""
+    WIDTH: tl.constexpr = META.width
+    slot, column_block = split_index(tl.program_id(0), tl.cdiv(WIDTH, META.columns))
     sample, part = split_index(slot, tl.cdiv(context_len, span))
     columns = column_block * META.columns + tl.arange(0, META.columns)
-    sums = zeros(META.rows, META.columns)
+    centre = load_vector(row_start(saved.pooled, sample.to(tl.int64), 0, WIDTH), columns, WIDTH)
+    pooled_grad, centred_pool = zeros(META.rows, META.columns), zeros(META.rows, META.columns)
     for start in range(part * span, tl.minimum(part * span + span, context_len), META.rows):
         rows = row_tile(operands.computed_mask, sample, start, context_len, META.rows)
-        sums += _q2c_grad(grad_outputs, rows, columns, load_context(operands, rows, columns, META), META)
-    tl.store(partial + slot.to(tl.int64) * META.width + columns, tl.sum(sums, 0), columns < META.width)
+        context = load_context(operands, rows, columns, META)
+        pooled_grad += _q2c_grad(grad_outputs, rows, columns, context, META)
+        pool_weights = _pool_weights(operands, saved, rows, None, start, None, META)
+        centred_pool += tl.where(pool_weights > 0, pool_weights * (context - centre), 0.0)  # Padding may hold NaN.
+    addresses = partial + slot.to(tl.int64) * (2 * WIDTH) + columns
+    tl.store(addresses + POOLED_GRAD * WIDTH, tl.sum(pooled_grad, 0), columns < WIDTH)
+    tl.store(addresses + CENTRED_POOL * WIDTH, tl.sum(centred_pool, 0), columns < WIDTH)
 
 
 @triton.jit(do_not_specialize=["context_len", "query_len", "span"])
@@ -206,18 +235,32 @@ def coattention_pool_backward(
     span: int,
     META: tl.constexpr,
 ) -> None:
-    """Write partial sums [B * spans, J, D] of d pooled. The work is divided as in `pool_context`."""
+    """Write the `pool_sums` of each span, [B * spans, J, 2D]. The work is divided as in `pool_context`."""
+    WIDTH: tl.constexpr = META.width
     queries, part, columns = pooling_tile(operands, context_len, query_len, span, META)
-    sums = zeros(META.queries, META.columns)
+    centre = _load_centre(saved.pooled, queries, columns, WIDTH)
+    pooled_grad, centred_pool = zeros(META.queries, META.columns), zeros(META.queries, META.columns)
+    weight_sums = zeros(META.queries)
     for start in range(part * span, tl.minimum(part * span + span, context_len), META.rows):
         rows = row_tile(operands.computed_mask, queries.sample, start, context_len, META.rows)
         held = hold_context(operands.scoring.context, rows, META)
-        _, weights = _recompute_weights(operands, saved, rows, queries, held, META)
+        scores, weights = _recompute_weights(operands, saved, rows, queries, held, META)
         context = held[0] if META.held else load_context(operands, rows, columns, META)
         q2c_grad = _q2c_grad(grad_outputs, rows, columns, context, META).to(context.dtype)
-        sums = matmul(tl.trans(weights.to(context.dtype)), q2c_grad, sums, META)
-    slot = queries.sample * tl.cdiv(context_len, span) + part
-    store(partial, with_sample(queries, slot), columns, META.width, sums)
+        pooled_grad = matmul(tl.trans(weights.to(context.dtype)), q2c_grad, pooled_grad, META)
+
+        pool_weights = _pool_weights(operands, saved, rows, queries, start, scores, META).to(context.dtype)
+        is_pooled = row_tile(operands.context_mask, queries.sample, start, context_len, META.rows).kept
+        centred = tl.where(is_pooled[:, None], context - centre, 0.0).to(context.dtype)  # Padding may hold NaN.
+        centred_pool = matmul(tl.trans(pool_weights), centred, centred_pool, META)
+        weight_sums += tl.sum(pool_weights.to(tl.float32), 0)
+
+    # The rounded weights do not add up to exactly 1 over the spans. The saved pool makes up the difference.
+    missing_weight = tl.where(part == 0, 1.0, 0.0) - weight_sums
+    centred_pool += missing_weight[:, None] * (load(saved.pooled, queries, columns, WIDTH) - centre)
+    own_rows = with_sample(queries, queries.sample * tl.cdiv(context_len, span) + part)
+    store(partial, own_rows, columns, WIDTH, pooled_grad, POOLED_GRAD, 2)
+    store(partial, own_rows, columns, WIDTH, centred_pool, CENTRED_POOL, 2)
 
 
 @triton.jit(do_not_specialize=["context_len", "query_len"])
@@ -258,11 +301,14 @@ def _context_value_grad(
     row_terms = zeros(META.rows, META.columns)  # These are not sums over the query, so only its first tile adds them.
     if META.coattention:
         context_grad = matmul(
-            pool_weights, load(incoming.pooled, queries, columns, WIDTH).to(pool_weights.dtype), None, META
+            pool_weights,
+            load(incoming.pool_sums, queries, columns, WIDTH, POOLED_GRAD, 2).to(pool_weights.dtype),
+            None,
+            META,
         )
     else:
         context_grad = row_terms
-        row_terms = pool_weights * _load_pool(incoming.pooled, rows, columns, WIDTH)
+        row_terms = pool_weights * _load_pool(incoming.pool_sums, rows, columns, WIDTH, POOLED_GRAD)
     if META.concat:
         row_terms += load(incoming.outputs.c2q, rows, columns, WIDTH, 0, 4)
         c2q = matmul(weights, load_input(operands.query, queries, columns, META), None, META)

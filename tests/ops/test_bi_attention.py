@@ -101,6 +101,15 @@ def test_softmax_gradients_cancel_far_from_zero(target, mode, offset, query_len,
     agrees(target, bi_attention, context + offset, query, torch.full((99,), -0.1543), mode=mode, neighbours=8)
 
 
+@pytest.mark.parametrize(("seed", "weight_count"), [(12, 1), (15, 99)])
+def test_the_rounding_of_the_pools_does_not_reach_the_gradients(target, mode, seed, weight_count):
+    # With these seeds, a few context rows share nearly all the weight of a pool.
+    torch.manual_seed(seed)
+    context, query, weight = flow_operands(1, 12, 40, 33)
+    args = context + 100, query + 100, weight[:weight_count].expand(99)
+    agrees(target, bi_attention, *args, mode=mode, need_weights=True, neighbours=8)
+
+
 @pytest.mark.only("cpu")
 @pytest.mark.parametrize("variant", ["plain", "split", "offset"])
 def test_a_sample_too_large_for_the_cache(target, mode, variant):

@@ -191,22 +191,22 @@ def _output_grads(call: BiAttention, output_grads: Sequence[Tensor | None]) -> O
     return Outputs(c2q, q2c, dense(output_grads[-1]) if call.need_weights else None)
 
 
-def _pooled_grad(
+def _pool_sums(
     call: BiAttention, configs: _Configs, operands: Operands, saved_state: Saved, grad_outputs: Outputs
 ) -> View:
-    """Compute the float32 gradient [B,P,D] of the pooled vectors."""
+    """Compute `IncomingGrads.pool_sums`, the backward pass's sums over the whole context."""
     context, device = call.context, call.context.device
     (batch, context_len, width), query_len = context.shape, call.query.shape[1]
     if call.mode == "max":
         other_programs = batch * cdiv(width, configs.sum_rows.meta.columns)
         span = span_for(context_len, _MIN_BACKWARD_SPAN, other_programs)
         spans = cdiv(context_len, span)
-        partial = empty_float32(context, batch, spans, 1, width)
-        args = operands, grad_outputs, partial, context_len, span
+        partial = empty_float32(context, batch, spans, 1, 2 * width)
+        args = operands, saved_state, grad_outputs, partial, context_len, span
         launch(backward_kernels.max_pool_backward, other_programs * spans, device, configs.sum_rows, *args)
     else:
         span, spans, programs = _pooling_grid(call, configs.pool.meta, _MIN_BACKWARD_SPAN)
-        partial = empty_float32(context, batch, spans, query_len, width)
+        partial = empty_float32(context, batch, spans, query_len, 2 * width)
         rest = grad_outputs, view(partial.flatten(0, 1)), context_len, query_len, span
         launch(backward_kernels.coattention_pool_backward, programs, device, configs.pool, operands, saved_state, *rest)
     return view(partial.squeeze(1) if spans == 1 else partial.sum(1))
@@ -224,7 +224,7 @@ def backward(
     kernel_args = (
         operands,
         saved_state,
-        IncomingGrads(grad_outputs, _pooled_grad(call, configs, operands, saved_state, grad_outputs), row_means),
+        IncomingGrads(grad_outputs, _pool_sums(call, configs, operands, saved_state, grad_outputs), row_means),
     )
     if not meta.one_tile:
         programs = batch * cdiv(context_len, meta.rows)
