@@ -1,54 +1,27 @@
-"""The committed tree, installed as users install it. Run by scripts/test-installs."""
+"""Builds the committed tree from source in each way that users do. scripts/test-installs runs these tests."""
 
-import os
 import platform
 import shutil
-import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).resolve().parents[2]
+from tests.installs.commands import ONE_ARCHITECTURE, ROOT, run
+
 NO_NVCC = {"CUDA_HOME": "/nonexistent"}
-ONE_ARCHITECTURE = {"TORCH_CUDA_ARCH_LIST": "8.0"}
-
-
-def run(*command, cwd, succeeds=True, **variables):
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FASTMC_", "PYTHONPATH"))}
-    done = subprocess.run(
-        [str(word) for word in command],
-        cwd=cwd,
-        env=inherited | variables,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert (done.returncode == 0) == succeeds, done.stdout
-    return done.stdout
 
 
 def install(source, folder, **variables):
-    """Into `folder`, beside this environment's torch."""
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-cache-dir",
-        "--target",
-        folder,
-        source,
-        cwd=folder.parent,
-        **variables,
-    )
+    """Install fastmc alone into `folder`. Its dependencies, such as torch, come from the running environment."""
+    pip = sys.executable, "-m", "pip", "install", "--no-deps", "--no-cache-dir"
+    run(*pip, "--target", folder, source, cwd=folder.parent, **variables)
     return folder
 
 
 def use(folder, *arguments, launcher=()):
-    """Python with `folder` ahead of the checkout, which it must not touch."""
+    """Run Python on the installation in `folder`, after checking that it imports nothing from the checkout."""
     where = "import fastmc, _fastmc_cpu; print(fastmc.__file__, _fastmc_cpu.__file__)"
     found = run(sys.executable, "-c", where, cwd=folder.parent, PYTHONPATH=str(folder)).split()[-2:]
     assert all(Path(path).is_relative_to(folder) for path in found)
@@ -64,7 +37,7 @@ def clone(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wheel(clone):
-    """Built from the sdist, with no torch in the build environment, and with nvcc if there is one."""
+    """A wheel built from the sdist, in an environment without torch. It has the CUDA module if nvcc is installed."""
     run(sys.executable, "-m", "build", cwd=clone, **ONE_ARCHITECTURE)
     [built] = clone.glob("dist/*.whl")
     return built
