@@ -15,6 +15,7 @@ import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
@@ -23,7 +24,7 @@ from setuptools.errors import CompileError, PlatformError
 SOURCES = Path(__file__).resolve().parent / "csrc"
 CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra", "-Wno-psabi"]
 
-# The kernels are vectorised by hand, and GCC 12 can crash when it tries to do more.
+# The kernels are vectorised by hand, and GCC 12 can crash when its SLP vectoriser works on them too.
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-tree-slp-vectorize"]
 
 # Every kernel is compiled once for each of these, and csrc/cpu/module.cpp picks one at run time.
@@ -44,11 +45,16 @@ NAMED_ARCHITECTURES = {
 }
 
 
+class Compilation(NamedTuple):
+    source: Path
+    command: list[str]  # the compiler and its flags
+
+
 @dataclass
-class Plan:
+class BuildPlan:
     """The commands that build one module."""
 
-    objects: dict[str, tuple[Path, list[str]]]  # name -> source, compiler with its flags
+    objects: dict[str, Compilation]  # by the object file's name, in link order
     linker: list[str]
 
 
@@ -57,7 +63,7 @@ def flags_from(variable: str) -> list[str]:
 
 
 def binding_includes() -> list[str]:
-    """Python's headers and pybind11's. An offline build can borrow the pybind11 that torch ships."""
+    """The include flags for Python and pybind11. Without pybind11, an offline build uses the copy that torch ships."""
     python = Path(sysconfig.get_paths()["include"])
     if not (python / "Python.h").exists():
         raise PlatformError("fastmc needs Python's headers: install them (Debian, Ubuntu: apt install python3-dev)")
@@ -77,18 +83,21 @@ def host_compiler() -> list[str]:
     return compiler
 
 
-def cpu_plan() -> Plan:
+def cpu_plan() -> BuildPlan:
     compiler = [*host_compiler(), *CXX_FLAGS, f"-I{SOURCES}", *flags_from("CXXFLAGS")]
-    # The baseline objects come first: the linker keeps the first copy of a standard library template.
-    objects = {path.stem: (path, [*compiler, *binding_includes()]) for path in sorted(SOURCES.glob("cpu/*.cpp"))}
+    # The linker uses the first copy that it meets of each standard library template. The baseline objects must come
+    # first, or code for an older processor could call a copy that was compiled with AVX instructions.
+    binding = [*compiler, *binding_includes()]
+    objects = {path.stem: Compilation(path, binding) for path in sorted(SOURCES.glob("cpu/*.cpp"))}
     for name, flags in INSTRUCTION_SETS.items():
+        command = [*compiler, *KERNEL_FLAGS, f"-DFASTMC_ISA={name}", *flags]
         for path in sorted(SOURCES.glob("cpu/kernels/*.cpp")):
-            objects[f"{name}/{path.stem}"] = path, [*compiler, *KERNEL_FLAGS, f"-DFASTMC_ISA={name}", *flags]
-    return Plan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
+            objects[f"{name}/{path.stem}"] = Compilation(path, command)
+    return BuildPlan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
 
 
 def find_nvcc() -> str:
-    """The nvcc in CUDA_HOME if that is set, or else on PATH or in the usual place."""
+    """Look for nvcc in CUDA_HOME if that is set, and otherwise on PATH and in /usr/local/cuda."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     folders = [f"{home}/bin"] if home else [*os.get_exec_path(), "/usr/local/cuda/bin"]
     if not (nvcc := shutil.which("nvcc", path=os.pathsep.join(folders))):
@@ -114,15 +123,15 @@ def wants_cuda() -> bool:
 
 
 def cuda_architectures() -> dict[int, bool]:
-    """TORCH_CUDA_ARCH_LIST as compute capabilities, such as 90, and whether each keeps its PTX."""
+    """Map each compute capability in TORCH_CUDA_ARCH_LIST, such as 90, to whether its PTX is embedded too."""
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
     names = re.split(r"[\s;,]+", requested)
     chosen: dict[int, bool] = {}
     for entry in " ".join(NAMED_ARCHITECTURES.get(name, name) for name in names).split():
-        # The kernels use nothing that a suffix such as the one in 9.0a adds.
+        # A suffix, as in 9.0a, is dropped, since the kernels use none of the instructions that it enables.
         if not (parts := re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)):
             raise PlatformError(f"TORCH_CUDA_ARCH_LIST holds {entry!r}, but entries must look like 8.6 or 9.0+PTX")
-        # Container images list older devices for torch's sake. Those run the op on plain PyTorch.
+        # Container images often list older GPUs for torch. They are skipped, and fall back to stock torch at run time.
         if (capability := int(parts[1] + parts[2])) >= OLDEST_ARCHITECTURE:
             chosen[capability] = chosen.get(capability, False) or bool(parts[3])
     if not chosen:
@@ -130,27 +139,28 @@ def cuda_architectures() -> dict[int, bool]:
     return dict(sorted(chosen.items()))
 
 
-def cuda_plan() -> Plan:
+def cuda_plan() -> BuildPlan:
     nvcc = [find_nvcc(), "--forward-unknown-to-host-compiler", *(f"-ccbin={name}" for name in flags_from("CXX")[-1:])]
     architectures = cuda_architectures()
     codes = {f"sm_{number}": number for number in architectures}
     codes |= {f"compute_{number}": number for number, with_ptx in architectures.items() if with_ptx}
     targets = [f"-gencode=arch=compute_{number},code={code}" for code, number in codes.items()]
     flags = [*CXX_FLAGS, f"-I{SOURCES}"]
-    objects = {path.stem: (path, [*nvcc, *flags, *targets]) for path in sorted(SOURCES.glob("cuda/*.cu"))}
-    objects |= {path.stem: (path, [*nvcc, *flags]) for path in sorted(SOURCES.glob("cuda/*.cpp"))}
-    # The bindings need no CUDA header, and nvcc would garble the quotes.
+    objects = {path.stem: Compilation(path, [*nvcc, *flags, *targets]) for path in sorted(SOURCES.glob("cuda/*.cu"))}
+    objects |= {path.stem: Compilation(path, [*nvcc, *flags]) for path in sorted(SOURCES.glob("cuda/*.cpp"))}
+    # The host compiler builds the bindings, which need no CUDA header, because nvcc mangles the quotes in this macro.
     binding = [*binding_includes(), f'-DFASTMC_ARCHITECTURES="{" ".join(codes)}"', *flags_from("CXXFLAGS")]
-    objects["module"] = SOURCES / "cuda" / "module.cpp", [*host_compiler(), *flags, *binding]
-    # The static runtime stays private, so that torch's own, of any version, cannot take its place.
+    objects["module"] = Compilation(SOURCES / "cuda" / "module.cpp", [*host_compiler(), *flags, *binding])
+    # The CUDA runtime is linked statically with its symbols hidden, so that calls never resolve to the one that torch
+    # loads, which may be of another version.
     linking = ["-shared", "--cudart=static", "--no-device-link", "-Xlinker=--exclude-libs=ALL"]
-    return Plan(objects, [*nvcc, *linking, *flags_from("LDFLAGS")])
+    return BuildPlan(objects, [*nvcc, *linking, *flags_from("LDFLAGS")])
 
 
 PLANS = {"_fastmc_cpu": cpu_plan, "_fastmc_cuda": cuda_plan}
 
 
-def ninja_file(plan: Plan, target: str) -> str:
+def ninja_file(plan: BuildPlan, target: str) -> str:
     def command(words: list[str]) -> str:
         return shlex.join(words).replace("$", "$$")
 
@@ -168,7 +178,7 @@ def ninja_file(plan: Plan, target: str) -> str:
 
 class NinjaBuild(build_ext):  # type: ignore[misc]
     def build_extensions(self) -> None:
-        # A module that is switched off must not reach the wheel from an earlier build.
+        # An earlier build may have left a module that is now switched off, and it must not end up in the wheel.
         for name in PLANS.keys() - {extension.name for extension in self.extensions}:
             Path(self.build_lib, self.get_ext_filename(name)).unlink(missing_ok=True)
         super().build_extensions()
@@ -181,8 +191,8 @@ class NinjaBuild(build_ext):  # type: ignore[misc]
             raise PlatformError("fastmc needs ninja to build: pip install ninja")
         jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
         if subprocess.run([ninja, "-C", str(folder), "-j", jobs], check=False).returncode:
-            way_out = ". FASTMC_CUDA=0 installs fastmc without it" if extension.name == "_fastmc_cuda" else ""
-            raise CompileError(f"{extension.name} did not compile; the compiler's message is above{way_out}")
+            advice = ". FASTMC_CUDA=0 installs fastmc without it" if extension.name == "_fastmc_cuda" else ""
+            raise CompileError(f"{extension.name} did not compile; the compiler's message is above{advice}")
         target = Path(self.get_ext_fullpath(extension.name))
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a running process may have the old file mapped

@@ -1,5 +1,7 @@
-# Sourced by the other scripts. `prepare [EXTRAS]` installs the checkout into .venv, or into
-# $FASTMC_VENV, and activates it. EXTRAS is a list such as "test,lint".
+# The other scripts source this file, which moves to the root of the checkout and defines their shared functions.
+#
+# `prepare [EXTRAS]` installs the checkout into .venv, or into $FASTMC_VENV, and activates that environment.
+# EXTRAS is a list such as "test,lint".
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -21,23 +23,24 @@ apt_install() {
 }
 
 prepare() {
-    local venv=${FASTMC_VENV:-.venv} extras=${1:-} wanted download
+    local venv=${FASTMC_VENV:-.venv} extras=${1:-} checksum download
     has_toolchain || apt_install g++ python3-dev python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     source "$venv/bin/activate"
-    # pip would rebuild the native modules every time.
-    wanted=$({
+    # pip would rebuild the native modules on every call, so it runs only when this checksum of its inputs changes.
+    checksum=$({
         echo "$PWD $extras ${FASTMC_CUDA:-auto} ${TORCH_CUDA_ARCH_LIST:-}"
         find csrc setup.py pyproject.toml -type f | sort | xargs cat
     } | cksum)
-    if [ "$(cat "$venv/fastmc-built" 2>/dev/null)" != "$wanted" ] || ! compgen -G '_fastmc_cpu*.so' >/dev/null; then
+    if [ "$(cat "$venv/fastmc-built" 2>/dev/null)" != "$checksum" ] || ! compgen -G '_fastmc_cpu*.so' >/dev/null; then
         echo "Installing fastmc into $venv. The first time, this downloads torch and takes some minutes."
-        # The build needs no torch, so the two go on side by side. Python compiles the few modules that it imports.
+        # The build does not need torch, so torch downloads meanwhile. --no-compile skips the bytecode of the many
+        # modules that are never imported.
         pip install --quiet --no-compile torch &
         download=$!
         pip install --quiet --no-deps --editable . || { wait "$download"; return 1; }
         wait "$download"
         pip install --quiet --no-compile "fastmc${extras:+[$extras]}"
-        echo "$wanted" >"$venv/fastmc-built"
+        echo "$checksum" >"$venv/fastmc-built"
     fi
 }

@@ -1,3 +1,8 @@
+"""Runs every test that takes the `target` fixture once for each target that `pytest --target NAME` selects.
+
+A target is a backend together with a way to run it, such as one CPU instruction set. See tests/targets.
+"""
+
 import gc
 import importlib
 from pathlib import Path
@@ -14,9 +19,9 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "op(name): the op that a test with the `target` fixture exercises")
-    config.addinivalue_line("markers", "hardware: needs a real processor or card, not a simulation of one")
-    config.addinivalue_line("markers", "once: runs on each backend's first target alone")
-    config.addinivalue_line("markers", "only(backend): tests what that backend alone does")
+    config.addinivalue_line("markers", "hardware: skips the Triton interpreter and the CUDA emulator")
+    config.addinivalue_line("markers", "once: runs only on the first target of each backend")
+    config.addinivalue_line("markers", "only(backend): runs only on the targets of that backend")
     config.targets = importlib.import_module(f"tests.targets.{config.getoption('target')}").targets()
 
 
@@ -26,7 +31,7 @@ def pytest_generate_tests(metafunc):
 
 
 def op_of(item):
-    """From the test's `op` parameter, or else its marker."""
+    """The op that a test exercises, which its `op` parameter or else its `op` marker names."""
     return item.callspec.params.get("op") or item.get_closest_marker("op").args[0]
 
 
@@ -47,7 +52,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    # Torch and transformers leave millions of objects behind, which every full collection would visit again.
+    # Importing torch and transformers creates millions of objects. Freezing them hides them from the garbage collector,
+    # which would otherwise visit them all in every full collection.
     gc.freeze()
     gc.set_threshold(20_000)
 
@@ -59,7 +65,7 @@ def seeded():
 
 @pytest.fixture
 def target(request):
-    """The backend under test. The test fails unless that backend ran its op."""
+    """The active target. The test fails unless the target's backend really launched the test's op."""
     with request.param.active() as active:
         yield active
     assert active.launches[op_of(request.node), "forward"], f"{active.name} never ran"
