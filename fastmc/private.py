@@ -286,10 +286,6 @@ def relist_rnn_weights(module: RNNBase) -> None:
 ENCODER_HAS_BLOCKS = _has(TransformerEncoderLayer, "_sa_block", "_ff_block")
 
 
-def has_torchs_attention_block(layer: TransformerEncoderLayer) -> bool:
-    return type(layer)._sa_block is TransformerEncoderLayer._sa_block
-
-
 def encoder_blocks(layer: TransformerEncoderLayer) -> tuple[Callable[..., Tensor], Callable[[Tensor], Tensor]]:
     """Return the layer's attention block and its feed-forward block, which subclasses may override."""
     return layer._sa_block, layer._ff_block

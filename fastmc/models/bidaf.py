@@ -255,7 +255,7 @@ class BiDAF(torch.nn.Module):
         width, flow, weights = passage.shape[2], passage, None
         if self.attention is not None:
             result = self.attention(passage, question, mask, query_mask, need_weights=need_weights)
-            flow, weights = result if need_weights else (result, None)
+            flow, weights = result if isinstance(result, tuple) else (result, None)
         if not self.c2q:  # Every context word gets the query's mean.
             uniform = (query_mask / query_mask.sum(1, keepdim=True).clamp(min=1)).to(question.dtype)[:, None]
             mean = (uniform @ question).expand_as(passage)
