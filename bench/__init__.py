@@ -1,1 +1,1 @@
-"""Benchmarks, run with `pytest bench`. docs/performance.md describes them."""
+"""The benchmarks behind docs/performance.md. `python -m bench` runs them all and rewrites that page."""

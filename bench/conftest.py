@@ -1,6 +1,9 @@
-"""Options for the benchmarks, and the one way in which they time a call."""
+"""The benchmarks' options, and the fixture that times fastmc and its peers in turns."""
 
-from collections.abc import Callable
+import statistics
+import time
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 import pytest
@@ -10,54 +13,103 @@ import fastmc
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import Setting
 
-Record = Callable[..., None]
+Compare = Callable[..., None]
+ROUND_SECONDS = 0.05  # A contender is called repeatedly for about this long in each round.
+SLOW_CALL_SECONDS = 0.3  # A comparison with a slower call gets three rounds.
+_RESULT_LINES = pytest.StashKey[list[str]]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--device", default="cpu", choices=["cpu", "cuda"])
     parser.addoption("--dtype", default="float32", choices=["float32", "float16", "bfloat16"])
     parser.addoption("--no-compile", action="store_true", help="leave out the torch.compile peers")
+    parser.addoption("--seed", type=int, default=0, help="for the sequence lengths and the values")
+    parser.addoption("--squad", type=Path, help="a SQuAD file, whose questions the pretrained encoder embeds")
 
 
-def setting_of(config: pytest.Config) -> Setting:
-    return Setting(config.getoption("device"), getattr(torch, config.getoption("dtype")))
+def pytest_configure(config: pytest.Config) -> None:
+    measure.spare_the_peers()  # This hook runs before any of torch's threads start.
+    config.stash[_RESULT_LINES] = []
+
+
+def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
+    terminalreporter.section("median milliseconds of every contender")
+    for line in config.stash[_RESULT_LINES]:
+        terminalreporter.line(line)
 
 
 def pytest_benchmark_update_json(config: pytest.Config, output_json: dict[str, Any]) -> None:
-    """Keep what the report needs, and nothing that names the machine or its folders."""
+    """Describe the hardware and versions, and drop whatever names the machine or its folders."""
     output_json["machine_info"] = {
         "hardware": measure.hardware(config.getoption("device")),
         "dtype": config.getoption("dtype"),
         "fastmc": fastmc.__version__,
         "torch": torch.__version__,
-        "python_version": output_json["machine_info"]["python_version"],
+        "python": output_json["machine_info"]["python_version"],
     }
     output_json["commit_info"] = {}
-    for result in output_json["benchmarks"]:
-        result["stats"].pop("data", None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded(pytestconfig: pytest.Config) -> None:
+    torch.manual_seed(pytestconfig.getoption("seed"))
 
 
 @pytest.fixture(scope="session")
-def setting(request: pytest.FixtureRequest) -> Setting:
-    measure.keep_memory_warm()
-    return setting_of(request.config)
-
-
-@pytest.fixture(scope="session")
-def limits(setting: Setting) -> measure.Limits:
-    return measure.Limits.measure(setting.device, setting.dtype)
+def setting(pytestconfig: pytest.Config) -> Setting:
+    return Setting(pytestconfig.getoption("device"), getattr(torch, pytestconfig.getoption("dtype")))
 
 
 @pytest.fixture
-def record(benchmark: Any, setting: Setting) -> Record:
-    """record(call, group, **facts) times `call`, to the end of its work on the device."""
+def cpu_float32(setting: Setting) -> None:
+    if setting != Setting():
+        pytest.skip("this benchmark is for a CPU in float32")
 
-    def run(call: measure.Timed, group: str, **facts: object) -> None:
-        repeats = measure.repeats_for(call, setting.device, 0.05)
+
+@pytest.fixture
+def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Compare:
+    """Times the contenders of one comparison in turns, so that drift in the machine's speed reaches all alike.
+
+    pytest-benchmark times fastmc. The peers are timed before each of its rounds, and stored in `extra_info`.
+    """
+
+    def run(
+        group: str,
+        name: str,
+        calls: Mapping[str, measure.Timed],
+        *,
+        extras: Collection[str] = (),  # contenders that are shown for scale, and are never the baseline
+        pause: float = 0.0,  # seconds for the previous contender's threads to stop spinning
+        rounds: int = 7,
+        **facts: float,
+    ) -> None:
+        repeats = {key: measure.repeats_for(call, setting.device, ROUND_SECONDS) for key, call in calls.items()}
+        samples: dict[str, list[float]] = {key: [] for key in calls if key != measure.OURS}
+
+        def settle(contender: str) -> None:
+            if pause:
+                time.sleep(pause)
+                if repeats[contender] > 1:
+                    calls[contender]()  # wakes its own threads
+
+        def time_peers() -> None:
+            for peer, times in samples.items():
+                settle(peer)
+                times.append(measure.seconds(calls[peer], setting.device, repeats[peer]))
+            settle(measure.OURS)
+
+        time_peers()
+        if any(times[0] > SLOW_CALL_SECONDS for times in samples.values()):
+            rounds = 3
+        ours = calls[measure.OURS], setting.device, repeats[measure.OURS]
         benchmark.group = group
-        benchmark.extra_info.update(facts, calls_per_round=repeats)
-        benchmark.pedantic(measure.repeated, (call, setting.device, repeats), rounds=9)
-        stats = benchmark.stats.stats
-        stats.data[:] = [seconds / repeats for seconds in stats.data]
+        benchmark.pedantic(lambda: measure.repeated(*ours), setup=time_peers, rounds=rounds)
+        per_call = benchmark.stats.stats.data
+        per_call[:] = [total / repeats[measure.OURS] for total in per_call]
+        seconds = {measure.OURS: statistics.median(per_call)}
+        seconds |= {peer: statistics.median(times[1:]) for peer, times in samples.items()}
+        benchmark.extra_info.update(name=name, seconds=seconds, extras=list(extras), facts=facts)
+        listed = ", ".join(f"{contender} {value * 1e3:.4g}" for contender, value in seconds.items())
+        pytestconfig.stash[_RESULT_LINES].append(f"{name}: {listed}")
 
     return run

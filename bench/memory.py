@@ -1,7 +1,7 @@
-"""Prints each call's peak extra memory as JSON: `python -m bench.memory cpu float32`.
+"""Writes each op's peak extra memory on a CPU as JSON: `python -m bench.memory OUTPUT`.
 
-On a CPU this is the growth of the resident set, so it counts the kernels' scratch as well as tensors.
-That needs a process which hands freed memory back, and timing needs one that does not.
+The peak is the growth of the resident set, so it counts the kernels' scratch as well as tensors. Measuring it needs
+a process that returns freed memory to the system, whereas timing needs one that does not.
 """
 
 import ctypes
@@ -14,53 +14,61 @@ from pathlib import Path
 import torch
 
 from fastmc.benchmarks import measure
-from fastmc.benchmarks.workloads import WORKLOADS, Setting, names_for
+from fastmc.benchmarks.workloads import WORKLOADS, Setting, Workload, names_for
 
-STRETCH = 10
+STRETCH = 10  # The growth of time and memory is measured at this many times the usual lengths.
 STRETCHED = ("similarity", "bidaf", "coattention", "episode", "memory", "response", "long-causal", "bilstm")
+M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
-def memory_key(name: str, label: str, contender: str, stretch: int = 1) -> str:
-    return f"{name} {label} {contender} x{stretch}"
-
-
-def _status(field: str) -> int:
+def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def _peak(call: measure.Timed, device: str, training: bool) -> int:
+def peak_megabytes(call: measure.Timed, training: bool) -> float:
+    def measured() -> float:
+        with torch.set_grad_enabled(training):
+            ctypes.CDLL(None).malloc_trim(0)
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            before = _status_bytes("VmRSS")
+            result = call()
+            peak = _status_bytes("VmHWM") - before
+            del result
+            return round(peak / 1e6, 2)
+
+    with ThreadPoolExecutor(1) as new_thread:  # A new thread has no scratch left from an earlier call.
+        return new_thread.submit(measured).result()
+
+
+def build(name: str, stretch: int = 1) -> Workload:
+    torch.manual_seed(0)
+    return WORKLOADS[name].build(Setting(stretch=stretch))
+
+
+def peaks(work: Workload, training: bool) -> dict[str, float]:
     with torch.set_grad_enabled(training):
-        if device != "cpu":
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            call()
-            return torch.cuda.max_memory_allocated() - before
-        ctypes.CDLL(None).malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-        before = _status("VmRSS")
-        result = call()
-        peak = _status("VmHWM") - before
-        del result
-        return peak
+        calls = measure.contenders(work, training, compile=False)
+        for call in calls.values():
+            call()  # pages in the code
+    return {name: peak_megabytes(call, training) for name, call in calls.items()}
 
 
-def main(device: str, dtype: str) -> None:
-    ctypes.CDLL(None).mallopt(-3, 1 << 16)  # M_MMAP_THRESHOLD: a freed tensor leaves the resident set at once
-    peaks = {}
-    for name, stretch in [*((name, 1) for name in names_for(device)), *((name, STRETCH) for name in STRETCHED)]:
-        torch.manual_seed(0)
-        work = WORKLOADS[name].build(Setting(device, getattr(torch, dtype), stretch))
-        for label in WORKLOADS[name].passes if stretch == 1 else ["training"]:
-            training = label == "training"
-            with torch.set_grad_enabled(training):
-                calls = measure.contenders(work, training, compile=False)
-            for contender in calls if stretch == 1 else [measure.OURS]:
-                if stretch == 1:
-                    _peak(calls[contender], device, training)  # pages in the code
-                with ThreadPoolExecutor(1) as fresh:  # a new thread has kept no scratch
-                    peak = fresh.submit(_peak, calls[contender], device, training).result()
-                peaks[memory_key(name, label, contender, stretch)] = peak
-    print(json.dumps(peaks, indent=1))
+def growth(name: str) -> dict[str, float]:
+    """How much a training call's tensors and its peak memory grow with the lengths."""
+    works = build(name), build(name, STRETCH)
+    tensors = [sum(x.nbytes for x in work.leaves) + work.ours().nbytes for work in works]
+    peak = [peak_megabytes(measure.contenders(work, True, compile=False)[measure.OURS], True) for work in works]
+    return {"tensor_growth": round(tensors[1] / tensors[0], 1), "peak_growth": round(peak[1] / peak[0], 1)}
+
+
+def main(output: str) -> None:
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 16)  # A freed tensor then leaves the resident set at once.
+    ops = {
+        f"{name}, {label}": {"peak_mb": peaks(build(name), label == "training")}
+        for name in names_for("cpu")
+        for label in WORKLOADS[name].passes
+    }
+    Path(output).write_text(json.dumps({"ops": ops, "growth": {name: growth(name) for name in STRETCHED}}))
 
 
 if __name__ == "__main__":

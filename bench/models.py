@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastmc import models, nn
-from fastmc.benchmarks import peers, workloads
+from fastmc.benchmarks import measure, peers, workloads
 from fastmc.benchmarks.workloads import Lengths, Setting
 
 Loss = Callable[[Any], Tensor]
@@ -32,7 +32,7 @@ class StockRecurrent(torch.nn.Module):
 class StockMemory(torch.nn.Module):
     def __init__(self, fused: nn.EpisodicMemory) -> None:
         super().__init__()
-        self.holder = fused  # of the parameters; never called
+        self.holder = fused  # It holds the parameters, and is never called.
 
     def forward(self, facts: Tensor, question: Tensor, mask: Tensor, return_memories: bool) -> tuple[Tensor, Tensor]:
         memories = peers.episodic_memory(self.holder, facts, question, mask.sum(1).cpu())
@@ -49,7 +49,10 @@ class StockFlow(torch.nn.Module):
 
 
 def on_stock_layers(module: torch.nn.Module, packing: bool) -> torch.nn.Module:
-    """`module`, changed in place. Without `packing`, recurrent layers read the padding: faster, and wrong."""
+    """Replace fastmc's layers in `module` with stock ones, in place.
+
+    Without `packing`, the recurrent layers read the padding. That changes the results, but people accept it for speed.
+    """
     if isinstance(module, (nn.GRU, nn.LSTM)):
         return StockRecurrent(module, packing)
     if isinstance(module, nn.EpisodicMemory):
@@ -98,44 +101,37 @@ def bidaf(at: Setting) -> tuple[torch.nn.Module, Loss]:
     return models.BiDAF(VOCABULARY, 100), loss
 
 
-def dialogues(at: Setting) -> Tensor:
-    return sentences(at, 32, workloads.TURNS, workloads.RESPONSES, VOCABULARY)
-
-
 def recosa(at: Setting) -> tuple[torch.nn.Module, Loss]:
-    context, response = dialogues(at), words(at, 32, workloads.RESPONSES, VOCABULARY)
+    context = sentences(at, 32, workloads.TURNS, workloads.RESPONSES, VOCABULARY)
+    response = words(at, 32, workloads.RESPONSES, VOCABULARY)
     return models.ReCoSa(VOCABULARY, skip_padding=True), lambda model: F.cross_entropy(
         model(context, response).flatten(0, 1), response.flatten(), ignore_index=0
     )
 
 
 MODELS = {"DMN+": dmn, "BiDAF": bidaf, "ReCoSa": recosa}
-FORMS = ("fastmc", "stock", "stock, unpacked")
 
 
-def training_step(name: str, form: str, at: Setting) -> Callable[[], None]:
-    """Forward, backward and Adam on one batch."""
-    torch.manual_seed(0)
-    model, loss = MODELS[name](at)
-    model = model.to(at.device, at.dtype)
-    if form != "fastmc":
-        fused, model = model, on_stock_layers(copy.deepcopy(model), form == "stock").to(at.device, at.dtype)
-        if form == "stock":
-            tolerance = 100 * torch.finfo(at.dtype).eps
-            torch.testing.assert_close(loss(model.eval()), loss(fused.eval()), rtol=tolerance, atol=0)
-    # The rate is tiny because learning one batch by heart would fill the stock gradients with denormals.
-    optimizer = torch.optim.Adam(model.train().parameters(), lr=1e-6)
+def training_steps(name: str, at: Setting) -> dict[str, Callable[[], None]]:
+    """Forward, backward and Adam on one batch: with fastmc's layers, and with stock ones in two forms."""
+    fused, loss = MODELS[name](at)
+    fused = fused.to(at.device, at.dtype)
+    packed, padded = (
+        on_stock_layers(copy.deepcopy(fused), packing).to(at.device, at.dtype) for packing in (True, False)
+    )
+    with torch.no_grad():
+        tolerance = 100 * torch.finfo(at.dtype).eps
+        torch.testing.assert_close(loss(packed.eval()), loss(fused.eval()), rtol=tolerance, atol=0)
 
-    def step() -> None:
-        optimizer.zero_grad()
-        loss(model).backward()
-        optimizer.step()
+    def stepper(model: torch.nn.Module) -> Callable[[], None]:
+        # The rate is tiny so that the model does not learn its one batch by heart while it is timed.
+        optimizer = torch.optim.Adam(model.train().parameters(), lr=1e-6)
 
-    return step
+        def step() -> None:
+            optimizer.zero_grad()
+            loss(model).backward()
+            optimizer.step()
 
+        return step
 
-def generation(cache: bool, at: Setting) -> Callable[[], Tensor]:
-    """Eight greedy responses of 50 tokens."""
-    torch.manual_seed(0)
-    model, context = models.ReCoSa(VOCABULARY).to(at.device, at.dtype).eval(), dialogues(at)[:8]
-    return lambda: model.generate(context, max_length=50, exclude=[model.end_id], cache=cache)
+    return {measure.OURS: stepper(fused), "stock, packed": stepper(packed), "stock, padded": stepper(padded)}

@@ -1,140 +1,170 @@
-"""Rewrites the tables and the chart of docs/performance.md: `python -m bench.report TIMES.json MEMORY.json`."""
+"""Rewrites the tables of docs/performance.md and the README, and the chart, from results/cpu.json.
 
-import json
+`python -m bench` does this after measuring, and `python -m bench.report` does it alone.
+"""
+
 import re
-import sys
 from collections import defaultdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from matplotlib.figure import Figure
 
+from bench import summary
+from bench.summary import Row
 from fastmc.benchmarks.measure import OURS
 from fastmc.benchmarks.workloads import WORKLOADS
 
-DOCS = Path(__file__).resolve().parent.parent / "docs"
-Result = dict[str, Any]  # a benchmark's extra_info, and its median "seconds"
-
-
-class Comparison(NamedTuple):
-    name: str
-    ours: Result
-    peers: list[Result]  # fastest first
-    extras: list[Result]
-
-    @property
-    def ratio(self) -> float:
-        return float(self.peers[0]["seconds"] / self.ours["seconds"])
-
-    def cells(self) -> list[str]:
-        best = self.peers[0]
-        return [milliseconds(self.ours), f"{milliseconds(best)} ({best['contender']})", f"**{self.ratio:.1f}x**"]
-
-    def against_extras(self) -> str:
-        return ", ".join(f"{x['seconds'] / self.ours['seconds']:.1f}x ({x['contender']})" for x in self.extras)
-
-
-def milliseconds(result: Result) -> str:
-    value = result["seconds"] * 1e3
-    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
-
-
-def megabytes(count: int) -> str:
-    return f"{count / 1e6:.1f}"
-
-
-def groups(stored: dict[str, Any], kind: str) -> dict[str, list[Result]]:
-    found = defaultdict(list)
-    for entry in stored["benchmarks"]:
-        prefix, _, name = entry["group"].partition(": ")
-        if prefix == kind:
-            found[name].append({**entry["extra_info"], "seconds": entry["stats"]["median"]})
-    return found
-
-
-def compare(name: str, results: list[Result]) -> Comparison:
-    [ours] = [x for x in results if x["contender"] == OURS]
-    others = sorted((x for x in results if x is not ours), key=lambda x: x["seconds"])
-    return Comparison(name, ours, [x for x in others if not x["extra"]], [x for x in others if x["extra"]])
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
+PEER_NAMES = {"compile": "`torch.compile`", "sdpa": "SDPA", "torch": "stock torch", "eager": "eager PyTorch"}
+# The README's rows: a stored row's name, and the words for it there.
+HEADLINES = {
+    "bidaf, training": "BiDAF's bi-attention, training",
+    "augru, training": "DIEN's attention-gated GRU, training",
+    "memory, training": "A DMN's episodic memory, training",
+    "response, training": "Causal attention on short padded texts, training",
+    "BiLSTM 2 x 100, 60 padded passages": "A BiLSTM on a padded batch, inference",
+    "LSTM 512, one stream of 100 steps": "One stream through an LSTM of 512, inference",
+    "LSTM 128, one step of one stream": "One step of an LSTM of 128, inference",
+    "DIEN from torch-rechub": "A whole DIEN training step after `patch`",
+    "Hugging Face BERT, 32 padded texts, with `skip_padding`": "Training a Hugging Face BERT with `skip_padding`",
+}
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def op_row(op: Comparison) -> list[str]:
-    leanest = min(x["memory"] for x in op.peers if x["memory"] is not None)
-    memory = f"{megabytes(op.ours['memory'])} / {megabytes(leanest)}"
-    return [op.name, *op.cells(), f"{op.ours['floor'] / op.ours['seconds']:.0%}", memory, f"{op.ours['error']:.0e}"]
+def milliseconds(value: float) -> str:
+    return f"{value:.3g}" if value < 1000 else f"{value:,.0f}"
 
 
-def growth_row(name: str, short: Result, long: Result) -> list[str]:
-    return [name, *(f"{long[key] / short[key]:.1f}x" for key in ("work", "seconds", "tensors", "memory"))]
+def ratio(value: float) -> str:
+    digits = 2 if value < 1.2 else 1 if value < 20 else 0  # Near 1, a second digit tells a loss from a gain.
+    return f"{value:.{digits}f}"
 
 
-def sections(stored: dict[str, Any], ops: list[Comparison]) -> dict[str, str]:
-    machine, first = stored["machine_info"], ops[0].ours
-    models = [compare(*group) for group in groups(stored, "model").items()]
-    timings = ["fastmc, ms", "fastest peer, ms", "speed-up"]
-    measured = dict.fromkeys(op.name.partition(",")[0] for op in ops)
-    return {
+def ratios(span: list[float]) -> str:
+    """The range over the runs, in bold if the median run is a loss."""
+    lowest, median, highest = span
+    text = " to ".join(dict.fromkeys(map(ratio, (lowest, highest)))) + "x"
+    return f"**{text}**" if median < 1 else text
+
+
+def peer(row: Row) -> str:
+    return PEER_NAMES.get(row["peer"], row["peer"])
+
+
+def timing(row: Row) -> list[str]:
+    return [milliseconds(row["ms"][OURS]), peer(row), ratios(row["speed_up"])]
+
+
+def over_torch(row: Row) -> str:
+    return ratios(row.get("over_torch", row["speed_up"]))
+
+
+def op_cells(row: Row) -> list[str]:
+    name, label = row["name"].split(", ")
+    leanest = min(peak for contender, peak in row["peak_mb"].items() if contender != OURS)
+    workload = WORKLOADS[name].summary if label == WORKLOADS[name].passes[0] else ""
+    floor = f"{row['floor_ms'][1] / row['ms'][OURS]:.0%}"
+    return [workload, label, *timing(row), floor, f"{row['peak_mb'][OURS]:.1f} / {leanest:.1f}"]
+
+
+def size_cells(rows: list[Row]) -> list[list[str]]:
+    """For each op, the size at which it gains least and the one at which it gains most."""
+    families = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["speed_up"][1]):
+        family, size = row["name"].split(": ")
+        families[family].append(f"{ratios(row['speed_up'])} over {peer(row)} at {size}")
+    return [[family, cases[0], cases[-1]] for family, cases in families.items()]
+
+
+def growth_text(rows: list[Row]) -> str:
+    time = max(row["ms"][OURS] / row["ms"]["usual lengths"] / row["arithmetic_growth"][1] for row in rows)
+    memory = max(row["peak_growth"] / row["tensor_growth"] for row in rows)
+    return (
+        f"At ten times the lengths, a training call's time grows by at most {time:.2f} times as much as its "
+        f"arithmetic,\nand its peak memory by at most {memory:.2f} times as much as its inputs and outputs."
+    )
+
+
+def blocks(stored: dict[str, Any]) -> dict[str, str]:
+    """The generated parts of the pages, by the names of their markers."""
+    groups, by_name, machine = defaultdict(list), {row["name"]: row for row in stored["rows"]}, stored["machine"]
+    for row in stored["rows"]:
+        groups[row["group"]].append(row)
+    columns = ["fastmc, ms", "Fastest peer", "Speed-up"]
+    found = {
         "machine": f"{machine['hardware']}; {machine['dtype']}; fastmc {machine['fastmc']}, torch {machine['torch']}, "
-        f"Python {machine['python_version']}.\nBest matrix product {first['flops'] / 1e9:.0f} GFLOP/s, "
-        f"copy {first['bandwidth'] / 1e9:.0f} GB/s.",
+        f"Python {machine['python']}.\nEach range is over {stored['runs']} runs, and a loss is in bold.",
+        "headlines": table(
+            ["Workload", *columns[1:]], [[words, *timing(by_name[name])[1:]] for name, words in HEADLINES.items()]
+        ),
+        "models": table(["Model", *columns], [[row["name"], *timing(row)] for row in groups["models"]]),
+        "serving": table(
+            ["Case", *columns, "Over stock torch"],
+            [[row["name"], *timing(row), over_torch(row)] for row in groups["serving"]],
+        ),
         "ops": table(
-            ["workload", *timings, "floor / time", "peak MB, ours / leanest peer", "error"], [*map(op_row, ops)]
-        ),
-        "workloads": table(["workload", "what it is"], [[name, WORKLOADS[name].summary] for name in measured]),
-        "naive": table(["workload", "speed-up"], [[op.name, op.against_extras()] for op in ops if op.extras]),
-        "models": table(["workload", *timings, "also"], [[x.name, *x.cells(), x.against_extras()] for x in models]),
-        "growth": table(
-            ["workload", "arithmetic", "time", "inputs and outputs", "peak memory"],
-            [growth_row(name, *pair) for name, pair in groups(stored, "growth").items()],
-        ),
+            ["Workload", "Pass", *columns, "Floor / time", "Peak MB: ours / leanest peer"],
+            [op_cells(row) for row in groups["ops"]],
+        )
+        + f"\n\nThe largest error in any row is {max(row['error'][2] for row in groups['ops']):.0e}.",
+        "sizes": table(["Op", "Least gain", "Most gain"], size_cells(groups["sizes"])),
+        "growth": growth_text(groups["growth"]),
     }
+    if rows := groups["pretrained"]:
+        cells = [[row["name"], f"{row['padding'][1]:.0%}", *timing(row), over_torch(row)] for row in rows]
+        error = max(row["error"][2] for row in rows)
+        found["pretrained"] = table(["Questions", "Padding", *columns, "Over stock torch"], cells)
+        found["pretrained"] += f"\n\nThe embeddings differ from stock torch's by at most {error:.0e}."
+    return found
 
 
-def chart(ops: list[Comparison], title: str) -> Figure:
-    names = list(dict.fromkeys(op.name.partition(",")[0] for op in ops))
-    figure = Figure(figsize=(8, 6.5), layout="constrained")
+def chart(stored: dict[str, Any]) -> Figure:
+    """Each op's median speed-up, with a whisker for the range."""
+    ops = {tuple(row["name"].split(", ")): row["speed_up"] for row in stored["rows"] if row["group"] == "ops"}
+    names = list(dict.fromkeys(name for name, _ in ops))
+    figure = Figure(figsize=(9, 6.5), layout="constrained")
     axes = figure.subplots()
     for label, shift, colour in (("forward", -0.2, "#2a6fb0"), ("training", 0.2, "#e08a2c")):
-        shown = [op for op in ops if op.name.endswith(label)]
-        places = [names.index(op.name.partition(",")[0]) + shift for op in shown]
-        bars = axes.barh(places, [op.ratio - 1 for op in shown], 0.38, left=1, color=colour, label=label)
-        axes.bar_label(bars, [f"{op.ratio:.1f}x" for op in shown], padding=3, fontsize=8)
+        spans = {names.index(name) + shift: span for (name, of_pass), span in ops.items() if of_pass == label}
+        widths = [median - 1 for _, median, _ in spans.values()]
+        whiskers = [*zip(*((median - low, high - median) for low, median, high in spans.values()), strict=True)]
+        bars = axes.barh([*spans], widths, 0.38, left=1, xerr=whiskers, color=colour, label=label)
+        axes.bar_label(bars, [f"{width + 1:.1f}x" for width in widths], padding=3, fontsize=8)
     ticks = [1, 2, 5, 10, 20, 50]
     axes.set_xscale("log")
     axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
-    axes.set_xlim(min(1, *(op.ratio / 1.2 for op in ops)), max(op.ratio for op in ops) * 1.35)
-    axes.set_yticks(range(len(names)), names)
+    axes.set_xlim(min(1, *(span[0] / 1.2 for span in ops.values())), max(span[2] for span in ops.values()) * 1.4)
+    axes.set_yticks(range(len(names)), [WORKLOADS[name].summary for name in names], fontsize=8)
     axes.invert_yaxis()
     axes.minorticks_off()
-    axes.set_xlabel("speed-up over the fastest PyTorch form (log scale)")
-    axes.set_title(title, fontsize=10, parse_math=False)
+    axes.set_xlabel("Speed-up over the fastest PyTorch form (log scale)")
+    axes.set_title(stored["machine"]["hardware"], fontsize=9, parse_math=False)
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
     return figure
 
 
-def rewrite(blocks: dict[str, str]) -> None:
-    """Replace those marked blocks of the page."""
-    page = DOCS / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, content in blocks.items():
-        before, _, after = re.split(rf"(?s)<!-- {name} -->(.*?)<!-- /{name} -->", text)
-        text = f"{before}<!-- {name} -->\n\n{content}\n\n<!-- /{name} -->{after}"
-    page.write_text(text, encoding="utf-8")
+def rewritten(text: str, generated: dict[str, str]) -> str:
+    """`text` with new content between each pair of markers, `<!-- name -->` and `<!-- /name -->`."""
+
+    def replacement(match: re.Match[str]) -> str:
+        name = match[1]
+        return f"<!-- {name} -->\n\n{generated.get(name, 'Not measured.')}\n\n<!-- /{name} -->"
+
+    return re.sub(r"(?s)<!-- (\w+) -->.*?<!-- /\1 -->", replacement, text)
 
 
-def main(times: str, memory: str) -> None:
-    stored, peaks = (json.loads(Path(path).read_text(encoding="utf-8")) for path in (times, memory))
-    for entry in stored["benchmarks"]:
-        entry["extra_info"]["memory"] = peaks.get(entry["extra_info"].get("memory_key"))
-    ops = [compare(*group) for group in groups(stored, "op").items()]
-    rewrite(sections(stored, ops))
-    chart(ops, stored["machine_info"]["hardware"]).savefig(DOCS / "images" / "speed.png", dpi=110)
+def main() -> None:
+    stored = summary.load()
+    for page in PAGES:
+        page.write_text(rewritten(page.read_text(encoding="utf-8"), blocks(stored)), encoding="utf-8")
+    chart(stored).savefig(ROOT / "docs" / "images" / "speed.png", dpi=110)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

@@ -1,34 +1,22 @@
-"""Whole models, with and without the kernels."""
+"""Whole training steps, optimiser included: two outside DIEN packages, and our three models."""
 
 import pytest
 
 from bench import dien, models
-from bench.conftest import Record
+from bench.conftest import Compare
+from fastmc.benchmarks.measure import OURS
 from fastmc.benchmarks.workloads import Setting
 
 
-@pytest.mark.parametrize("form", models.FORMS)
-@pytest.mark.parametrize("name", models.MODELS)
-def test_training_step(record: Record, setting: Setting, name: str, form: str) -> None:
-    step = models.training_step(name, form, setting)
-    record(step, f"model: {name} training step", contender=form, extra=form == "stock, unpacked")
-
-
-@pytest.mark.parametrize("form", ["fastmc", "stock"])
 @pytest.mark.parametrize("package", dien.PACKAGES)
-def test_patched_dien(record: Record, setting: Setting, package: str, form: str) -> None:
+def test_patched_dien(compare: Compare, setting: Setting, package: str) -> None:
     try:
-        step = dien.training_steps(package, setting.device)[form]
+        steps = dien.training_steps(package, setting.device)
     except ModuleNotFoundError as error:
         pytest.skip(f"{error}; see tests/requirements-no-deps.txt")
-    record(step, f"model: DIEN training step, {package}, after `patch`", contender=form, extra=False)
+    compare("models", f"DIEN from {package}", {OURS: steps["fastmc"], "torch": steps["stock"]})
 
 
-@pytest.mark.parametrize("form", ["fastmc", "recomputing the prefix"])
-def test_generation(record: Record, setting: Setting, form: str) -> None:
-    record(
-        models.generation(form == "fastmc", setting),
-        "model: ReCoSa generation on the cache",
-        contender=form,
-        extra=False,
-    )
+@pytest.mark.parametrize("name", models.MODELS)
+def test_training_step(compare: Compare, setting: Setting, name: str) -> None:
+    compare("models", f"`fastmc.models`: {name}", models.training_steps(name, setting))

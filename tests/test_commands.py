@@ -14,7 +14,7 @@ from fastmc.cli import main
 
 @pytest.fixture(autouse=True)
 def ordinary_allocator(monkeypatch):
-    monkeypatch.setattr(measure, "keep_memory_warm", lambda: None)  # Its allocator settings would outlast the test.
+    monkeypatch.setattr(measure, "spare_the_peers", lambda: None)  # Its allocator settings would outlast the test.
 
 
 def test_info_names_versions_and_every_backend():

@@ -1,4 +1,4 @@
-"""Timing, errors and the machine's limits."""
+"""Times calls, compares their results with PyTorch's, and measures the machine's peak rates."""
 
 import ctypes
 import platform
@@ -20,24 +20,29 @@ OURS = "fastmc"
 Timed = Callable[[], object]
 
 
-def keep_memory_warm() -> None:
-    """Stop glibc from handing memory back. Page faults would slow PyTorch's temporaries and flatter fusion."""
-    trim_threshold, mmap_max = -1, -4
-    with suppress(AttributeError):  # another C library
+def spare_the_peers() -> None:
+    """Remove two costs that slow stock torch more than a fused kernel, and so would flatter fastmc.
+
+    Denormal numbers are flushed to zero, and glibc stops returning memory, so temporaries cause no page faults.
+    Call this before torch starts its threads, which inherit the flushing. It lasts until the process ends.
+    """
+    torch.set_flush_denormal(True)
+    m_trim_threshold, m_mmap_max = -1, -4  # from glibc's malloc.h
+    with suppress(AttributeError):  # Other C libraries have no mallopt.
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_max, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
+        libc.mallopt(m_mmap_max, 0)
+        libc.mallopt(m_trim_threshold, 2**31 - 1)
 
 
 def with_pass(call: Call, work: Workload, training: bool, upstream: Tensor) -> Callable[[], list[Tensor | None]]:
-    """`call` alone, or with its backward pass. Run it in the matching gradient mode."""
+    """`call` alone, or followed by its backward pass if `training`."""
     if training:
         return lambda: list(torch.autograd.grad(call(), work.leaves, upstream, allow_unused=True))
     return lambda: [call()]
 
 
 def contenders(work: Workload, training: bool, *, compile: bool, extras: bool = False) -> dict[str, Timed]:
-    """Ours, then the peers, then the extras. Call this and them in the matching gradient mode."""
+    """The calls to time, fastmc's first. Build and run them with gradients on only if `training`."""
     calls = {OURS: work.ours, **work.peers, **(work.compiled() if compile else {}), **(work.extras if extras else {})}
     upstream = torch.randn_like(work.ours())
     timed: dict[str, Timed] = {name: with_pass(call, work, training, upstream) for name, call in calls.items()}
@@ -47,6 +52,7 @@ def contenders(work: Workload, training: bool, *, compile: bool, extras: bool = 
 
 
 def _captured(call: Timed) -> Timed:
+    """`call` as the replay of a CUDA graph."""
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -75,7 +81,7 @@ def error(work: Workload, training: bool) -> float:
 
 
 def repeated(call: Timed, device: str, repeats: int) -> None:
-    """Returns once the device has finished."""
+    """Run `call` repeatedly, and wait until the device has finished."""
     for _ in range(repeats):
         call()
     if device != "cpu":
@@ -97,14 +103,14 @@ def repeats_for(call: Timed, device: str, duration: float) -> int:
 
 
 def median_seconds(calls: Mapping[str, Timed], device: str, rounds: int = 7) -> dict[str, float]:
-    """The calls take turns, so that drift in the machine's speed reaches all alike."""
+    """Each call's median time. The calls take turns, so that drift in the machine's speed reaches all alike."""
     repeats = {name: repeats_for(call, device, 0.04) for name, call in calls.items()}
     samples = [{name: seconds(call, device, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
     return {name: statistics.median(sample[name] for sample in samples) for name in calls}
 
 
 class Limits(NamedTuple):
-    """The best rates seen on this machine."""
+    """The machine's peak rates, from which follows the least time that a workload could take."""
 
     flops: float  # per second, in a matrix product
     bandwidth: float  # bytes per second, read and written, in a copy larger than the caches
@@ -115,7 +121,7 @@ class Limits(NamedTuple):
         square, block = torch.randn(size, size, device=device).to(dtype), torch.ones(2, 2**25, device=device)
         products: dict[str, Timed] = {"torch": lambda: square @ square}
         if device == "cpu":
-            # torch's BLAS leaves the widest vectors unused on some processors. This op is one product.
+            # Torch's BLAS leaves the widest vectors unused on some processors, so our own product is tried too.
             rows, weight = torch.randn(64, 256, 256).to(dtype), square.new_ones(3 * 256)  # as much work as the square's
             products[OURS] = lambda: fastmc.trilinear_similarity(rows, rows, weight)
         times = median_seconds({**products, "copy": lambda: block[0].copy_(block[1])}, device)

@@ -15,7 +15,8 @@ Step = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, str], Tensor]
 
 def similarity(context: Tensor, query: Tensor, weight: Tensor) -> Tensor:
     on_context, on_query, on_product = weight.view(3, -1)
-    return torch.baddbmm((query @ on_query).unsqueeze(1), context, torch.addcmul(on_context, query, on_product).mT)
+    scaled_query = torch.addcmul(on_context, query, on_product)
+    return torch.baddbmm((query @ on_query).unsqueeze(1), context, scaled_query.transpose(1, 2))
 
 
 def tiled_similarity(context: Tensor, query: Tensor, weight: Tensor) -> Tensor:
@@ -29,7 +30,7 @@ def bi_attention(context: Tensor, query: Tensor, weight: Tensor, rows: Tensor, c
     weights = over_query.softmax(2)
     c2q = weights @ query
     over_context = over_query.max(2, keepdim=True).values if mode == "max" else scores
-    q2c = torch.where(rows.unsqueeze(2), over_context, lowest).softmax(1).mT @ context
+    q2c = torch.where(rows.unsqueeze(2), over_context, lowest).softmax(1).transpose(1, 2) @ context
     return torch.cat([context, c2q, context * c2q, context * (q2c if mode == "max" else weights @ q2c)], 2)
 
 
@@ -50,7 +51,7 @@ def gru_step(projected: Tensor, gate: Tensor, state: Tensor, weight: Tensor, bia
 
 
 def padded_gru(step: Step, input: Tensor, gate: Tensor, valid: Tensor, cell: Any, mode: str) -> Tensor:
-    """The input is projected once, and padding has a gate of 0."""
+    """A loop over all the steps. The input is projected once, and a gate of 0 makes the padding harmless."""
     state = input.new_zeros(len(input), cell.hidden_size)
     projections, gates = F.linear(input, cell.weight_ih, cell.bias_ih), (gate * valid).unsqueeze(2)
     for projected, share in zip(projections.unbind(1), gates.unbind(1), strict=True):
@@ -98,7 +99,7 @@ def packed_gru(input: Tensor, gate: Tensor, lengths: Tensor, cell: Any, mode: st
 
 
 def episodic_memory(module: EpisodicMemory, facts: Tensor, question: Tensor, lengths: Tensor) -> Tensor:
-    """Every pass's memory, from the valid facts alone, with all that no pass changes taken out of the loop."""
+    """Every pass's memory. Padding is skipped, and terms that are the same in every pass are computed once."""
     ragged, size, cell = Ragged(lengths, facts.shape[1], facts.device), module.hidden_size, module.episode
     rows, original = ragged.gather(facts), module.variant == "dmn"
     projections = F.linear(rows, cell.weight_ih, cell.bias_ih)

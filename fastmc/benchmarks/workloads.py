@@ -37,12 +37,14 @@ def exactly(length: int) -> Lengths:
 
 @dataclass(frozen=True)
 class Setting:
+    """Where a workload runs, and how its tensors are made."""
+
     device: str = "cpu"
     dtype: torch.dtype = torch.float32
     stretch: int = 1  # multiplies every length
 
     def lengths(self, batch: int, spec: Lengths | range) -> Tensor:
-        """On the CPU. A range is drawn from uniformly."""
+        """Random lengths on the CPU. A `range` gives uniform ones."""
         if isinstance(spec, range):
             return torch.randint(spec.start, spec.stop, (batch,)) * self.stretch
         drawn = (torch.randn(batch) * spec.spread + math.log(spec.typical)).exp()
@@ -57,9 +59,11 @@ class Setting:
 
 @dataclass
 class Workload:
+    """One call of an op, and the PyTorch forms that compute the same result."""
+
     ours: Call
     peers: dict[str, Call]  # the fastest is the baseline; the first gives the expected result
-    leaves: tuple[Tensor, ...]
+    leaves: tuple[Tensor, ...]  # the tensors whose gradients training computes
     flops: float  # of the forward pass's products, padding left out
     read_bytes: int  # of the inputs, padding left out
     compiled: Callable[[], dict[str, Call]] = dict  # more peers, slow to build
@@ -153,7 +157,7 @@ def attention(
     dropout: float = 0.0,
     width: int = 64,
 ) -> Workload:
-    """Eight heads. `rows` is None for self-attention."""
+    """Attention with eight heads. `rows` gives the number of queries, and is None for self-attention."""
     lengths, heads = at.lengths(batch, keys), 8
     valid = at.mask(lengths)
     columns = valid.shape[1]
@@ -221,6 +225,8 @@ def encoder(at: Setting, batch: int, size: int, kind: str, steps: Lengths = PASS
 
 
 class Row(NamedTuple):
+    """A workload as `fastmc bench` lists it."""
+
     build: Callable[[Setting], Workload]
     summary: str
     passes: tuple[str, ...] = ("forward", "training")
@@ -228,45 +234,51 @@ class Row(NamedTuple):
 
 
 WORKLOADS = {
-    "similarity": Row(partial(similarity, batch=60, width=200), "similarity; 60 passages, width 200"),
-    "bidaf": Row(partial(bi_attention, batch=60, width=200, mode="max"), "bi-attention; 60 passages, width 200"),
-    "bidaf-one": Row(partial(bi_attention, batch=1, width=200, mode="max"), "the same for one passage", ("forward",)),
+    "similarity": Row(partial(similarity, batch=60, width=200), "Similarity: 60 passages, width 200"),
+    "bidaf": Row(partial(bi_attention, batch=60, width=200, mode="max"), "Bi-attention: 60 passages, width 200"),
+    "bidaf-one": Row(partial(bi_attention, batch=1, width=200, mode="max"), "Bi-attention: one passage", ("forward",)),
     "coattention": Row(
-        partial(bi_attention, batch=32, width=128, mode="coattention"), "coattention; 32 passages, width 128"
+        partial(bi_attention, batch=32, width=128, mode="coattention"), "Coattention: 32 passages, width 128"
     ),
     "episode": Row(
-        partial(gated_gru, batch=128, size=80, mode="dmn", steps=STORIES), "gated GRU; 128 stories, hidden 80"
+        partial(gated_gru, batch=128, size=80, mode="dmn", steps=STORIES), "Gated GRU: 128 stories, hidden 80"
     ),
     "episode-one": Row(
-        partial(gated_gru, batch=1, size=80, mode="dmn", steps=exactly(70)), "the same for one story of 70"
+        partial(gated_gru, batch=1, size=80, mode="dmn", steps=exactly(70)), "Gated GRU: one story of 70"
     ),
     "augru": Row(
         partial(gated_gru, batch=256, size=36, mode="augru", steps=range(1, 101)),
-        "AUGRU; 256 histories of 1 to 100, hidden 36",
+        "AUGRU: 256 histories of 1 to 100, hidden 36",
     ),
-    "memory": Row(partial(episodic_memory, batch=128, size=80), "episodic memory, 3 passes; 128 stories, hidden 80"),
+    "memory": Row(partial(episodic_memory, batch=128, size=80), "Episodic memory, 3 passes: 128 stories, hidden 80"),
     "response": Row(
         partial(attention, batch=32, rows=None, keys=RESPONSES, causal=True),
-        "causal attention; 32 padded responses, 8 heads of 64",
+        "Causal attention: 32 padded responses, 8 heads of 64",
     ),
     "response-dropout": Row(
         partial(attention, batch=32, rows=None, keys=RESPONSES, causal=True, dropout=0.1),
-        "the same with dropout 0.1",
+        "Causal attention: the same with dropout 0.1",
         ("training",),
     ),
-    "context": Row(partial(attention, batch=32, rows=RESPONSES, keys=TURNS), "32 responses over up to 15 turns"),
+    "context": Row(
+        partial(attention, batch=32, rows=RESPONSES, keys=TURNS), "Cross-attention: 32 responses over up to 15 turns"
+    ),
     "decode": Row(
-        partial(attention, batch=32, rows=1, keys=RESPONSES), "one query over 32 ragged caches", ("forward",)
+        partial(attention, batch=32, rows=1, keys=RESPONSES),
+        "Decoding: one query over each of 32 ragged caches",
+        ("forward",),
     ),
     "long-causal": Row(
         partial(attention, batch=2, rows=None, keys=exactly(1024), causal=True),
-        "causal attention; 2 sequences of 1,024",
+        "Causal attention: 2 sequences of 1,024",
     ),
     "longer-causal": Row(
-        partial(attention, batch=4, rows=None, keys=exactly(4096), causal=True), "4 sequences of 4,096", gpu_only=True
+        partial(attention, batch=4, rows=None, keys=exactly(4096), causal=True),
+        "Causal attention: 4 sequences of 4,096",
+        gpu_only=True,
     ),
-    "bigru": Row(partial(encoder, batch=60, size=100, kind="GRU"), "BiGRU; 60 passages, 200 to 2 x 100"),
-    "bilstm": Row(partial(encoder, batch=60, size=100, kind="LSTM"), "BiLSTM; the same"),
+    "bigru": Row(partial(encoder, batch=60, size=100, kind="GRU"), "BiGRU: 60 passages, 200 to 2 x 100"),
+    "bilstm": Row(partial(encoder, batch=60, size=100, kind="LSTM"), "BiLSTM: 60 passages, 200 to 2 x 100"),
 }
 
 

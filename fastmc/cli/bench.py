@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
 
     title = f"fastmc {__version__}, torch {torch.__version__}, {dtype}, on {measure.hardware(device)}"
     save(f"\n{title}\n")
-    measure.keep_memory_warm()
+    measure.spare_the_peers()
     limits = measure.Limits.measure(device, setting.dtype)
     rates = f"Matrix product {limits.flops / 1e9:.0f} GFLOP/s, copy {limits.bandwidth / 1e9:.0f} GB/s"
     print(f"{title}\n{rates}\n\n{_LINE.format(*_HEADER)}")

@@ -25,20 +25,22 @@ from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common,
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BiDAFSettings(Settings):
-    head: str = setting("span reads SQuAD; cloze reads CNN/DailyMail questions", choices=("span", "cloze"))
-    cell: str = setting("the recurrent layers", choices=("lstm", "gru"))
-    words: bool = setting("embed words")
-    chars: bool = setting("embed characters")
-    c2q: bool = setting("context-to-query attention")
-    q2c: bool = setting("query-to-context attention")
-    vocab_size: int = setting("the most words to know: the commonest, or the first of --glove", low=1)
-    unknown_vectors: int = setting("vectors that unknown words share, chosen by spelling", low=1, high=2**20)
+    head: str = setting("span for SQuAD, or cloze for CNN/DailyMail questions", choices=("span", "cloze"))
+    cell: str = setting("the kind of recurrent layer", choices=("lstm", "gru"))
+    words: bool = setting("use word embeddings")
+    chars: bool = setting("use the character CNN")
+    c2q: bool = setting("use context-to-query attention")
+    q2c: bool = setting("use query-to-context attention")
+    vocab_size: int = setting("the vocabulary's size: the commonest words, or the first ones in --glove", low=1)
+    unknown_vectors: int = setting("the number of vectors onto which unknown words are hashed", low=1, high=2**20)
     word_size: int = setting("the width of word vectors, unless --glove sets it", low=1, high=MAX_WIDTH)
-    char_filters: int = setting("filters of the character CNN", low=1, high=8192)
-    max_chars: int = setting("read only a word's first characters", low=1, high=100)
-    max_words: int = setting("train on only a passage's first tokens; scoring reads all", low=1)
+    char_filters: int = setting("the number of filters in the character CNN", low=1, high=8192)
+    max_chars: int = setting("the number of characters read from each word", low=1, high=100)
+    max_words: int = setting("training cuts a passage after this many tokens; scoring reads all of it", low=1)
     max_answer: int = setting("the longest answer to predict, in tokens", low=1)
-    init: str = setting("how the weights start: matching attends to equal words", choices=INITS, default="torch")
+    init: str = setting(
+        "the initial weights; with matching, equal words attend to each other", choices=INITS, default="torch"
+    )
 
 
 PUBLISHED = BiDAFSettings(
