@@ -1,4 +1,4 @@
-"""BiDAF on SQuAD or cloze questions."""
+"""The recipe that trains BiDAF on SQuAD or cloze questions, scores it, and turns its outputs into answers."""
 
 import dataclasses
 import functools
@@ -86,15 +86,28 @@ SMALL = dataclasses.replace(
     max_words=250,
     max_answer=15,
 )
+# For about 15,000 questions with GloVe vectors, on a CPU.
+MEDIUM = dataclasses.replace(
+    SMALL,
+    epochs=16,
+    learning_rate=0.003,
+    weight_decay=0.05,
+    averaging=0.998,
+    dropout=0.25,
+    hidden_size=64,
+    vocab_size=110_000,
+    init="matching",
+)
 _MAX_QUESTION_TOKENS = 200
-# The columns of a text's table, which has a row for each token: its place in characters, and its ids.
+# A tokenised text is a table with a row for each token. Its columns are the token's start and end in characters,
+# its word id, and its character ids.
 _START, _END, _WORD, _CHARS = 0, 1, 2, slice(3, None)
 
 
 class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
     name = "bidaf"
     summary = "find answers in a passage"
-    presets: ClassVar[Mapping[str, Any]] = {"published": PUBLISHED, "small": SMALL}
+    presets: ClassVar[Mapping[str, Any]] = {"published": PUBLISHED, "small": SMALL, "medium": MEDIUM}
     batch_tokens = 8192
     model: BiDAF
 
@@ -155,6 +168,10 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
         return np.hstack([ids(places), padded([self._token(text[start:end]) for start, end in places])])
 
     def encode(self, example: Question, limit: int | None = None) -> Encoded:
+        """The model's four inputs, then the answer's first and last token, then a cloze passage's candidate ids.
+
+        `limit` cuts the passage after that many tokens.
+        """
         passage, question = self.ids_of(example.passage), self.ids_of(example.question)[:_MAX_QUESTION_TOKENS]
         first = int(np.searchsorted(passage[:, _END], example.start, "right"))
         last = int(np.searchsorted(passage[:, _START], example.start + len("".join(example.answers[:1])))) - 1
@@ -169,12 +186,12 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
 
     def for_training(self, examples: Sequence[Question]) -> list[Encoded]:
         encoded = [self.encode(example, self.settings.max_words) for example in examples]
-        kept = [example for example in encoded if example.arrays[4][1] < example.length]
-        if not kept:
+        usable = [example for example in encoded if example.arrays[4][1] < example.length]
+        if not usable:
             raise ValueError(f"every answer lies past --max-words {self.settings.max_words}")
-        if len(kept) < len(encoded):
-            say(f"Skipped {len(encoded) - len(kept):,} questions whose answer lies past --max-words.")
-        return kept
+        if len(usable) < len(encoded):
+            say(f"Skipped {len(encoded) - len(usable):,} questions whose answer lies past --max-words.")
+        return usable
 
     def loss(self, model: torch.nn.Module, batch: Sequence[Tensor]) -> Tensor:
         output: BiDAFOutput = model(*batch[:4])
@@ -196,7 +213,7 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
 
     def answer(self, batch: Sequence[Tensor], examples: Sequence[Question]) -> Iterator[Prediction]:
         output: BiDAFOutput = self.model(*batch[:4])
-        if output.end is None:  # the best candidate's likeliest mention
+        if output.end is None:  # The cloze head answers with the best candidate's likeliest mention.
             log_scores, best = self._candidate_scores(output, batch[5]).max(1)
             firsts = lasts = output.start.masked_fill(batch[5] != best[:, None] + 1, -torch.inf).argmax(1)
         else:
@@ -220,7 +237,7 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
 
     def _token_ids(self, token: str) -> Ids:
         """A token's word id, and then those of its characters."""
-        # A hash lets an unknown word of the question meet itself in the passage.
+        # An unknown word's id is a hash of its spelling, so it gets the same vector in the question and the passage.
         word = fold(token)
         unknown = len(self.words) + zlib.crc32(word.encode(errors="replace")) % self.settings.unknown_vectors
         return ids([self.words.index.get(word, unknown), *self.chars.ids(token[: self.settings.max_chars])])
