@@ -125,11 +125,19 @@ def _load_pool(pools: View, rows: Rows, columns: tl.tensor, WIDTH: tl.constexpr,
 
 
 @triton.jit
-def _load_centre(pools: View, queries: Rows, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Coattention's centre [1,C]: the pooled vector of the tile's first kept query, or zeros if it has none."""
-    first_kept = tl.min(tl.where(queries.kept, queries.positions, queries.length), 0)
-    addresses = row_start(pools, queries.sample, first_kept, WIDTH) + columns[None, :]
-    return tl.load(addresses, (columns < WIDTH)[None, :] & (first_kept < queries.length), other=0.0)
+def _load_centre(pools: View, queries: Rows, columns: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """Coattention's centre [1,C]: the pooled vector of the first kept query, or zeros if there is none.
+
+    With several tiles it is that of query 0, whose pool is computed even if it is masked. This saves registers.
+    """
+    WIDTH: tl.constexpr = META.width
+    if META.one_tile:
+        first_kept = tl.min(tl.where(queries.kept, queries.positions, queries.length), 0)
+        addresses = row_start(pools, queries.sample, first_kept, WIDTH) + columns[None, :]
+        centre = tl.load(addresses, (columns < WIDTH)[None, :] & (first_kept < queries.length), other=0.0)
+    else:
+        centre = _load_pool(pools, queries, columns, WIDTH).to(pools.data.dtype.element_ty)
+    return centre
 
 
 @triton.jit
@@ -164,7 +172,7 @@ def _weight_grads(
             pooled_grad = load(incoming.pool_sums, queries, columns, WIDTH, POOLED_GRAD, 2).to(context.dtype)
             q2c_grad = _q2c_grad(incoming.outputs, rows, columns, context, META)
             weight_grad = matmul(q2c_grad, tl.trans(pooled), weight_grad, META)
-            centred = context - _load_centre(saved.pooled, queries, columns, WIDTH)
+            centred = context - _load_centre(saved.pooled, queries, columns, META)
             pool_weights_grad = matmul(centred, tl.trans(pooled_grad), pool_weights_grad, META)
         else:
             centred = context - _load_pool(saved.pooled, rows, columns, WIDTH)
@@ -238,7 +246,7 @@ def coattention_pool_backward(
     """Write the `pool_sums` of each span, [B * spans, J, 2D]. The work is divided as in `pool_context`."""
     WIDTH: tl.constexpr = META.width
     queries, part, columns = pooling_tile(operands, context_len, query_len, span, META)
-    centre = _load_centre(saved.pooled, queries, columns, WIDTH)
+    centre = _load_centre(saved.pooled, queries, columns, META)
     pooled_grad, centred_pool = zeros(META.queries, META.columns), zeros(META.queries, META.columns)
     weight_sums = zeros(META.queries)
     for start in range(part * span, tl.minimum(part * span + span, context_len), META.rows):

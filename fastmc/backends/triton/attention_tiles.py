@@ -58,7 +58,7 @@ _AMPERE = {
     ("tf32", SHORT):  (Tiles(32, 32, 64, 4, 2, None),  Tiles(32, 32, 128, 8),    Tiles(32, 16, 32, 8)),
     ("tf32", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 32, 128, 8),    Tiles(16, 16, 32, 8, 1)),
     ("ieee", SHORT):  (Tiles(32, 16, 64, 4, 2, None),  Tiles(32, 16, 128, 8),    Tiles(32, 16, 32, 8)),
-    ("ieee", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 16, 128, 8),    Tiles(16, 16, 32, 8, 1)),
+    ("ieee", LONG):   (Tiles(16, 16, 64, 8),           Tiles(32, 16, 128, 8),    Tiles(32, 16, 32, 8)),
 }
 _HOPPER = _AMPERE | {
     ("half", SHORT):  (Tiles(32, 64, 64, 4),           Tiles(32, 64, 128, 8),    Tiles(32, 32, 32, 4)),
