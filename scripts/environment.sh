@@ -27,6 +27,8 @@ prepare() {
     has_toolchain || apt_install g++ python3-dev python3-venv
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     source "$venv/bin/activate"
+    # The install below leaves the bytecode to Python. If Python could not write it, every process would compile torch.
+    unset PYTHONDONTWRITEBYTECODE
     # pip would rebuild the native modules on every call, so it runs only when this checksum of its inputs changes.
     checksum=$({
         echo "$PWD $extras ${FASTMC_CUDA:-auto} ${TORCH_CUDA_ARCH_LIST:-}"
