@@ -89,7 +89,7 @@ def test_fallback_warns_and_compiles_to_one_graph(op, monkeypatch):
     function, args, options = example(op, long=3)
     options = {name: mask.sum(1) for name, mask in options.items()}
     expected = evaluate(function, args, options)
-    monkeypatch.setattr(cpu, "_problem", "it is broken")
+    monkeypatch.setattr(cpu, "_load_error", "it is broken")
     backends.forget_choices()
     torch.compiler.reset()
     with pytest.warns(RuntimeWarning, match="it is broken"):
