@@ -80,7 +80,7 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
         *,
         extras: Collection[str] = (),  # contenders that are shown for scale, and are never the baseline
         pause: float = 0.0,  # seconds for the previous contender's threads to stop spinning
-        rounds: int = 7,
+        rounds: int = 5,
         **facts: float,
     ) -> None:
         repeats = {key: measure.repeats_for(call, setting.device, ROUND_SECONDS) for key, call in calls.items()}

@@ -116,4 +116,4 @@ def test_inference(compare: Compare, name: str) -> None:
     calls |= {key: partial(engine, arrays) for key, engine in engines.engines(case.stock, case.inputs).items()}
     with torch.inference_mode():
         engines.assert_same_results(calls, case.kept)
-        compare("serving", name, calls, pause=engines.PAUSE, rounds=5)
+        compare("serving", name, calls, pause=engines.PAUSE)
