@@ -83,8 +83,12 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
         rounds: int = 5,
         **facts: float,
     ) -> None:
-        repeats = {key: measure.repeats_for(call, setting.device, ROUND_SECONDS) for key, call in calls.items()}
-        samples: dict[str, list[float]] = {key: [] for key in calls if key != measure.OURS}
+        def repeats_for(contender: str) -> int:
+            time.sleep(pause)  # Beside spinning threads a call looks slow, and would get too few repeats.
+            return measure.repeats_for(calls[contender], setting.device, ROUND_SECONDS)
+
+        repeats = {key: repeats_for(key) for key in calls if key not in extras}
+        samples: dict[str, list[float]] = {key: [] for key in repeats if key != measure.OURS}
 
         def settle(contender: str) -> None:
             if pause:
@@ -108,6 +112,8 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
         per_call[:] = [total / repeats[measure.OURS] for total in per_call]
         seconds = {measure.OURS: statistics.median(per_call)}
         seconds |= {peer: statistics.median(times[1:]) for peer, times in samples.items()}
+        # The extras come last: a naive form frees gigabytes, and the next call would pay to fault memory back in.
+        seconds |= measure.median_seconds({key: calls[key] for key in extras}, setting.device, rounds=3)
         benchmark.extra_info.update(name=name, seconds=seconds, extras=list(extras), facts=facts)
         listed = ", ".join(f"{contender} {value * 1e3:.4g}" for contender, value in seconds.items())
         pytestconfig.stash[_RESULT_LINES].append(f"{name}: {listed}")
