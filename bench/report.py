@@ -27,6 +27,7 @@ HEADLINES = {
     "BiLSTM 2 x 100, 60 padded passages": "A BiLSTM on a padded batch, inference",
     "LSTM 512, one stream of 100 steps": "One stream through an LSTM of 512, inference",
     "LSTM 128, one step of one stream": "One step of an LSTM of 128, inference",
+    "`nn.TransformerEncoder`, one text of 24 tokens": "A Transformer encoder on one short text, inference",
     "DIEN from torch-rechub": "A whole DIEN training step after `patch`",
     "Hugging Face BERT, 32 padded texts, with `skip_padding`": "Training a Hugging Face BERT with `skip_padding`",
 }
@@ -66,10 +67,12 @@ def over_torch(row: Row) -> str:
 
 def op_cells(row: Row) -> list[str]:
     name, label = row["name"].split(", ")
-    leanest = min(peak for contender, peak in row["peak_mb"].items() if contender != OURS)
+    # Linux counts resident pages only approximately, so a tiny peak can come out below zero.
+    peaks = {contender: max(0.0, peak) for contender, peak in row["peak_mb"].items()}
+    leanest = min(peak for contender, peak in peaks.items() if contender != OURS)
     workload = WORKLOADS[name].summary if label == WORKLOADS[name].passes[0] else ""
     floor = f"{row['floor_ms'][1] / row['ms'][OURS]:.0%}"
-    return [workload, label, *timing(row), floor, f"{row['peak_mb'][OURS]:.1f} / {leanest:.1f}"]
+    return [workload, label, *timing(row), floor, f"{peaks[OURS]:.1f} / {leanest:.1f}"]
 
 
 def size_cells(rows: list[Row]) -> list[list[str]]:
