@@ -220,7 +220,8 @@ class ReCoSa(torch.nn.Module):
     def _decoder_input(self, context: Tensor, response: Tensor) -> Tensor:
         """Check both arguments, and shift the response right by one token, with `end_id` in front."""
         check_ids("ReCoSa", context=(context, "[B,turns,words]"), response=(response, "[B,L]"))
-        return F.pad(response[:, :-1], (1, 0), value=self.end_id)
+        # Slicing first would make torch.export refuse two tokens, since it assumes that no dynamic size is 1.
+        return F.pad(response, (1, 0), value=self.end_id)[:, :-1]
 
     def _decode(
         self,

@@ -96,7 +96,11 @@ def _expand_attn_mask(check: Arguments, mask: Tensor, shape: tuple[int, ...]) ->
         raise check.wrong_shape("attn_mask", mask, f"one that broadcasts to {shape}", "an entry for each score")
     if tracing.exporter():  # the exported operators broadcast the mask, while ONNX would copy an expanded one
         return mask[(None,) * (len(shape) - mask.dim())]
-    return mask if mask.shape == shape else check.convert("attn_mask", mask, lambda mask: mask.expand(shape))
+    # Comparing the shapes as tuples would make torch.export refuse any input whose batch size equals a length.
+    sizes = zip(mask.shape, shape, strict=False)
+    if mask.dim() == len(shape) and all(tracing.is_always(have == need) for have, need in sizes):
+        return mask
+    return check.convert("attn_mask", mask, lambda mask: mask.expand(shape))
 
 
 def _build(
