@@ -106,9 +106,9 @@ def assert_same_at_other_sizes(exported, module, others=OTHERS):
         assert_close({sizes: dict(zip(expected, got, strict=True))}, {sizes: expected})
 
 
-def assert_exports(case, exporter, example):
+def assert_exports(case, exporter, example, others=OTHERS):
     module = case().eval()
-    assert_same_at_other_sizes(EXPORTERS[exporter](module, example), module)
+    assert_same_at_other_sizes(EXPORTERS[exporter](module, example), module, others)
 
 
 def assert_exports_after_patch(case, exporter, example, **options):

@@ -20,6 +20,7 @@ def test_a_shared_mask_allows_a_batch_as_large_as_the_length(leading):
     free = torch.export.Dim.DYNAMIC
     shapes = {0: free, 2: free}, {len(leading): free, len(leading) + 1: free}
     program = torch.export.export(Masked(), inputs(3, 4), dynamic_shapes=shapes).module()
+    assert "torch.ops.fastmc.masked_attention" in program.code
     for size in (2, 5):
         x, mask = inputs(size, size)
         assert_close(program(x, mask), torch.nn.functional.scaled_dot_product_attention(x, x, x, mask))

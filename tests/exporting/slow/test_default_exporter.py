@@ -5,16 +5,7 @@ from functools import partial
 import pytest
 
 from tests.exporting import cases, patched_cases
-from tests.exporting.files import (
-    EQUAL,
-    ONES,
-    OTHERS,
-    Sizes,
-    assert_exports,
-    assert_exports_after_patch,
-    assert_same_at_other_sizes,
-    exported_program,
-)
+from tests.exporting.files import EQUAL, ONES, OTHERS, Sizes, assert_exports, assert_exports_after_patch
 
 MODELS = [cases.BiDAF, cases.DMN, cases.ReCoSa]
 
@@ -43,8 +34,7 @@ def test_each_kind_of_deepctr_dien(gru_type, exporter):
 
 @pytest.mark.parametrize("case", [cases.Attention, cases.Multihead, *MODELS])
 def test_exported_program(case):
-    module = case().eval()
     others = [*OTHERS, Sizes(5, 5, 5)]
     if case is cases.Multihead:  # With a mask for each head, torch refuses a batch of one, for its own module too.
         others = [sizes for sizes in others if sizes.batch > 1]
-    assert_same_at_other_sizes(exported_program(module, EQUAL), module, others)
+    assert_exports(case, "program", EQUAL, others)
