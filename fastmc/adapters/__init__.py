@@ -5,8 +5,8 @@ changes a module's class to a generated subclass whose `forward` uses the fused 
 
 1. The adapters recognise modules by their class or their parameters, so no third-party package has to be imported.
    `adapter.py` defines their interface, and `patching.py` lists them.
-2. The *probe* (`probe.py`) compares each recognised module with its replacement, on a copy with random parameters.
-3. If the user gave an example, the *trial* (`trial.py`) compares and times each swap on the module's real inputs.
+2. The *probe* (`probe/`) compares each recognised module with its replacement, on a copy with random parameters.
+3. If the user gave an example, the *trial* (`trial/`) compares and times each swap on the module's real inputs.
 """
 
 from fastmc.adapters.patching import patch, unpatch

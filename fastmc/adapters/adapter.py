@@ -13,7 +13,7 @@ from torch.nn import Linear, Module
 from torch.nn.utils import parametrize
 
 from fastmc import private
-from fastmc.adapters.probe_inputs import ProbeInputs
+from fastmc.adapters.probe.inputs import ProbeInputs
 
 Arguments = tuple[Any, ...]
 

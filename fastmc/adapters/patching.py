@@ -11,7 +11,10 @@ from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from fastmc import nn
-from fastmc.adapters import (
+from fastmc.adapters.adapter import Adapter, adapter_of, original_class
+from fastmc.adapters.candidates import Candidate, Swap, applied
+from fastmc.adapters.classes import set_class, stored_forward_setters, with_parametrizations
+from fastmc.adapters.families import (
     attention_gru,
     augru,
     coattention,
@@ -19,22 +22,18 @@ from fastmc.adapters import (
     interest_layers,
     linear_attention,
     torch_modules,
-    transformer,
-    unpadded,
 )
-from fastmc.adapters.adapter import Adapter, adapter_of, original_class
-from fastmc.adapters.candidates import Candidate, Swap, applied
-from fastmc.adapters.classes import set_class, stored_forward_setters, with_parametrizations
-from fastmc.adapters.probe import describe, mismatch
+from fastmc.adapters.probe.probe import describe, mismatch
 from fastmc.adapters.report import PatchReport
 from fastmc.adapters.selection import Patterns, matched
-from fastmc.adapters.state import devices_of, preserved_random_state
-from fastmc.adapters.trial import Verdict, try_swaps
+from fastmc.adapters.transformers import encoder, unpadded_bert, unpadded_torch
+from fastmc.adapters.trial.state import devices_of, preserved_random_state
+from fastmc.adapters.trial.trial import Verdict, try_swaps
 from fastmc.adapters.unsupported import missing_kernel
 
 _FAMILIES = (
     torch_modules,
-    transformer,
+    encoder,
     linear_attention,
     coattention,
     attention_gru,
@@ -44,7 +43,8 @@ _FAMILIES = (
 )
 # These are the adapters that do not depend on `skip_padding`.
 _ORDINARY: tuple[Adapter, ...] = tuple(adapter for family in _FAMILIES for adapter in family.ADAPTERS)
-_ADAPTERS = {adapter.name: adapter for adapter in (*unpadded.ADAPTERS, *_ORDINARY)}
+_SKIPPING: tuple[Adapter, ...] = (*unpadded_torch.ADAPTERS, *unpadded_bert.ADAPTERS)
+_ADAPTERS = {adapter.name: adapter for adapter in (*_SKIPPING, *_ORDINARY)}
 # The generated classes are cached by family name and original class.
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}
 
@@ -62,7 +62,7 @@ def patch(
     A swapped module is the same object with a new class, a subclass of its old one, so its parameters,
     `state_dict`, hooks and training mode do not change. Each recurrent or attention module is first compared with its
     replacement on small random inputs, and is left alone if their outputs or gradients differ. The random number
-    generators are not disturbed. RecordedCall `patch` before wrapping the model in `torch.compile` or
+    generators are not disturbed. Call `patch` before wrapping the model in `torch.compile` or
     `DistributedDataParallel`.
 
     Args:
@@ -179,17 +179,17 @@ def _find_swaps(candidate: Candidate, included: set[int], excluded: set[int], sk
     """
     module = candidate.module
     ordinary = [adapter for adapter in _ORDINARY if adapter.recognises(module)]
-    skipping = [adapter for adapter in unpadded.ADAPTERS if adapter.recognises(module)]
+    skipping = [adapter for adapter in _SKIPPING if adapter.recognises(module)]
     # If a child skips its padding, this module is swapped even if it was not included. An `nn.Transformer` needs its
     # swap to stop the decoder from reading the zeros that the encoder writes in the padding.
-    is_needed = skip_padding and skipping and any(adapter_of(x) in unpadded.ADAPTERS for x in module.children())
+    is_needed = skip_padding and skipping and any(adapter_of(x) in _SKIPPING for x in module.children())
     if id(module) in excluded or not (id(module) in included or is_needed):
         if ordinary and not _is_fused(module):
             candidate.reason = "it is excluded" if id(module) in excluded else "it is not included"
         return
     if (ordinary or skipping) and _is_fused(module):
         candidate.reason = "it is already fused"
-    if skipping and adapter_of(module) not in unpadded.ADAPTERS:
+    if skipping and adapter_of(module) not in _SKIPPING:
         if not skip_padding:
             candidate.note = "skip_padding=True would run it on the kept positions alone"
         elif _bypasses_excluded(module, excluded):
@@ -209,7 +209,7 @@ def _bypasses_excluded(module: Module, excluded: set[int]) -> bool:
 
     A child that is itself a stack is not searched, because it gets its own check.
     """
-    parts = [x for x in module.children() if not any(adapter.recognises(x) for adapter in unpadded.ADAPTERS)]
+    parts = [x for x in module.children() if not any(adapter.recognises(x) for adapter in _SKIPPING)]
     return any(id(inner) in excluded for part in parts for inner in part.modules())
 
 

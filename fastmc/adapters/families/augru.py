@@ -11,8 +11,8 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
-from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.adapters.families.shapes import has_shape, shape_at
+from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
 from fastmc.ops.gated_gru import gated_gru
 
 

@@ -17,9 +17,9 @@ from torch import Tensor
 
 from fastmc import nn, tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter, adapter_of
-from fastmc.adapters.dynamic_gru import PackedGatedGRU
-from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
-from fastmc.adapters.shapes import has_shape
+from fastmc.adapters.families.dynamic_gru import PackedGatedGRU
+from fastmc.adapters.families.shapes import has_shape
+from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
 from fastmc.backends.stock.padding import softmax, zeroed
 from fastmc.ops.gated_gru import gated_gru
 

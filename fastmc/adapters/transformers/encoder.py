@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from fastmc import nn, private, tracing
 from fastmc.adapters.adapter import Adapter, Arguments, is_hooked
-from fastmc.adapters.probe_inputs import ProbeInputs
+from fastmc.adapters.probe.inputs import ProbeInputs
 
 _HIDING_THRESHOLD = -1e4  # An entry of a float mask at or below this gives its key no weight, in any dtype.
 

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import private
-from fastmc.adapters.probe import describe, isolated
-from fastmc.adapters.probe_copy import Snapshot, random_copy
+from fastmc.adapters.probe.copying import Snapshot, random_copy
+from fastmc.adapters.probe.probe import describe, isolated
 from fastmc.unpadded import Rows
 
 _CPU = torch.device("cpu")

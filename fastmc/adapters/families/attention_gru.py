@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn import Linear
 
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.probe_inputs import ProbeInputs
-from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.adapters.families.shapes import has_shape, shape_at
+from fastmc.adapters.probe.inputs import ProbeInputs
 from fastmc.ops.gated_gru import gated_gru
 
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc.adapters.adapter import Arguments
-from fastmc.adapters.comparison import tolerance_for
-from fastmc.adapters.state import SavedState
+from fastmc.adapters.trial.comparison import tolerance_for
+from fastmc.adapters.trial.state import SavedState
 from fastmc.private import tree_leaves, tree_map_only
 
 

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
-from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.adapters.families.shapes import has_shape, shape_at
+from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
 from fastmc.ops.trilinear_similarity import trilinear_similarity
 
 

@@ -15,10 +15,16 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import private
-from fastmc.adapters import transformer
 from fastmc.adapters.adapter import Arguments
-from fastmc.adapters.rowwise import LayerKind
-from fastmc.adapters.transformer import StackAdapter, additive, hidden_by, is_only_padding
+from fastmc.adapters.transformers.encoder import (
+    Encoder,
+    EncoderLayer,
+    StackAdapter,
+    additive,
+    hidden_by,
+    is_only_padding,
+)
+from fastmc.adapters.transformers.rowwise import LayerKind
 from fastmc.unpadded import (
     RowAttention,
     Rows,
@@ -130,7 +136,7 @@ class _FinalNorm(LayerKind):
         return output
 
 
-_ENCODER_LAYERS = _Layers(torch.nn.TransformerEncoderLayer, ("self_attn",), transformer.EncoderLayer.forward)
+_ENCODER_LAYERS = _Layers(torch.nn.TransformerEncoderLayer, ("self_attn",), EncoderLayer.forward)
 _DECODER_LAYERS = _Layers(torch.nn.TransformerDecoderLayer, ("self_attn", "multihead_attn"))
 
 # Interpreting a call's masks. If a mask does not fit its input, the call runs padded, and that code raises the error.
@@ -208,7 +214,7 @@ def _norm_and_scatter(stack: Any, x: Tensor, rows: Rows) -> Tensor:
 # The classes that replace torch's stacks.
 
 
-class _Encoder(transformer.Encoder):
+class _Encoder(Encoder):
     def forward(
         self,
         src: Tensor,

@@ -11,7 +11,7 @@ from torch.nn import Module
 
 from fastmc import nn, private
 from fastmc.adapters.adapter import Adapter, Arguments
-from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
+from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
 
 # Torch's recurrent `forward` reads its weights from this private list, while ours reads them by name.
 _WEIGHT_LIST = private.RNN_WEIGHT_LISTS[0]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 import torch
 
-from fastmc.adapters.state import accelerators
+from fastmc.adapters.trial.state import accelerators
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 30
 _BUDGET = 0.2  # After this many seconds no new round starts, once the fewest rounds have run.

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from fastmc.adapters.candidates import Candidate, applied
-from fastmc.adapters.comparison import gradients_differ, values_differ, values_in, without_padding
-from fastmc.adapters.noise import NoiseRemoval
-from fastmc.adapters.probe import describe
-from fastmc.adapters.recording import RecordedCall, tensors_in
-from fastmc.adapters.state import SavedState, preserved_random_state
-from fastmc.adapters.timing import Seconds, clock, time_alternately
+from fastmc.adapters.probe.noise import NoiseRemoval
+from fastmc.adapters.probe.probe import describe
+from fastmc.adapters.trial.comparison import gradients_differ, values_differ, values_in, without_padding
+from fastmc.adapters.trial.recording import RecordedCall, tensors_in
+from fastmc.adapters.trial.state import SavedState, preserved_random_state
+from fastmc.adapters.trial.timing import Seconds, clock, time_alternately
 
 
 class Timing(NamedTuple):

@@ -16,12 +16,12 @@ from fastmc import private
 from fastmc.adapters.adapter import Arguments
 from fastmc.adapters.candidates import Candidate, applied
 from fastmc.adapters.classes import intercepted
-from fastmc.adapters.comparison import FULL, gradients_differ, values_differ, values_in
-from fastmc.adapters.noise import NoiseRemoval
-from fastmc.adapters.probe import describe
-from fastmc.adapters.recording import RecordedCall, Recorder
-from fastmc.adapters.state import SavedState, devices_of, preserved_random_state
-from fastmc.adapters.timing import Seconds, clock
+from fastmc.adapters.probe.noise import NoiseRemoval
+from fastmc.adapters.probe.probe import describe
+from fastmc.adapters.trial.comparison import FULL, gradients_differ, values_differ, values_in
+from fastmc.adapters.trial.recording import RecordedCall, Recorder
+from fastmc.adapters.trial.state import SavedState, devices_of, preserved_random_state
+from fastmc.adapters.trial.timing import Seconds, clock
 
 
 class _Outcome(NamedTuple):

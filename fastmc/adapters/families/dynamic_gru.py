@@ -14,8 +14,8 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
-from fastmc.adapters.probe_inputs import BATCH, ProbeInputs
-from fastmc.adapters.shapes import has_shape, shape_at
+from fastmc.adapters.families.shapes import has_shape, shape_at
+from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
 from fastmc.ops.gated_gru import exported_packed_gated_gru, packed_gated_gru
 from fastmc.ops.recurrent import Weights
 

@@ -17,9 +17,9 @@ from torch.nn import Module
 
 from fastmc import private
 from fastmc.adapters.adapter import Adapter, Arguments
-from fastmc.adapters.probe_inputs import ProbeInputs
-from fastmc.adapters.rowwise import LayerKind
-from fastmc.adapters.transformer import additive, hidden_by, is_only_padding
+from fastmc.adapters.probe.inputs import ProbeInputs
+from fastmc.adapters.transformers.encoder import additive, hidden_by, is_only_padding
+from fastmc.adapters.transformers.rowwise import LayerKind
 from fastmc.unpadded import RowAttention, Rows, can_gather, dropped, with_finite_padding, with_zero_padding
 
 # With any of these options, a layer does more than plain self-attention.

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 from torch.nn import Module
 
 from fastmc.adapters.candidates import Candidate
-from fastmc.adapters.example import Example
-from fastmc.adapters.replay import Timing, measure
-from fastmc.adapters.timing import time_alternately
+from fastmc.adapters.trial.example import Example
+from fastmc.adapters.trial.replay import Timing, measure
+from fastmc.adapters.trial.timing import time_alternately
 
 _CLEARLY_SLOWER = 1.15  # A smaller ratio between two times of the whole example may be only noise.
 

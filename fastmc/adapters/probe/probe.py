@@ -18,11 +18,11 @@ from torch.nn import Module
 from torch.nn.utils import parametrize
 
 from fastmc.adapters.adapter import Adapter, Arguments
-from fastmc.adapters.noise import RepeatableNoise
-from fastmc.adapters.probe_copy import Snapshot, random_copy
-from fastmc.adapters.probe_inputs import ProbeInputs
-from fastmc.adapters.probe_sizes import small_sizes
-from fastmc.adapters.state import preserved_random_state
+from fastmc.adapters.probe.copying import Snapshot, random_copy
+from fastmc.adapters.probe.inputs import ProbeInputs
+from fastmc.adapters.probe.noise import RepeatableNoise
+from fastmc.adapters.probe.sizes import small_sizes
+from fastmc.adapters.trial.state import preserved_random_state
 from fastmc.backends import use_backend
 from fastmc.private import TreeSpec, tree_flatten, tree_leaves, tree_map_only
 
