@@ -3,15 +3,18 @@
 import argparse
 import importlib
 import json
+import os
 import sys
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from fastmc.cli.evaluate import add_shared_arguments, decoding
+from fastmc.recipes.checkpoint import is_run_file
 from fastmc.recipes.console import printable, say
 from fastmc.recipes.output import replacing
 from fastmc.recipes.predictor import Predictor, parse_texts, predictions, with_id
+from fastmc.recipes.readers.cloze import question_files
 from fastmc.recipes.readers.squad import MAX_PASSAGE_CHARACTERS
 
 
@@ -32,8 +35,11 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("give either texts or --data FILE")
     if args.data and args.plot:
         raise ValueError("--plot draws one example: give it as texts, not as --data")
-    if args.data and args.out and args.out.is_file() and args.out.samefile(args.data):
-        raise ValueError(f"--out would replace --data {args.data}: choose another file")
+    if args.out and args.plot and os.path.realpath(args.out) == os.path.realpath(args.plot):
+        raise ValueError(f"--plot would replace --out {args.out}: choose another file")
+    for flag, path in (("--out", args.out), ("--plot", args.plot)):
+        if path:
+            _check_output(flag, path, args.folder, args.data)
     # matplotlib is optional. Importing it now reports its absence before any work is done.
     plots: Any = args.plot and importlib.import_module("fastmc.recipes.plots")
     if plots:
@@ -58,6 +64,18 @@ def run(args: argparse.Namespace) -> int:
     if plots:
         plots.draw(args.plot, recipe, example, result)
     return 0
+
+
+def _check_output(flag: str, path: Path, folder: Path, data: Path | None) -> None:
+    """Refuse an output that would replace an input, a part of any run or a read-only file, even through a link."""
+    if data and path.is_file() and any(map(path.samefile, question_files(data))):
+        raise ValueError(f"{flag} would replace --data {path}: choose another file")
+    target = Path(os.path.realpath(path))
+    own_files = (Path(os.path.realpath(file)) for file in folder.glob("*") if is_run_file(file))  # These may be links.
+    if is_run_file(path) or is_run_file(target) or target in own_files:
+        raise ValueError(f"{flag} {path} is one of a run's own files: choose another file")
+    if path.is_file() and not os.access(path, os.W_OK):
+        raise ValueError(f"{flag} {path} is read-only: choose another file")
 
 
 def _texts(arguments: list[str]) -> list[str]:

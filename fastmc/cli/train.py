@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         model = models.add_parser(name, help=kind.summary, description=f"Train to {kind.summary}.", allow_abbrev=False)
         add = model.add_argument
         add("--data", type=Path, metavar="FILE", help="the training examples (default: a small generated set)")
-        add("--valid", type=Path, metavar="FILE", help="the validation examples (default: the last tenth of --data)")
+        add("--valid", type=Path, metavar="FILE", help="the validation examples (default: a tenth of --data)")
         add(
             "--out",
             type=Path,

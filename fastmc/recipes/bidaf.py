@@ -19,7 +19,7 @@ from fastmc.recipes.readers.cloze import ENTITY, read_cloze
 from fastmc.recipes.readers.glove import MAX_WIDTH, read_glove
 from fastmc.recipes.readers.squad import Question, read_squad
 from fastmc.recipes.recipe import Prediction, Recipe, Scores
-from fastmc.recipes.settings import Settings, setting
+from fastmc.recipes.settings import REVISION, Settings, setting
 from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, spans, words
 
 
@@ -55,6 +55,7 @@ PUBLISHED = BiDAFSettings(
     dropout=0.2,
     hidden_size=100,
     seed=0,
+    revision=REVISION,
     head="span",
     cell="lstm",
     words=True,
@@ -126,7 +127,7 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
 
     @classmethod
     def read(cls, path: Path, settings: BiDAFSettings, labelled: bool = True) -> list[Question]:
-        return (read_cloze if settings.head == "cloze" else read_squad)(path, labelled)
+        return read_cloze(path, labelled) if settings.head == "cloze" else read_squad(path, labelled, settings.revision)
 
     @classmethod
     def generate(cls, settings: BiDAFSettings) -> list[Question]:
@@ -138,7 +139,8 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
             raise ValueError("--glove gives word vectors, but --no-words turns them off")
         texts = dict.fromkeys(text for example in examples for text in (example.passage, example.question))
         vectors = read_glove(glove, settings.vocab_size) if glove else {}
-        known = list(vectors) or most_common((word for text in texts for word in words(text)), settings.vocab_size)
+        tokens = (word for text in texts for word in words(text, settings.syllables))
+        known = list(vectors) or most_common(tokens, settings.vocab_size)
         chars = most_common("".join(texts), 10_000)
         sizes = {"word_size": len(vectors[known[0]]) if glove else settings.word_size, "frozen_words": int(bool(glove))}
         recipe = cls(settings, {"words": [PADDING, UNKNOWN, *known], "chars": [PADDING, UNKNOWN, *chars]}, sizes)
@@ -164,7 +166,7 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
         return Question(passage, question)
 
     def tokenise(self, text: str) -> Ids:
-        places = spans(text)
+        places = spans(text, self.settings.syllables)
         return np.hstack([ids(places), padded([self._token(text[start:end]) for start, end in places])])
 
     def encode(self, example: Question, limit: int | None = None) -> Encoded:
@@ -205,7 +207,8 @@ class BiDAFRecipe(Recipe[BiDAFSettings, Question]):
         answers = [(prediction["answer"], example) for prediction, example in found]
         if self.settings.head == "cloze":
             return {"accuracy": 100.0 * sum(text == example.answers[0] for text, example in answers)}
-        scores = [metrics.answer_scores(text, example.answers, example.passage) for text, example in answers]
+        syllables = self.settings.syllables
+        scores = [metrics.answer_scores(text, example.answers, example.passage, syllables) for text, example in answers]
         return {"exact_match": sum(match for match, _ in scores), "f1": sum(f1 for _, f1 in scores)}
 
     def merit(self, scores: Scores) -> tuple[float, ...]:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from fastmc import __version__
 from fastmc.recipes.catalog import RECIPES
-from fastmc.recipes.output import replacing
+from fastmc.recipes.output import PARTIAL_NAME, replacing
 from fastmc.recipes.readers.json_file import Node, read_json
 from fastmc.recipes.recipe import Recipe
 
@@ -88,7 +88,7 @@ def save(
     lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in index.items())
     try:
         for kind, values in tensors.items():
-            _write_tensors(folder / names[kind], values)
+            _write_tensors(folder / names[kind], values, like=folder / files.get(kind, names[kind]))
         _write(folder / INDEX, f"{{\n{lines}\n}}\n".encode())
     except (OSError, MemoryError, RuntimeError):
         prune(folder, files)  # The previous checkpoint stays valid, and the new files' space is freed.
@@ -98,10 +98,20 @@ def save(
 
 
 def prune(folder: Path, files: Mapping[str, str]) -> None:
-    """Delete the tensor files of earlier, or unfinished, checkpoints."""
-    for path in [*_tensor_files(folder), *folder.glob(".*.safetensors.partial")]:
-        if path.name not in files.values():
+    """Delete the files of earlier, or unfinished, checkpoints."""
+    for path in [*folder.iterdir()]:
+        is_unfinished = (found := PARTIAL_NAME.fullmatch(path.name)) and _is_run_name(found[1])
+        if is_unfinished or (_TENSOR_FILE.fullmatch(path.name) and path.name not in files.values()):
             path.unlink()
+
+
+def is_run_file(path: Path) -> bool:
+    """Whether `path` has a name that a run uses, in a folder that holds a run."""
+    return _is_run_name(path.name) and (path.parent / INDEX).exists()
+
+
+def _is_run_name(name: str) -> bool:
+    return name in (INDEX, LOSSES) or bool(_TENSOR_FILE.fullmatch(name))
 
 
 def read_losses(folder: Path, last_step: int) -> dict[int, float]:
@@ -121,8 +131,8 @@ def _write(path: Path, content: bytes) -> None:
         stream.write(content)
 
 
-def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Write float32 tensors in the safetensors format, one at a time.
+def _write_tensors(path: Path, tensors: Mapping[str, Tensor], like: Path) -> None:
+    """Write float32 tensors in the safetensors format, one at a time, in a file with the permissions of `like`.
 
     The library's `save` copies all the tensors twice, and aborts the process if memory runs out. Its `save_file`
     makes a file that only the owner can read.
@@ -133,7 +143,7 @@ def _write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": [start, end]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)  # This aligns the tensors' data to 8 bytes.
-    with replacing(path) as stream:
+    with replacing(path, like) as stream:
         stream.write(len(text).to_bytes(8, "little") + text)
         for value in tensors.values():
             stream.write(value.detach().to("cpu", torch.float32).contiguous().numpy().data)

@@ -1,16 +1,19 @@
 """Messages and progress bars. They go to standard error, and under `torchrun` only the first process shows them."""
 
 import os
+import re
 import sys
-import unicodedata
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+# Control characters and surrogates are unsafe to print, and XML, and so SVG, also forbids U+FFFE and U+FFFF.
+_UNSAFE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]")
+
 
 def printable(text: str) -> str:
-    """Put a user's text on one line, and escape control characters and surrogates, which are unsafe to print."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in " ".join(text.split()))
+    """Put a user's text on one line, and escape the characters that a terminal or a picture cannot take."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], " ".join(text.split()))
 
 
 def _first_process() -> bool:

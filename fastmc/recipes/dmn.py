@@ -14,7 +14,7 @@ from fastmc.recipes import generated
 from fastmc.recipes.batches import Encoded, Ids, ids
 from fastmc.recipes.readers.babi import MAX_SENTENCE_CHARACTERS, Story, read_babi
 from fastmc.recipes.recipe import Prediction, Recipe, Scores
-from fastmc.recipes.settings import Settings, setting
+from fastmc.recipes.settings import REVISION, Settings, setting
 from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, fold, most_common, sentences, words
 
 
@@ -43,6 +43,7 @@ PUBLISHED = DMNSettings(
     dropout=0.1,
     hidden_size=80,
     seed=0,
+    revision=REVISION,
     variant="dmn+",
     supervised=False,
     passes=3,
@@ -99,7 +100,11 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
     def create(cls, settings: DMNSettings, examples: Sequence[Story], glove: Path | None) -> "DMNRecipe":
         texts = dict.fromkeys(text for story in examples for text in (*story.facts, story.question))
         vocabularies = {
-            "words": [PADDING, UNKNOWN, *most_common(word for text in texts for word in words(text))],
+            "words": [
+                PADDING,
+                UNKNOWN,
+                *most_common(word for text in texts for word in words(text, settings.syllables)),
+            ],
             "answers": [PADDING, UNKNOWN, *most_common(fold(word) for story in examples for word in story.answer)],
         }
         recipe = cls(settings, vocabularies, {"answer_length": max(len(story.answer) for story in examples)})
@@ -119,10 +124,10 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
 
     def unread(self, example: Story) -> Iterator[str]:
         limit = self.settings.max_facts + 1  # The question counts as a sentence too.
-        return self.words.unread([*example.facts, example.question], limit, "sentences")
+        return self.words.unread([*example.facts, example.question], limit, "sentences", self.settings.syllables)
 
     def tokenise(self, text: str) -> Ids:
-        return ids(self.words.ids(words(text)))
+        return ids(self.words.ids(words(text, self.settings.syllables)))
 
     def encode(self, example: Story) -> Encoded:
         dropped = max(0, len(example.facts) - self.settings.max_facts)
@@ -162,7 +167,7 @@ class DMNRecipe(Recipe[DMNSettings, Story]):
         for story, answer, logits, passes in rows:
             facts = list(story.facts[-self.settings.max_facts :])
             if original and len(facts) == 1:  # The original DMN takes the words of a single sentence as its facts.
-                facts = list(words(facts[0]))
+                facts = list(words(facts[0], self.settings.syllables))
             columns = list(range(len(facts)))
             if self.settings.supervised:
                 facts, columns = [*facts, "(end of passes)"], [*columns, -1]

@@ -5,6 +5,7 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Sequence
+from functools import partial
 
 from fastmc.recipes.text import is_unspaced, words
 
@@ -12,12 +13,14 @@ _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _ARTICLES = re.compile(r"\b(?:a|an|the)\b")
 
 
-def answer_scores(prediction: str, answers: Sequence[str], passage: str = "") -> tuple[float, float]:
+def answer_scores(
+    prediction: str, answers: Sequence[str], passage: str = "", syllables: bool = True
+) -> tuple[float, float]:
     """SQuAD's exact match and F1, each against its best answer.
 
-    If `passage` is in a script with no spaces, such as Chinese, F1 counts characters.
+    If `passage` is in Korean, or in a script with no spaces such as Chinese, F1 counts syllables or characters.
     """
-    tokens = _characters if is_unspaced(passage) else _squad_words
+    tokens = partial(_characters, syllables=syllables) if is_unspaced(passage, syllables) else _squad_words
     predicted, truths = tokens(prediction), [tokens(answer) for answer in answers]
     shared = [sum((Counter(predicted) & Counter(truth)).values()) for truth in truths]
     f1 = max(2 * count / max(1, len(predicted) + len(truth)) for count, truth in zip(shared, truths, strict=True))
@@ -28,8 +31,8 @@ def _squad_words(text: str) -> list[str]:
     return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
 
 
-def _characters(text: str) -> list[str]:
-    return [token for token in words(text) if not unicodedata.category(token[0]).startswith("P")]
+def _characters(text: str, syllables: bool) -> list[str]:
+    return [token for token in words(text, syllables) if not unicodedata.category(token[0]).startswith("P")]
 
 
 def distinct(responses: Sequence[Sequence[str]], n: int) -> float:

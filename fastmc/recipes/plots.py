@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from fastmc.recipes.bidaf import BiDAFRecipe
 from fastmc.recipes.console import printable, say
 from fastmc.recipes.output import replacing
@@ -37,19 +35,20 @@ def check_path(path: Path) -> None:
 
 def draw(path: Path, recipe: Recipe[Any, Any], example: Any, prediction: Prediction) -> None:
     if isinstance(recipe, BiDAFRecipe):
-        _attention(path, example, prediction, recipe.attention(example))
+        _attention(path, example, prediction, recipe)
     elif "gates" in prediction:
         _gates(path, example.question, prediction)
     else:
         _relevance(path, prediction)
 
 
-def _attention(path: Path, example: Question, prediction: Prediction, weights: Tensor) -> None:
-    places = spans(example.passage)
+def _attention(path: Path, example: Question, prediction: Prediction, recipe: BiDAFRecipe) -> None:
+    weights, syllables = recipe.attention(example), recipe.settings.syllables
+    places = spans(example.passage, syllables)
     in_answer = [index for index, (start, _) in enumerate(places) if prediction["start"] <= start < prediction["end"]]
     start = max(0, min((in_answer[0] + in_answer[-1] - _MAX_TOKENS) // 2, len(places) - _MAX_TOKENS))
     tokens = [example.passage[slice(*place)] for place in places[start : start + _MAX_TOKENS]]
-    rows = [example.question[slice(*place)] for place in spans(example.question)[:_MAX_ROWS]]
+    rows = [example.question[slice(*place)] for place in spans(example.question, syllables)[:_MAX_ROWS]]
     title = f"{_label(example.question)}  \u2192  {_label(prediction['answer'])}"
     with _axes(path, title, (0.2 * len(tokens), _ROW_INCHES * len(rows)), [*tokens, *rows]) as axes:
         _heatmap(axes, weights[start : start + _MAX_TOKENS, :_MAX_ROWS].T.tolist(), rows, "attention")

@@ -24,7 +24,7 @@ class Recipe(ABC, Generic[S, E]):
     """A model together with its settings, of type `S`, and its vocabularies. Its examples have the type `E`.
 
     An example is a named tuple with a `group` field that numbers its story, passage or dialogue. The default
-    validation split never divides a group.
+    validation split keeps a group together, except for the examples that repeat an earlier group's.
     """
 
     name: ClassVar[str]

@@ -19,8 +19,8 @@ from fastmc.recipes.batches import Encoded, Ids, ids
 from fastmc.recipes.console import say
 from fastmc.recipes.readers.dialogues import Exchange, read_dialogues
 from fastmc.recipes.recipe import Prediction, Recipe, Scores
-from fastmc.recipes.settings import Settings, setting
-from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, detokenise, most_common, words
+from fastmc.recipes.settings import REVISION, Settings, setting
+from fastmc.recipes.text import PADDING, UNKNOWN, Vocabulary, detokenise, most_common, spaced_words, words
 
 END = "<end>"
 _RANKS = (1, 3, 5)  # the values of K in precision, recall and F1 at K
@@ -49,6 +49,7 @@ PUBLISHED = ReCoSaSettings(
     dropout=0.1,
     hidden_size=512,
     seed=0,
+    revision=REVISION,
     heads=8,
     head_size=0,
     blocks=6,
@@ -93,7 +94,7 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
 
     @classmethod
     def read(cls, path: Path, settings: ReCoSaSettings, labelled: bool = True) -> list[Exchange]:
-        return read_dialogues(path, labelled)
+        return read_dialogues(path, labelled, settings.revision)
 
     @classmethod
     def generate(cls, settings: ReCoSaSettings) -> list[Exchange]:
@@ -102,17 +103,18 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
     @classmethod
     def create(cls, settings: ReCoSaSettings, examples: Sequence[Exchange], glove: Path | None) -> "ReCoSaRecipe":
         turns = dict.fromkeys(turn for example in examples for turn in (*example.context, example.response))
-        known = most_common((word for turn in turns for word in words(turn)), settings.vocab_size)
+        tokens = (word for turn in turns for word in spaced_words(turn, settings.syllables))
+        known = most_common(tokens, settings.vocab_size)
         return cls(settings, {"words": [PADDING, UNKNOWN, END, *known]}, {})
 
     def parse(self, texts: Sequence[str]) -> Exchange:
         return Exchange([text.strip() for text in texts if text.strip()])
 
     def unread(self, example: Exchange) -> Iterator[str]:
-        return self.words.unread(example.context, self.settings.max_turns, "turns")
+        return self.words.unread(example.context, self.settings.max_turns, "turns", self.settings.syllables)
 
     def tokenise(self, text: str) -> Ids:
-        return ids(self.words.ids(words(text)[: self.settings.max_words]))
+        return ids(self.words.ids(spaced_words(text, self.settings.syllables)[: self.settings.max_words]))
 
     def encode(self, example: Exchange) -> Encoded:
         context = tuple(map(self.ids_of, example.context[-self.settings.max_turns :]))
@@ -140,8 +142,10 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
 
     def evaluate(self, examples: Sequence[Exchange], **decoding: Any) -> Scores:
         scores, responses = super().evaluate(examples), self.respond(examples, **decoding)
+        responses = [[token for token in response if token != " "] for response in responses]
         if importlib.util.find_spec("sacrebleu"):
-            scores["bleu"] = metrics.bleu(responses, [words(example.response) for example in examples])
+            references = [words(example.response, self.settings.syllables) for example in examples]
+            scores["bleu"] = metrics.bleu(responses, references)
         else:
             say("BLEU is left out, since it needs sacrebleu: pip install sacrebleu")
         scores |= {f"distinct_{n}": metrics.distinct(responses, n) for n in (1, 2)}
@@ -160,7 +164,8 @@ class ReCoSaRecipe(Recipe[ReCoSaSettings, Exchange]):
         relevance = self.model.relevance(batch[0], responses).tolist()
         for example, row, shares in zip(examples, responses.tolist(), relevance, strict=True):
             turns = list(example.context[-self.settings.max_turns :])
-            yield {"response": detokenise(self._tokens(row)), "turns": turns, "relevance": shares[: len(turns)]}
+            response = detokenise(self._tokens(row), self.settings.syllables)
+            yield {"response": response, "turns": turns, "relevance": shares[: len(turns)]}
 
     def _generate(self, context: Tensor, decoding: Mapping[str, Any]) -> Tensor:
         unknown = self.words.index[UNKNOWN]

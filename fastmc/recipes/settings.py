@@ -4,6 +4,10 @@ import dataclasses
 import math
 from typing import Any
 
+# The rules that turn a file into tokens and splits are numbered, because a run must keep those it was trained with.
+# Revision 2 added offsets in other units, Korean syllables, Ubuntu 1.0's turn marks and validation without repeats.
+REVISION = 2
+
 
 def setting(
     summary: str,
@@ -42,6 +46,17 @@ class Settings:
     dropout: float = setting("the dropout probability", high=0.99)
     hidden_size: int = setting("the model's width", low=1, high=8192)
     seed: int = setting("the seed for the initial weights, the order of examples and dropout", high=2**32 - 1)
+    revision: int = setting(
+        "the rules for reading, tokenising and splitting data; 1 is those of fastmc 0.2",
+        low=1,
+        high=REVISION,
+        default=1,
+    )
+
+    @property
+    def syllables(self) -> bool:
+        """Whether each Korean syllable is a token."""
+        return self.revision > 1
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):

@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from fastmc.recipes import checkpoint
+from fastmc.recipes import checkpoint, split
 from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.console import say
 from fastmc.recipes.processes import process_group
 from fastmc.recipes.recipe import Recipe
-from fastmc.recipes.settings import flag
+from fastmc.recipes.settings import REVISION, flag
 from fastmc.recipes.training import Learner, Run
 
 _MAY_CHANGE = ("epochs", "patience", "stop_at")  # the only settings that may differ when a run is resumed
@@ -46,7 +46,10 @@ def train(
         if data is None:
             say("No --data: training on small generated examples. The scores say nothing about real text.")
         examples = kind.read(data, settings) if data else kind.generate(settings)
-        examples, held_out = (examples, kind.read(valid, settings)) if valid else _default_split(examples, saved)
+        if valid:
+            held_out = kind.read(valid, settings)
+        else:
+            examples, held_out = _default_split(examples, saved, settings.revision)
         if len(held_out) < processes.size:
             raise ValueError(f"{len(held_out)} validation examples are too few for {processes.size} processes")
         digest = _digest(examples, held_out)
@@ -71,6 +74,7 @@ def _resumed_settings(saved: Checkpoint, kind: type, preset: str | None, changes
     """Apply the command's preset and flags to a stored run, and refuse any change that resuming does not allow."""
     if saved.kind is not kind:
         raise ValueError(f"{saved.folder} holds a {saved.kind.name} run: choose another --out")
+    changes = {"revision": saved.settings.revision, **changes}  # A run keeps its revision, whatever the preset.
     settings = dataclasses.replace(saved.kind.presets[preset] if preset else saved.settings, **changes)
     for name, value in dataclasses.asdict(settings).items():
         if name not in _MAY_CHANGE and value != (before := getattr(saved.settings, name)):
@@ -87,22 +91,14 @@ def _check_memory(kind: type[Recipe[Any, Any]], settings: Any, example: Any) -> 
         raise ValueError(f"out of memory: this model needs {needed / 2**30:,.0f} GiB to train, so lower --hidden-size")
 
 
-def _default_split(examples: list[Any], saved: Checkpoint | None) -> tuple[list[Any], list[Any]]:
-    """Hold out about a tenth of the examples, without dividing a story, passage or dialogue."""
-    # The cloze questions of one URL may lie far apart. In the other formats, sorting changes nothing.
-    grouped = sorted(examples, key=lambda example: example.group)
-    if saved and grouped != examples and _digest(*_split(examples)) == saved.progress.data:
-        return _split(examples)  # Release 0.1.0 did not sort, and its runs must resume on the same examples.
-    return _split(grouped)
-
-
-def _split(examples: list[Any]) -> tuple[list[Any], list[Any]]:
-    """Cut the list at the change of group that is nearest to nine tenths of its length."""
-    cuts = [index for index in range(1, len(examples)) if examples[index].group != examples[index - 1].group]
-    if not cuts:
-        raise ValueError("--data has only one story, passage or dialogue: add more, or give --valid")
-    cut = min(cuts, key=lambda index: abs(index - 0.9 * len(examples)))
-    return examples[:cut], examples[cut:]
+def _default_split(examples: list[Any], saved: Checkpoint | None, revision: int = REVISION) -> split.Split:
+    """Hold out about a tenth of the examples. A stored run gets the split that it started with."""
+    if revision > 1:
+        return split.without_repeats(examples)
+    grouped = split.by_group(examples)
+    if saved and grouped != examples and _digest(*split.last_tenth(examples)) == saved.progress.data:
+        return split.last_tenth(examples)  # Release 0.1.0 did not sort.
+    return split.last_tenth(grouped)
 
 
 def _digest(*splits: Sequence[Any]) -> str:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from fastmc.cli import main
-from fastmc.recipes import checkpoint, generated, start, training
+from fastmc.recipes import checkpoint, generated, split, start, training
 from fastmc.recipes.readers.babi import read_babi
 from fastmc.recipes.readers.cloze import read_cloze
 from fastmc.recipes.readers.dialogues import read_dialogues
@@ -199,12 +199,11 @@ def test_the_default_split_never_divides_the_questions_of_one_url(scattered_cloz
     assert not {question.id for question in training_split} & {question.id for question in validation}
 
 
-@pytest.mark.parametrize("in_file_order", [False, True], ids=["now", "0.1.0"])
+@pytest.mark.parametrize("in_file_order", [False, True], ids=["0.2.0", "0.1.0"])
 def test_a_cloze_run_resumes_on_the_split_that_it_started_with(fastmc, scattered_cloze, tmp_path, in_file_order):
     command = "train", "bidaf", "--head", "cloze", "--data", scattered_cloze, "--out", tmp_path / "run", *TINY
-    split = (lambda examples, saved: start._split(examples)) if in_file_order else start._default_split
-    with mock.patch.object(start, "_default_split", split):
-        fastmc(*command, "--epochs", 1)
+    with mock.patch.object(split, "by_group", list if in_file_order else split.by_group):
+        fastmc(*command, "--epochs", 1, "--revision", 1)
     fastmc(*command, "--epochs", 2, "--resume")
     assert len(checkpoint.Checkpoint(tmp_path / "run").progress.history) == 2
 

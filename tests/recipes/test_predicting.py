@@ -143,9 +143,10 @@ def test_memory_grows_with_the_turns_and_not_with_their_square(write, name):
     def held(turns):
         lines = (f"{n + 1} " + ("Who?\ta\n" if n % 2 else f"{n} {'a ' * 40}.\n") for n in range(2 * turns))
         path, kind = write("".join(lines)), RECIPES[name]
-        recipe = untrained(name, kind.read(path, None), **{"max_facts" if name == "dmn" else "max_turns": 15})
+        limit = {"max_facts" if name == "dmn" else "max_turns": 15}
+        recipe = untrained(name, kind.read(path, kind.presets["small"]), **limit)
         tracemalloc.start()
-        examples = kind.read(path, None)
+        examples = kind.read(path, kind.presets["small"])
         encoded = recipe.for_training(examples)
         size = tracemalloc.get_traced_memory()[0]
         tracemalloc.stop()
@@ -153,3 +154,19 @@ def test_memory_grows_with_the_turns_and_not_with_their_square(write, name):
         return size
 
     assert held(1000) < 5 * held(250)
+
+
+@pytest.mark.parametrize(("revision", "tokens"), [(1, ["런던에서"]), (2, [*"런던에서"])])
+@pytest.mark.parametrize(
+    ("name", "example"),
+    [
+        ("bidaf", Question("런던에서", "런던에서")),
+        ("dmn", Story(["런던에서"], "런던에서", ("런던",))),
+        ("recosa", Exchange(["런던에서"], "런던에서")),
+    ],
+)
+def test_a_run_reads_korean_in_the_tokens_of_its_revision(name, example, revision, tokens):
+    recipe = untrained(name, [example], revision=revision)
+    ids = recipe.tokenise("런던에서")
+    assert [recipe.words.tokens[index] for index in (ids[:, 2] if name == "bidaf" else ids)] == tokens
+    assert not [*recipe.unread(example)]

@@ -2,6 +2,7 @@ import gzip
 import json
 import os
 import threading
+import time
 
 import pytest
 
@@ -137,6 +138,11 @@ def test_every_spelling_reads_the_same(write, name, spelling):
         (read_dialogues, UBUNTU + "a,b,yes\n", "line 4: the label is 'yes'"),
         (read_dialogues, UBUNTU + '"a,b,1\nc,d,1\n', "line 4: not valid CSV"),
         (read_dialogues, "Context,Reply\na,b\n", "line 1: the header needs"),
+        (read_dialogues, "a __EOS__ b,c,1\n", "line 1: seems to be Ubuntu 1.0, .* add the header"),
+        (read_dialogues, "a,b,0\nc </s> d,e,1\n", "line 1: seems to be Ubuntu 1.0, .* add the header"),
+        (read_dialogues, "1\ta\tb\tc\n", "line 1: seems to be the Ubuntu corpus in tab-separated form"),
+        (read_dialogues, "0\ta __eou__\tb __eou__\n", "line 1: .* tab-separated form"),
+        (read_dialogues, "2008-07-04T10:01:00.000Z\tada\t\tno sound\n", "line 1: .* tab-separated form"),
         (read_dialogues, "\n", "no dialogue"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -269,3 +275,62 @@ def test_a_file_to_predict_needs_no_answers_and_loses_no_example(write, read, te
 )
 def test_public_files_are_read_whole(data, read, name, count):
     assert len(read(data / name)) == count
+
+
+def answer_row(context, answer, offset):
+    return {"context": context, "question": "Which?", "answers": {"text": [answer], "answer_start": [offset]}}
+
+
+@pytest.mark.parametrize(("encoding", "size"), [("utf-32-le", 4), ("utf-16-le", 2), ("utf-8", 1)])
+@pytest.mark.parametrize("answer", ["Ada", "ada"])
+def test_an_offset_may_count_characters_utf_16_units_or_bytes(write, encoding, size, answer):
+    before = "\U0001f600" * 8 + " é "
+    row = answer_row(before + "Ada greeted Ada and Ada", answer, len(before.encode(encoding)) // size)
+    assert read_squad(write(json.dumps(row)))[0].start == len(before)
+
+
+def test_the_rest_of_the_file_decides_an_offset_that_fits_two_units(write):
+    unclear, in_bytes = answer_row("éé 5 5", "5", 5), answer_row("é 7", "7", 3)
+    assert read_squad(write(json.dumps([unclear])))[0].start == 5
+    assert read_squad(write(json.dumps([unclear, in_bytes])))[0].start == 3
+
+
+@pytest.mark.parametrize(
+    ("context", "answer", "offset", "start", "in_revision_1"),
+    [
+        ("In 1995 it had 5 members.", "5", None, 15, 6),
+        ("In 1995 it had 5 members.", "5", 7, 15, 6),
+        ("In 1995 it had 5 members.", "5", 6, 6, 6),
+        ("50 of 5", "5", None, 6, 0),
+        ("3.5 or 5,000 or 5.", "5", None, 16, 2),
+        ("the party of Art", "art", None, 13, 5),
+        ("the 1990s", "1990", None, 4, 4),
+        ("1995年有5个", "5", None, 6, 3),
+    ],
+)
+def test_a_corrected_offset_prefers_a_whole_word(write, context, answer, offset, start, in_revision_1):
+    path = write(json.dumps(answer_row(context, answer, offset)))
+    assert (read_squad(path)[0].start, read_squad(path, revision=1)[0].start) == (start, in_revision_1)
+
+
+@pytest.mark.parametrize("mark", ["__EOS__", "__eos__", "</s>"])
+def test_the_turn_marks_of_ubuntu_1_are_read(write, mark):
+    path = write(f"Context,Utterance,Label\na {mark} <s>b</s> {mark} c,d {mark},1\nsay </s> __eot__ e,f,1\n")
+    assert read_dialogues(path) == [Exchange(("a", "<s>b</s>", "c"), "d"), Exchange(("say </s>", "e"), "f", group=1)]
+    assert read_dialogues(path, labelled=False)[0].context == ("a", "<s>b</s>", "c")
+    assert len(read_dialogues(path, revision=1)[0].context) == 1
+
+
+@pytest.mark.parametrize(
+    ("read", "text"),
+    [
+        (read_dialogues, "a __eou__" + "\t" * 200_000 + "b __eou__\n"),
+        (read_dialogues, "a __eou__" + " \t" * 100_000 + "b __eou__\n"),
+        (read_babi, "1 A?" + " " * 900 + "a" * 900 + "?) b.\n2 Who?\tA\n"),
+    ],
+    ids=["tabs", "spaces-and-tabs", "babi"],
+)
+def test_long_runs_of_one_character_do_not_slow_a_reader(write, read, text):
+    path, start = write(text), time.process_time()
+    assert len(read(path)) == 1
+    assert time.process_time() - start < 1

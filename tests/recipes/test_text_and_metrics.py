@@ -1,9 +1,11 @@
+import unicodedata
+
 import pytest
 
 from fastmc.recipes import metrics
 from fastmc.recipes.readers.json_file import read_json
 from fastmc.recipes.readers.squad import read_squad
-from fastmc.recipes.text import detokenise, sentences, words
+from fastmc.recipes.text import detokenise, sentences, spaced_words, words
 
 
 @pytest.mark.parametrize(
@@ -53,3 +55,18 @@ def test_response_scores():
 def test_ranking_scores():
     scores = metrics.at_k([0.1, 0.5, 0.0, 0.4], {1, 2}, 3)
     assert scores == pytest.approx({"precision_at_3": 100 / 3, "recall_at_3": 50, "f1_at_3": 40})
+
+
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_korean_is_split_and_scored_by_syllable(form):
+    passage = unicodedata.normalize(form, "아다는 런던에서 1815년")
+    assert words(passage) == (*"아다는런던에서", "1815", "년")
+    assert metrics.answer_scores("런던에서", ["런던"], passage) == (0, pytest.approx(200 / 3))
+    assert words(passage, syllables=False) == ("아다는", "런던에서", "1815년")
+    assert metrics.answer_scores("런던에서", ["런던"], passage, syllables=False) == (0, 0)
+
+
+@pytest.mark.parametrize("syllables", [True, False])
+def test_korean_is_written_back_with_its_spaces(syllables):
+    text = "네, 저는 bbc에서 3년 동안 일했어요. ok?"
+    assert detokenise(spaced_words(text, syllables), syllables) == text

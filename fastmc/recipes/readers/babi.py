@@ -18,7 +18,7 @@ MAX_ANSWER_WORDS = 32
 _LINE = re.compile(r"\s*(\d{1,9})\s+(\S.*)", re.DOTALL)
 _QUESTION_MARKS = ("?", "\uff1f")
 # This matches a question mark that closes no quotation, and then words: perhaps a question and its answer.
-_TABLESS_QUESTION = re.compile(r"""(.*[?\uff1f])(?!["')\u201d\u2019\u300d])\s*([^?\uff1f]*\w[^?\uff1f]*)""")
+_TABLESS_QUESTION = re.compile(r"""(.*[?\uff1f])(?!["')\u201d\u2019\u300d])(?=[^?\uff1f]*\w)([^?\uff1f]*)""")
 # This matches a sentence that starts like a question and has no final punctuation.
 _UNMARKED_QUESTION = re.compile(r"(?i)(?:who|what|where|which|why|how|is|are|does|did)\s.*\w")
 _STATEMENT_ENDS = (".", "!", '"', "\u201d", "\u3002", "\uff01")

@@ -24,9 +24,8 @@ def read_cloze(path: Path, labelled: bool = True) -> list[Question]:
 
     If `labelled` is false, the questions need no answers.
     """
-    files = sorted([*path.glob("*.question"), *path.glob("*.question.gz")]) if path.is_dir() else [path]
     unusable: list[ValueError] = []
-    questions = [question for file in files for question in _questions(file, labelled, unusable)]
+    questions = [question for file in question_files(path) for question in _questions(file, labelled, unusable)]
     if unusable and not questions:
         raise unusable[0]
     if not questions:
@@ -35,6 +34,11 @@ def read_cloze(path: Path, labelled: bool = True) -> list[Question]:
         say(f"Skipped {len(unusable):,} questions with no usable answer, such as {unusable[0]}")
     groups: dict[str, int] = {}
     return [question._replace(group=groups.setdefault(question.id, len(groups))) for question in questions]
+
+
+def question_files(path: Path) -> list[Path]:
+    """List the question files in a folder. Any other path is itself the file."""
+    return sorted([*path.glob("*.question"), *path.glob("*.question.gz")]) if path.is_dir() else [path]
 
 
 def _questions(path: Path, labelled: bool, unusable: list[ValueError]) -> Iterator[Question]:

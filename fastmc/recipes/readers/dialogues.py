@@ -11,22 +11,28 @@ from fastmc.recipes.console import say
 from fastmc.recipes.readers.babi import parse_babi
 from fastmc.recipes.readers.files import MIB, excerpt, malformed, read_lines
 from fastmc.recipes.readers.prefix import Prefix
+from fastmc.recipes.settings import REVISION
 from fastmc.recipes.text import fold
 
 MAX_BYTES = 2048 * MIB
 MAX_TURNS = 1_000
 _HEADER_LINES = 10  # A spreadsheet may put a title, or a hint such as "sep=;", above its header.
 END_OF_UTTERANCE, END_OF_TURN = "__eou__", "__eot__"
+_CONVERT = f"convert it to CSV with the header Context,Utterance,Label, and {END_OF_TURN} after each turn"
 Lines = Iterable[tuple[int, str]]
 # This recognises a row of an Ubuntu CSV file without a header, which would otherwise pass for a DailyDialog line.
 _TABLE_ROW = re.compile(
     rf"""{END_OF_TURN} | {END_OF_UTTERANCE} (?:
-        [,;]                          # a separator straight after the mark,
-        | \s*" \s* (?:[,;\t]|$)       # a cell's closing quote,
-        | \s*[,;\t] [\s,;.01]* $      # or a last cell that is a label or empty
+        [,;]                            # a separator straight after the mark,
+        | \s*" \s* (?:[,;\t]|$)         # a cell's closing quote,
+        | [^\S\t]* [,;\t] [\s,;.01]* $  # or a last cell that is a label or empty
     )""",
     re.VERBOSE,
 )
+# Version 1.0 of the Ubuntu corpus ends a turn with __EOS__ in its training file, and with </s> in the others.
+_VERSION_1_MARK = re.compile(r"(?i)__eos__|(?<!\S)</s>(?!\S)")
+# Its other forms have tabs and no header: a label, the turns and the response; or a log of time, speakers and text.
+_VERSION_1_ROW = re.compile(r"(?:[01]|\d{4}-\d\d-\d\dT\S+)\t\s*\S[^\t]*\t\s*\S")
 
 
 class Exchange(NamedTuple):
@@ -39,12 +45,14 @@ class Exchange(NamedTuple):
     id: str = ""
 
 
-def read_dialogues(path: Path, labelled: bool = True) -> list[Exchange]:
+def read_dialogues(path: Path, labelled: bool = True, revision: int = REVISION) -> list[Exchange]:
     """Read each response with its context. If `labelled` is false, each dialogue, row or question is one context."""
     rest = read_lines(path, MAX_BYTES)
     head = list(itertools.islice(rest, _HEADER_LINES))
     number, first = head[0] if head else (1, "")
     lines = itertools.chain(head, rest)
+    if revision > 1 and _VERSION_1_ROW.match(first):
+        raise malformed(path, number, f"seems to be the Ubuntu corpus in tab-separated form: {_CONVERT}")
     if END_OF_UTTERANCE in first:
         exchanges = list(_daily_dialog(path, lines, labelled))
     elif re.match(r"\s*1\s", first):
@@ -56,7 +64,10 @@ def read_dialogues(path: Path, labelled: bool = True) -> list[Exchange]:
         skipped, delimiter = header
         if skipped:
             say(f"{path}: skipped what comes before the header on line {head[skipped][0]}")
-        exchanges = list(_ubuntu(path, itertools.islice(lines, skipped, None), delimiter, labelled))
+        exchanges = list(_ubuntu(path, itertools.islice(lines, skipped, None), delimiter, labelled, revision))
+    elif any(_VERSION_1_MARK.search(line) for _, line in head):
+        cause = "seems to be Ubuntu 1.0, with __EOS__ or </s> between turns: add the header Context,Utterance,Label"
+        raise malformed(path, number, cause)
     elif first:
         formats = f"turns ended by {END_OF_UTTERANCE}, a CSV header with a Context column, or a bAbI story's line 1"
         raise malformed(path, number, f"must be {formats}, but is {excerpt(first)}")
@@ -123,7 +134,7 @@ def _csv_rows(path: Path, lines: Lines, delimiter: str) -> Iterator[tuple[int, l
         raise malformed(path, numbers[0], f"not valid CSV, perhaps from a stray quote: {error}") from None
 
 
-def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool) -> Iterator[Exchange]:
+def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool, revision: int) -> Iterator[Exchange]:
     rows = _csv_rows(path, lines, delimiter)
     number, header = next(rows)
     names, negative, empty = _column_names(header), 0, 0
@@ -139,6 +150,9 @@ def _ubuntu(path: Path, lines: Lines, delimiter: str, labelled: bool) -> Iterato
         if len(row) < len(names) or any(cell.strip() for cell in row[len(names) :]):
             raise malformed(path, number, f"has {len(row)} fields, but the header has {len(names)}")
         cells = dict(zip(names, row, strict=False))
+        if revision > 1 and END_OF_TURN not in cells["context"]:  # Beside __eot__, version 1.0's marks are just text.
+            for name in {"context", response_column} & cells.keys():
+                cells[name] = _VERSION_1_MARK.sub(END_OF_TURN, cells[name])
         if not labelled:
             yield _unanswered(path, number, _turns(path, number, cells["context"], END_OF_TURN), cells.get("id", ""))
             continue

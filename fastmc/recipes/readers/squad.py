@@ -2,17 +2,21 @@
 
 import itertools
 import re
-import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fastmc.recipes.console import say
+from fastmc.recipes.readers import offsets
 from fastmc.recipes.readers.files import excerpt
 from fastmc.recipes.readers.json_file import Node, read_json_values
+from fastmc.recipes.settings import REVISION
 
 MAX_PASSAGE_CHARACTERS = 50_000
 MAX_QUESTION_CHARACTERS = 50_000  # One question in SQuAD's training set has over 25,000, nearly all spaces.
+_Answer = tuple[str, int | None]  # an answer's text, and its stated offset
+_Locator = Callable[[str, str, int | None], tuple[int, str] | None]
 
 
 class Question(NamedTuple):
@@ -24,37 +28,51 @@ class Question(NamedTuple):
     group: int = 0  # shared by the questions on one passage
 
 
-def read_squad(path: Path, labelled: bool = True) -> list[Question]:
+def read_squad(path: Path, labelled: bool = True, revision: int = REVISION) -> list[Question]:
     """Read the questions that have a usable answer, grouped by passage.
 
     If `labelled` is false, read all the questions, in the file's order.
     """
+    if not labelled:
+        return _questions_to_predict(path)
+    entries = [(entry, passage, group, _answers(entry.expect(dict))) for entry, passage, group in _entries(path)]
+    units = offsets.likeliest_units(
+        (passage, text, start) for _, passage, _, answers in entries for text, start in answers[:1] if start is not None
+    )
+    locate = partial(offsets.locate, units=units) if revision > 1 else offsets.locate_nearest
     questions, unanswerable, mended, unusable = [], 0, 0, 0
     first_unusable: ValueError | None = None
-    for entry, passage, group in _entries(path):
-        answers, name = _answers(entry.expect(dict)), entry.value.get("id", "")
-        if not labelled:
-            questions.append(Question(passage, _text(entry["question"], MAX_QUESTION_CHARACTERS), id=name))
-        elif not answers:
+    for entry, passage, group, answers in entries:
+        if not answers:
             unanswerable += 1
-        elif found := _first_in_passage(passage, answers):
+        elif found := _first_in_passage(passage, answers, locate):
             texts, start = found
             mended += (texts[0], start) not in answers
             question = _text(entry["question"], MAX_QUESTION_CHARACTERS)
-            questions.append(Question(passage, question, texts, start, str(name), group))
+            questions.append(Question(passage, question, texts, start, str(entry.value.get("id", "")), group))
         else:
             unusable += 1
             cause = f"text is {excerpt(answers[0][0])}, which is not in the context"
             first_unusable = first_unusable or entry["answers"].error(cause)
     if not questions:
-        raise first_unusable or ValueError(f"{path}: no questions" + ' with "answers"' * labelled)
+        raise first_unusable or ValueError(f'{path}: no questions with "answers"')
     if unanswerable:
         say(f"{path}: skipped {unanswerable:,} unanswerable questions")
     if unusable:
         say(f"Skipped {unusable:,} questions with no usable answer, such as {first_unusable}")
     if mended:
-        say(f"{path}: {mended:,} answers were not at their answer_start as written, so the nearest match was used")
-    return sorted(questions, key=lambda question: question.group) if labelled else questions
+        say(f"{path}: {mended:,} answers were not at their answer_start as written, so the best match was used")
+    return sorted(questions, key=lambda question: question.group)
+
+
+def _questions_to_predict(path: Path) -> list[Question]:
+    questions = [
+        Question(passage, _text(entry["question"], MAX_QUESTION_CHARACTERS), id=entry.value.get("id", ""))
+        for entry, passage, _ in _entries(path)
+    ]
+    if not questions:
+        raise ValueError(f"{path}: no questions")
+    return questions
 
 
 def _entries(path: Path) -> Iterator[tuple[Node, str, int]]:
@@ -90,17 +108,17 @@ def _text(node: Node, limit: int) -> str:
     return text
 
 
-def _first_in_passage(passage: str, answers: list[tuple[str, int | None]]) -> tuple[tuple[str, ...], int] | None:
+def _first_in_passage(passage: str, answers: list[_Answer], locate: _Locator) -> tuple[tuple[str, ...], int] | None:
     """Find the first answer that is in the passage. Return all the answers with that one first, and its offset."""
     for index, (text, stated) in enumerate(answers):
-        if found := _locate(passage, text, stated or 0):
+        if text.strip() and len(text) <= MAX_PASSAGE_CHARACTERS and (found := locate(passage, text, stated)):
             start, spelling = found
             others = (other for other, _ in answers[:index] + answers[index + 1 :] if other.strip())
             return (spelling, *others), start
     return None
 
 
-def _answers(entry: dict[str, Any]) -> list[tuple[str, int | None]]:
+def _answers(entry: dict[str, Any]) -> list[_Answer]:
     """Return each answer's text and offset, from either a list of objects or an object of lists."""
     answers = []
     for answer in [] if entry.get("is_impossible") is True else _as_list(entry.get("answers")):
@@ -113,20 +131,3 @@ def _answers(entry: dict[str, Any]) -> list[tuple[str, int | None]]:
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
-
-
-def _locate(passage: str, text: str, start: int) -> tuple[int, str] | None:
-    """Find the occurrence of an answer nearest to `start`, and return its offset and the passage's spelling of it.
-
-    That spelling may differ from `text` in case, spaces or Unicode form.
-    """
-    if not text.strip() or len(text) > MAX_PASSAGE_CHARACTERS:
-        return None
-    if passage.startswith(text, start):
-        return start, text
-    forms = dict.fromkeys([text, unicodedata.normalize("NFC", text), unicodedata.normalize("NFD", text)])
-    loose = re.compile("|".join(r"\s+".join(map(re.escape, form.split())) for form in forms), re.IGNORECASE)
-    here = loose.match(passage, start)
-    places = [here] if here else [*re.finditer(re.escape(text), passage)] or [*loose.finditer(passage)]
-    nearest = min(places, key=lambda place: abs(place.start() - start), default=None)
-    return (nearest.start(), nearest[0]) if nearest else None
