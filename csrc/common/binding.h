@@ -19,15 +19,32 @@ namespace fastmc {
 // call's fields needs no new version, because the fields are compared one by one.
 constexpr int kInterfaceVersion = 2;
 
+// Keeps the memory of a call's tensors alive. A reference to a tensor is not enough: while a kernel runs without the
+// GIL, another thread may assign to the tensor's `data`, which frees its old memory.
+class HeldMemory {
+ public:
+  HeldMemory() { storages_.reserve(16); }
+
+  void hold(pybind11::handle tensor) {
+    static PyObject* const name = PyUnicode_InternFromString("untyped_storage");
+    PyObject* const storage = PyObject_CallMethodNoArgs(tensor.ptr(), name);
+    if (!storage) throw pybind11::error_already_set();
+    storages_.push_back(pybind11::reinterpret_steal<pybind11::object>(storage));
+  }
+
+ private:
+  std::vector<pybind11::object> storages_;
+};
+
 // Converts the items of a Python tuple or list, in order. None leaves a field at its default, which for a View means
 // that the tensor is absent.
 class Reader {
  public:
-  // Reads one of the named tuples in calls.py.
+  // Reads one of the named tuples in calls.py. With `held`, its tensors must be on the CPU, and their memory is held.
   template <class Call>
-  static Call call(pybind11::handle values) {
+  static Call call(pybind11::handle values, HeldMemory* held = nullptr) {
     Call result;
-    Reader reader(values);
+    Reader reader(values, held);
     result.for_each_field([&](const char*, auto& field) { reader.read_next(field); });
     require(reader.position_ == reader.count_, "too many fields");
     return result;
@@ -43,7 +60,7 @@ class Reader {
   }
 
  private:
-  explicit Reader(pybind11::handle values) {
+  explicit Reader(pybind11::handle values, HeldMemory* held = nullptr) : held_(held) {
     require(PyTuple_Check(values.ptr()) || PyList_Check(values.ptr()), "expected a tuple or a list");
     values_ = PySequence_Fast_ITEMS(values.ptr());
     count_ = PySequence_Fast_GET_SIZE(values.ptr());
@@ -71,10 +88,12 @@ class Reader {
     return DType::kInt64;
   }
 
-  static void read(pybind11::handle value, View& view) {
+  void read(pybind11::handle value, View& view) {
     require(PyObject_TypeCheck(value.ptr(), dlpack::torch.tensor_type), "expected a tensor");
+    if (held_) held_->hold(value);
     dlpack::Tensor tensor;
     if (dlpack::torch.api->describe(value.ptr(), &tensor)) throw pybind11::error_already_set();
+    require(!held_ || tensor.is_on_the_host(), "a tensor has left the CPU");
     require(tensor.rank >= 1 && tensor.rank <= kMaxRank, "unsupported rank");
     require(tensor.data || tensor.empty(), "a tensor has no memory");
     view.data = tensor.empty() ? nullptr : tensor.address();
@@ -86,8 +105,8 @@ class Reader {
     }
   }
 
-  static void read(pybind11::handle value, std::vector<View>& views) {
-    Reader reader(value);
+  void read(pybind11::handle value, std::vector<View>& views) {
+    Reader reader(value, held_);
     views.resize(reader.count_);
     for (View& view : views) reader.read_next(view);
   }
@@ -106,6 +125,7 @@ class Reader {
     }
   }
 
+  HeldMemory* held_;
   PyObject** values_;
   Py_ssize_t count_, position_ = 0;
 };

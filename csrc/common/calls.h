@@ -160,7 +160,8 @@ FASTMC_CALL(MaskedAttention, FASTMC_MASKED_ATTENTION);
   FIELD(bool, batch_first)           \
   FIELD(bool, is_causal)             \
   FIELD(bool, need_weights)          \
-  FIELD(bool, average_weights)
+  FIELD(bool, average_weights)       \
+  FIELD(bool, time_major)
 FASTMC_CALL(SelfAttention, FASTMC_SELF_ATTENTION);
 
 #define FASTMC_VARLEN_ATTN(FIELD) \

@@ -11,6 +11,7 @@
 namespace fastmc::dlpack {
 
 enum TypeCode : uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kBool = 6 };
+enum DeviceType : int32_t { kCpu = 1, kPinnedCpu = 3 };
 
 // The standard's DLTensor. `sizes` and `strides` belong to the torch tensor, and are valid until Python code next runs.
 struct Tensor {
@@ -24,6 +25,8 @@ struct Tensor {
   uint64_t byte_offset;
 
   char* address() const { return static_cast<char*>(data) + byte_offset; }
+
+  bool is_on_the_host() const { return device_type == kCpu || device_type == kPinnedCpu; }
 
   bool empty() const {
     for (int i = 0; i < rank; ++i) {

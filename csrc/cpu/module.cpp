@@ -58,7 +58,8 @@ void use_instruction_set(const std::string& name) {
 template <class Call, class Forward, class Backward>
 void bind(py::module_& module, const std::string& op, Forward forward, Backward backward) {
   module.def((op + "_forward").c_str(), [forward](py::handle fields, py::handle output_list, py::handle saved_list) {
-    const Call call = Reader::call<Call>(fields);
+    HeldMemory held;
+    const Call call = Reader::call<Call>(fields, &held);
     const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
     const py::gil_scoped_release without_gil;
     for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
@@ -67,7 +68,8 @@ void bind(py::module_& module, const std::string& op, Forward forward, Backward 
   });
   module.def((op + "_backward").c_str(),
              [backward](py::handle fields, py::handle saved_list, py::handle grad_output_list, py::handle grad_fields) {
-               const Call call = Reader::call<Call>(fields), grads = Reader::call<Call>(grad_fields);
+               HeldMemory held;
+               const Call call = Reader::call<Call>(fields, &held), grads = Reader::call<Call>(grad_fields);
                const Tensors saved = Reader::tensors(saved_list), grad_outputs = Reader::tensors(grad_output_list);
                const py::gil_scoped_release without_gil;
                backward(*active.load()->kernels, call, saved, grad_outputs, grads);
@@ -125,7 +127,8 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   bind(module, "varlen_attn", &KernelTable::varlen_attn);
   bind(module, "dropout", &KernelTable::dropout);
   module.def("self_attention_forward", [](py::handle fields, py::handle output_list) {
-    const SelfAttention call = Reader::call<SelfAttention>(fields);
+    HeldMemory held;
+    const SelfAttention call = Reader::call<SelfAttention>(fields, &held);
     const Tensors outputs = Reader::tensors(output_list);
     const py::gil_scoped_release without_gil;
     active.load()->kernels->self_attention(call, outputs);

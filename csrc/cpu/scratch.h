@@ -1,5 +1,5 @@
-// Temporary memory for the kernels. Each thread has an arena from which it allocates in stack order, and which is
-// cached between calls.
+// Temporary memory for the kernels. A thread borrows an arena for the length of a call, and allocates from it in stack
+// order. Between calls the arenas wait in a pool of bounded size.
 #pragma once
 
 #include <cstddef>

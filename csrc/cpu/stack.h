@@ -28,7 +28,8 @@ using Views = std::vector<View>;
   FIELD(double, dropout)              \
   FIELD(bool, training)               \
   FIELD(bool, batch_first)            \
-  FIELD(bool, packed)
+  FIELD(bool, packed)                 \
+  FIELD(bool, time_major)
 FASTMC_CALL(RecurrentStack, FASTMC_RECURRENT_STACK);
 
 // These two support neither LSTM projections nor dropout between layers. `saved` is empty in inference. In training it

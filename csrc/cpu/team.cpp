@@ -1,35 +1,15 @@
 #include "cpu/team.h"
 
-#include <sched.h>
-
 #include <atomic>
 #include <exception>
 #include <new>
 #include <utility>
 
 #include "cpu/threads.h"
+#include "cpu/waiting.h"
 
 namespace fastmc {
 namespace {
-
-// Spins at first, since most waits are shorter than a microsecond. After that it yields, in case the thread that it
-// waits for needs this core.
-template <class Condition>
-void wait_until(Condition is_met) {
-  constexpr int kSpins = 512;
-  for (int spins = 0; !is_met();) {
-    if (spins == kSpins) {
-      sched_yield();
-      continue;
-    }
-    ++spins;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    asm volatile("yield");
-#endif
-  }
-}
 
 // Passes shares from the leader to one thread, and has a cache line to itself. The leader writes the task only in the
 // state kIdle, and then sets kOffered. Whichever thread changes that to kClaimed runs the task and restores kIdle.
@@ -57,22 +37,25 @@ struct alignas(64) Mailbox {
 
 struct Team {
   Mailbox* mailboxes;
-  int size, leader = 0;
+  int size;
+  WaitingRoom room{size};
+  int leader = 0;
   std::atomic<bool> has_leader{false};
 };
 
 thread_local Team* led_team = nullptr;  // the team that this thread leads
 
 // A helper's main loop: it runs the shares that it is offered until the leader dismisses it.
-void run_helper(Mailbox& mailbox) {
+void run_helper(Mailbox& mailbox, WaitingRoom& room) {
   while (true) {
     Mailbox::State state;
-    wait_until([&] {
+    room.wait_until([&] {
       return (state = mailbox.state.load(std::memory_order_relaxed)) == Mailbox::kOffered ||
              state == Mailbox::kDismissed;
     });
     if (state == Mailbox::kDismissed) return;
     mailbox.try_run();
+    room.wake();
   }
 }
 
@@ -86,6 +69,7 @@ class LeaderScope {
   ~LeaderScope() {
     led_team = nullptr;
     for (int i = 0; i < team_.size; ++i) team_.mailboxes[i].state.store(Mailbox::kDismissed, std::memory_order_relaxed);
+    team_.room.wake();
   }
 
  private:
@@ -103,7 +87,7 @@ void lead_team(int size, void (*job)(const void*), const void* closure) {
   for (int i = 0; i < size; ++i) new (team.mailboxes + i) Mailbox;
   // The first thread to start becomes the leader, so a helper never waits for a leader that is queued behind it.
   parallel(size, size, [&](int64_t member, Scratch&) {
-    if (team.has_leader.exchange(true)) return run_helper(team.mailboxes[member]);
+    if (team.has_leader.exchange(true)) return run_helper(team.mailboxes[member], team.room);
     const LeaderScope leader_scope(team, int(member));
     job(closure);
   });
@@ -120,6 +104,7 @@ void run_shares(int count, void (*task)(const void*, Share), const void* closure
     mailbox.share = {i, count};
     mailbox.state.store(Mailbox::kOffered, std::memory_order_release);
   }
+  team.room.wake();
   led_team = nullptr;  // a share is not divided again
   // The leader runs its own share, and then any that no helper has claimed yet.
   team.mailboxes[team.leader].try_run();
@@ -130,7 +115,7 @@ void run_shares(int count, void (*task)(const void*, Share), const void* closure
   std::exception_ptr error;
   for (int i = 0; i < count; ++i) {
     Mailbox& mailbox = team.mailboxes[i == leader_share ? team.leader : i];
-    wait_until([&] { return mailbox.state.load(std::memory_order_acquire) == Mailbox::kIdle; });
+    team.room.wait_until([&] { return mailbox.state.load(std::memory_order_acquire) == Mailbox::kIdle; });
     if (mailbox.error) error = std::exchange(mailbox.error, nullptr);
   }
   if (error) std::rethrow_exception(error);

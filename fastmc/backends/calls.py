@@ -130,6 +130,7 @@ class RecurrentStack(NamedTuple):
     training: bool
     batch_first: bool
     packed: bool
+    time_major: bool = False  # whether the states are time-major in memory
 
 
 class EpisodicMemory(NamedTuple):
@@ -196,6 +197,7 @@ class SelfAttention(NamedTuple):
     is_causal: bool
     need_weights: bool
     average_weights: bool
+    time_major: bool  # whether the output is [L,B,E] in memory even with `batch_first`
 
 
 class VarlenAttn(NamedTuple):

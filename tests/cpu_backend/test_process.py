@@ -102,6 +102,40 @@ def test_forked_children_run_the_kernels():
     """)
 
 
+def test_a_weight_may_be_replaced_while_another_thread_runs_its_layer():
+    run_script("""
+        import threading, time, torch, fastmc
+        model, x = fastmc.nn.GRU(512, 1024).requires_grad_(False), torch.randn(30, 1, 512)
+        expected, results = model(x)[0], []
+        server = threading.Thread(target=lambda: results.extend(model(x)[0] for _ in range(30)))
+        server.start()
+        while server.is_alive():
+            for weight in model.parameters():
+                weight.data = weight.data.clone()  # frees the memory that the kernel is reading
+            other = torch.full((3072, 1024), 9.0)
+            time.sleep(0.005)
+        assert len(results) == 30 and all(y.equal(expected) for y in results)
+    """)
+
+
+def test_idle_threads_hold_no_scratch_memory():
+    run_script("""
+        import ctypes, os, sys, threading, torch, fastmc
+        if hasattr(ctypes.CDLL(None), "__asan_init"):
+            sys.exit()  # the sanitizer holds freed memory back
+        torch.set_num_threads(1)
+        model, x = fastmc.nn.LSTM(512, 512).requires_grad_(False), torch.randn(8, 16, 512)
+        resident = lambda: int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+        model(x)
+        before, turn = resident(), threading.Semaphore(0)
+        for _ in range(40):
+            serve = lambda: (model(x), turn.release(), threading.Event().wait())
+            threading.Thread(target=serve, daemon=True).start()
+            turn.acquire()
+        assert resident() - before < 40e6, resident() - before  # the packed weights alone take 8 MB
+    """)
+
+
 @pytest.mark.once
 @pytest.mark.op("masked_attention")
 def test_size_that_cannot_be_allocated_raises_and_leaves_the_process_usable(target):
