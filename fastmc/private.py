@@ -4,9 +4,10 @@ Where a public API can do the same job more slowly, it is the fallback when the 
 """
 
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from operator import itemgetter
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from operator import is_, itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -125,6 +126,10 @@ def constant_while_compiling(function: _Function) -> _Function:
     The compiler calls a marked function instead of tracing it, so imports and warnings work inside.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    if _has(_C, "_dynamo.eval_frame._FrameExecStrategy"):  # After a graph break, it would trace the function by itself.
+        frames = _C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
     return function
 
 
@@ -170,6 +175,45 @@ def scan(
         state, *outputs = body(state, *steps, *constants)
         history.append(outputs)
     return [state, *(torch.stack(parts) for parts in zip(*history, strict=True))]
+
+
+def as_constant(function: Callable[[list[Tensor]], Tensor], weights: list[Tensor]) -> Tensor:
+    """Compute `function(weights)` so that an exported graph holds the result, and not the operators that make it.
+
+    That needs the values behind the exporter's fake weights. If one has none, because it is itself computed in the
+    graph, the operators are recorded as usual.
+    """
+    real = [] if torch.compiler.is_dynamo_compiling() else [_real_weight(x) for x in weights]
+    if not real or any(x is None for x in real):
+        return function(weights)
+    with python_dispatch._disable_current_modes(), _C.DisableTorchFunction():
+        return function([x.detach() for x in real])
+
+
+def _real_weight(fake: Any) -> Any:
+    """Find the parameter from which an exporter has made this fake tensor, or return None."""
+    if not _has(fake, "fake_mode.fake_tensor_converter.meta_converter.describer.lookup_tensor"):
+        return None
+    converter = fake.fake_mode.fake_tensor_converter.meta_converter
+    for real, key in converter.describer.lookup_tensor.items():
+        if (
+            isinstance(real, torch.nn.Parameter)
+            and type(real) is not type(fake)
+            and converter.tensor_memo.get(key) is fake
+        ):
+            return real
+    return None
+
+
+@contextmanager
+def tracing_paused() -> Iterator[None]:
+    """Hide the operators in a `with` block from `torch.jit.trace`."""
+    state = _C._get_tracing_state()
+    _C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        _C._set_tracing_state(state)
 
 
 # Cheaper forms of public calls.
@@ -263,17 +307,38 @@ def read_attributes(module: Module, names: tuple[str, ...]) -> tuple[Any, ...]:
     return tuple([getattr(module, name) for name in names])
 
 
-def flatten_rnn_weights(module: RNNBase, weights: Sequence[Tensor]) -> None:
-    """If any of the module's weights has been replaced, move `weights` into the single buffer that cuDNN needs.
+def rnn_weights(module: RNNBase, names: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Return the weights that torch's own `forward` would compute with.
 
-    The caller passes the weights that it has already read, so that they are not read a second time.
+    Torch keeps them in a list, which it rebuilds, and flattens for cuDNN, when an attribute is no longer the tensor
+    that it last saw. Weight dropout may also write into that list directly.
     """
-    listed = getattr(module, "_flat_weights", weights)  # Without this list, cuDNN copies the weights on each call.
-    if any(old is not new for old, new in zip(listed, weights, strict=True)):
-        module._flat_weights = list(weights)
-        module.flatten_parameters()
+    state = module.__dict__
+    if "_flat_weight_refs" not in state:
+        return read_attributes(module, names)
+    try:
+        now, seen = map(state["_parameters"].__getitem__, names), map(weakref.ref.__call__, state["_flat_weight_refs"])
+        is_current = all(map(is_, now, seen))
+    except (KeyError, TypeError):  # A weight is pruned, parametrized or missing.
+        if "parametrizations" in state["_modules"]:
+            return read_attributes(module, names)  # Torch's own rebuilding would compute each weight three times.
+        is_current = False
+    if not is_current:
+        module._update_flat_weights()
+    return tuple(state["_flat_weights"])
 
 
+def exported_rnn_weights(module: RNNBase, names: tuple[str, ...]) -> tuple[Tensor, ...]:
+    """Like `rnn_weights`, while `torch.export` has replaced the parameters. The list is read, but never rebuilt."""
+    weights = [getattr(module, name) for name in names]
+    for index, (listed, seen) in enumerate(zip(module._flat_weights, module._flat_weight_refs, strict=False)):
+        if seen is not None and listed is not seen() and not isinstance(listed, torch.nn.Parameter):
+            weights[index] = listed
+    return tuple(weights)
+
+
+# The method with which `rnn_weights` rebuilds the list, as torch's `forward` does.
+RNN_WEIGHT_METHODS = ("_init_flat_weights",)
 # The attributes in which torch's recurrent modules cache their weights. Their `forward` computes with the first.
 RNN_WEIGHT_LISTS = ("_flat_weights", "_flat_weight_refs")
 
@@ -291,18 +356,30 @@ def encoder_blocks(layer: TransformerEncoderLayer) -> tuple[Callable[..., Tensor
     return layer._sa_block, layer._ff_block
 
 
-def _is_overridden(layer: Module, block: str) -> bool:
-    """Whether a subclass or the instance has replaced torch's method `block` of an encoder or decoder layer."""
-    stock = TransformerEncoderLayer if isinstance(layer, TransformerEncoderLayer) else TransformerDecoderLayer
-    return hasattr(stock, block) and getattr(getattr(layer, block), "__func__", None) is not getattr(stock, block)
+LAYER_BLOCKS = ("_sa_block", "_ff_block")
+FEED_FORWARD_BLOCK = ("_ff_block",)
 
 
-def overrides_attention(layer: Module) -> bool:
-    return _is_overridden(layer, "_sa_block") or _is_overridden(layer, "_mha_block")
+def feed_forward_block(layer: TransformerEncoderLayer | TransformerDecoderLayer) -> Callable[[Tensor], Tensor]:
+    return layer._ff_block
 
 
-def overridden_feed_forward(layer: Any) -> Callable[[Tensor], Tensor] | None:
-    return layer._ff_block if _is_overridden(layer, "_ff_block") else None
+def causal_flag(mask: Tensor | None, is_causal: bool | None, length: int) -> bool:
+    """Return the `is_causal` that torch's stacks pass to their layers."""
+    return torch.nn.modules.transformer._detect_is_causal_mask(mask, is_causal, length)
+
+
+def children(module: Module) -> dict[str, Any]:
+    """Return a module's children by name. Looking one up here is much faster than `Module.__getattr__`."""
+    return module._modules
+
+
+def set_hook(module: Module, key: str, hook: Callable[..., None] | None) -> None:
+    """Give `module` a forward pre-hook under a fixed key, or with None remove it. Neither needs a handle."""
+    hooks: Any = module._forward_pre_hooks
+    hooks.pop(key, None)
+    if hook is not None:
+        hooks[key] = hook
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -325,15 +402,35 @@ def is_replica(module: Module) -> bool:
 _HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
 
 
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward", "forward_pre", "backward", "backward_pre")
+]
+
+
 def call_hooks(module: Module) -> list[Callable[..., Any]]:
-    """List the hooks that run when `module` is called, or in the backward pass of that call."""
-    tables = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
-    return [hook for table in tables for hook in table.values()]
+    """List the hooks that run when `module` is called, or in the backward pass of that call. Global ones count too."""
+    hooks: list[Callable[..., Any]] = []
+    for table in (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        *_GLOBAL_HOOKS,
+    ):
+        if table:
+            hooks += table.values()
+    return hooks
 
 
-def has_call_hooks(module: Module) -> bool:
-    forward = len(module._forward_hooks) + len(module._forward_pre_hooks)
-    return forward + len(module._backward_hooks) + len(module._backward_pre_hooks) > 0
+def own_forward_hooks(module: Module) -> list[Callable[..., Any]]:
+    """List the hooks of `module` itself that run before or after its `forward`."""
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def function_modes() -> Sequence[Any]:
+    """List the active `TorchFunctionMode`s."""
+    return torch.overrides._get_current_function_mode_stack() if _C._is_torch_function_mode_enabled() else ()
 
 
 def all_modules(module: Module) -> list[Module]:

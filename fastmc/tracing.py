@@ -22,7 +22,7 @@ def ignore_warnings_from_checks() -> None:
     In the modules named here, no result depends on those comparisons. Torch silences its own modules in the same way.
     """
     modules = r"backends|exporting|nn|ops|reference|tracing"
-    modules += r"|adapters\.(adapter|families\.(dynamic_gru|shapes))|models\.(bidaf|dmn|ids)"
+    modules += r"|adapters\.(adapter|families|transformers)|models\.(bidaf|dmn|ids)"
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=rf"fastmc\.({modules})")  # type: ignore[attr-defined]
 
 
@@ -45,6 +45,15 @@ def exporter() -> Exporter | None:
 def is_recording() -> bool:
     """Whether an `exporter` or `torch.export` is recording. Unlike `torch.compile`, they cannot retrace later."""
     return bool(torch.jit.is_tracing() or torch.compiler.is_exporting())  # type: ignore[attr-defined]
+
+
+def can_read_values(x: Tensor) -> bool:
+    """Whether Python may branch on the values of `x`. In a recorded graph or under `torch.func` it may not."""
+    if torch.compiler.is_compiling() or is_recording() or type(x) is not Tensor or x.is_meta:
+        return False
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return False
+    return not private.is_transformed([x]) and not private.is_making_a_graph()
 
 
 def larger(first: int, second: int) -> int:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Linear, Module
 from torch.nn.utils import parametrize
 
-from fastmc import private
+from fastmc import private, user_code
 from fastmc.adapters.probe.inputs import ProbeInputs
 
 Arguments = tuple[Any, ...]
@@ -46,6 +46,18 @@ class Adapter(ABC):
 
     def prepare_probe(self, copy: Any) -> None:  # noqa: B027
         """Adjust the throwaway copy that the probe runs on."""
+
+    def note(self, module: Any) -> str | None:
+        """Anything that the report should say about a module that is swapped."""
+        return None
+
+    def approve(self, module: Any) -> Callable[[], None]:
+        """Note that the swap stands for the code that `module` has now, and return a function that takes that back."""
+        return lambda: None
+
+    def is_approved(self, module: Any) -> bool:
+        """Whether the module's code is still what was approved. If not, its copies and pickles are not swapped."""
+        return True
 
     def is_wrapper(self, module: Any) -> bool:
         """Whether `module` is a subclass whose own `forward` stays, and reaches the fused code through `super()`."""
@@ -97,33 +109,70 @@ class OutsideAdapter(Adapter):
 
         This is also checked on every call, since hooks, pruning and quantisation can be added after the swap.
         """
-        for name, child in module.named_children():
-            if name not in self.called_children and any(is_hooked(layer) for layer in child.modules()):
-                return f"{name} has hooks, which would no longer run"
+        for name, layer in self._bypassed(module):
+            if name and user_code.is_hooked(layer):
+                return f"{name.partition('.')[0]} has hooks, which would no longer run"
+            if user_code.overrides_on_instance(layer, original_class(layer)):
+                return f"a method of {name or 'it'} has been replaced on the instance"
         for path in self.linears:
-            if type(module.get_submodule(path)).forward is not Linear.forward:
+            if user_code.other_code(module.get_submodule(path), Linear):
                 return f"{path} is not a plain Linear"
         return None
 
+    def _bypassed(self, module: Module) -> list[tuple[str, Module]]:
+        """The module and the layers inside it whose own code `run` may replace."""
+        return [
+            (name, layer)
+            for name, layer in module.named_modules()
+            if name.partition(".")[0] not in self.called_children and "parametrizations" not in name
+        ]
+
+    def _classes(self, module: Module) -> tuple[type[Module], ...]:
+        return tuple([original_class(layer) for _, layer in self._bypassed(module)])
+
+    def is_approved(self, module: Any) -> bool:
+        return _is_approved(self.name, *self._classes(module))
+
+    def approve(self, module: Any) -> Callable[[], None]:
+        key = self.name, self._classes(module)
+        previous, _APPROVED[key] = _APPROVED.get(key, []), list(map(user_code.code_of, key[1]))
+        return lambda: _APPROVED.update({key: previous})
+
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
-        original_forward = original.forward
-        parameters = _parameters(original_forward)
+        parameters = _parameters(original.forward)
         names = [p.name for p in parameters]
         defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
         absent = (None,) * (self.arity - len(names))
 
-        @wraps(original_forward)
+        @wraps(original.forward)
         def forward(module: Module, /, *args: Any, **options: Any) -> Any:
             # This binds the arguments by hand. A call that does not fit goes to the original, which raises the error.
             rest, given = names[len(args) :], {**defaults, **options}
             if len(args) <= len(names) and all(x in rest for x in options) and all(x in given for x in rest):
                 bound = (*args, *[given[name] for name in rest], *absent)
                 with _weights_read_once(module):
-                    if self.covers(module, bound) and self.layer_obstacle(module) is None:
+                    if self.is_approved(module) and self.layer_obstacle(module) is None and self.covers(module, bound):
                         return self.run(module, bound)
-            return original_forward(module, *args, **options)
+            return original.forward(module, *args, **options)
 
-        return (original,), {"forward": forward}
+        def set_state(module: Module, state: Any) -> None:
+            original.__setstate__(module, state)
+            # In a new process, nothing has been probed. The code is taken to be what it was when the module was stored.
+            if (self.name, self._classes(module)) not in _APPROVED:
+                self.approve(module)
+
+        return (original,), {"forward": forward, "__setstate__": set_state}
+
+
+# For a family and the classes of a module's parts: the code that those classes had when the probe accepted them.
+_APPROVED: dict[tuple[str, tuple[type[Module], ...]], list[Any]] = {}
+
+
+@private.constant_while_compiling
+def _is_approved(family: str, *classes: type[Module]) -> bool:
+    return (
+        _APPROVED.get((family, classes)) == list(map(user_code.code_of, classes)) and not user_code.intercepting_mode()
+    )
 
 
 def adapter_of(module: Module) -> Adapter | None:
@@ -151,8 +200,3 @@ def _weights_read_once(module: Module) -> AbstractContextManager[None]:
 def _parameters(forward: Callable[..., Any]) -> list[inspect.Parameter]:
     """The parameters of a method, without `self`."""
     return list(inspect.signature(forward).parameters.values())[1:]
-
-
-def is_hooked(layer: Module) -> bool:
-    """Whether a call of `layer` runs a user's code: a hook, or a `forward` that was set on the instance."""
-    return private.has_call_hooks(layer) or "forward" in layer.__dict__

@@ -10,6 +10,8 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.utils.parametrize import is_parametrized
 
+from fastmc.nn.multihead_attention import update_shortcut_hook
+
 Setter = Callable[[Any], None]
 
 
@@ -28,6 +30,7 @@ def set_class(module: Module, cls: type[Module]) -> None:
     for set_forward in stored_forward_setters(module):
         set_forward(MethodType(cls.forward, module))
     module.__class__ = cls
+    update_shortcut_hook(module)
 
 
 def stored_forward_setters(module: Module) -> list[Setter]:

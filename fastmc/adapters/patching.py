@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from fastmc import nn
+from fastmc import nn, notices
 from fastmc.adapters.adapter import Adapter, adapter_of, original_class
 from fastmc.adapters.candidates import Candidate, Swap, applied
 from fastmc.adapters.classes import set_class, stored_forward_setters, with_parametrizations
@@ -29,7 +29,7 @@ from fastmc.adapters.selection import Patterns, matched
 from fastmc.adapters.transformers import encoder, unpadded_bert, unpadded_torch
 from fastmc.adapters.trial.state import devices_of, preserved_random_state
 from fastmc.adapters.trial.trial import Verdict, try_swaps
-from fastmc.adapters.unsupported import missing_kernel
+from fastmc.adapters.unsupported import NOTHING_FOUND, advice, missing_kernel
 
 _FAMILIES = (
     torch_modules,
@@ -112,6 +112,7 @@ def patch(
     verdict = try_swaps(model, example, swappable) if example is not None and swappable else None
     for candidate in swappable:
         candidate.apply()
+    notices.treat_as_one_model(model)
     return _report(candidates, included - excluded, verdict)
 
 
@@ -217,15 +218,20 @@ def _add_swap(candidate: Candidate, adapters: Sequence[Adapter], *, skips_paddin
     """Add a swap for the first of `adapters` that has no obstacle and passes the probe, or record why none does."""
     module, reasons = candidate.module, []
     for adapter in adapters:
+        withdraw = None
         try:
             if not (reason := _obstacle(module, adapter)):
+                withdraw = adapter.approve(module)  # The probe needs this, to reach the fused code.
                 replacement = with_parametrizations(module, _replacement(adapter.name, original_class(module)))
                 if not adapter.is_probed or not (difference := mismatch(module, adapter, replacement)):
                     candidate.swaps.append(Swap(adapter, replacement, skips_padding))
+                    candidate.note = candidate.note or adapter.note(module)
                     return
                 reason = f"compared with {adapter.name}, {difference}"
         except Exception as error:  # An edited class can raise anything, which only shows that it is no match.
             reason = f"compared with {adapter.name}, the probe failed ({describe(error)})"
+        if withdraw:
+            withdraw()
         reasons.append(reason)
     candidate.refuse("; ".join(dict.fromkeys(reasons)), skips_padding=skips_padding)
 
@@ -247,6 +253,7 @@ def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdi
     # Some of our own layers store their weights in a torch cell that they never call. It is not "unsupported".
     owners = [x.module for x in candidates.values() if type(x.module).__module__.startswith("fastmc.nn.")]
     selected = selected - {id(inner) for owner in owners for inner in owner.modules()}
+    explained = {id(x.module) for x in candidates.values() if x.swaps or x.reason or x.note}
     for name, candidate in candidates.items():
         if candidate.swaps:
             report.swapped[name] = candidate.swaps[0].adapter.name
@@ -254,12 +261,14 @@ def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdi
             report.left[name] = candidate.reason
         elif id(candidate.module) in selected and (reason := missing_kernel(candidate.module)):
             report.unsupported[name] = reason
-        if candidate.note:
-            report.notes[name] = candidate.note
+        if note := candidate.note or (id(candidate.module) in selected and advice(candidate.module, explained)):
+            report.notes[name] = note
         if candidate.speedup is not None:
             report.speedups[name] = candidate.speedup
         if candidate.seconds is not None and verdict is not None:
             report.shares[name] = min(candidate.seconds / verdict.step_seconds[1], 1.0)
+    if selected and not (report.swapped or report.left or report.unsupported or report.notes or owners):
+        report.notes[""] = NOTHING_FOUND
     if verdict is not None and not verdict.is_repeatable:
         note = "the example's result changes from run to run, so it was checked for errors but not compared"
         report.notes[""] = f"{report.notes['']}; {note}" if "" in report.notes else note
@@ -285,11 +294,15 @@ def _subclass(family: str, original: type[Module]) -> type[Module]:
 
     def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
         # Pickle cannot find a generated class by name, so it stores how to generate it again.
-        return restore, (family, original), *object.__reduce_ex__(module, max(protocol, 2))[2:]
+        create = (restore, (family, original)) if adapter.is_approved(module) else (object.__new__, (original,))
+        return *create, *object.__reduce_ex__(module, max(protocol, 2))[2:]
+
+    def extra_repr(module: Module) -> str:
+        return ", ".join(filter(None, [original.extra_repr(module), "patched by fastmc"]))
 
     adapter = _ADAPTERS[family]
     bases, attributes = adapter.subclass_parts(original)
-    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce}
+    common = {"__module__": __name__, "__doc__": original.__doc__, "__reduce_ex__": reduce, "extra_repr": extra_repr}
     marks = {"_fastmc_adapter": adapter, "_fastmc_original": original}
     return type(original.__name__, bases, {**attributes, **common, **marks})
 

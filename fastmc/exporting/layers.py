@@ -1,11 +1,14 @@
 """Exporting one GRU or LSTM layer, in one direction or both: as ONNX's own operator if it fits, or else as a loop."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import private, tracing
 from fastmc.backends.calls import Cell
 from fastmc.exporting import cells
 from fastmc.exporting.time_loop import time_loop
@@ -42,27 +45,62 @@ class Layer(NamedTuple):
 
 
 def as_onnx_operator(layer: Layer) -> list[Tensor]:
-    """Run a layer as ONNX's `GRU` or `LSTM`. This needs the default exporter, no `reset` and no projection."""
-    order, (steps, batch, _) = _ONNX_ORDER[layer.cell], layer.input.shape
-    num_directions, size = len(layer.directions), int(layer.state[0].shape[2])
-    rows = torch.tensor([block * size + row for block in order for row in range(size)], device=layer.input.device)
+    """Run a layer as ONNX's `GRU` or `LSTM`. This needs an ONNX exporter, no `reset` and no projection."""
+    (steps, batch, _), num_directions, size = layer.input.shape, len(layer.directions), int(layer.state[0].shape[2])
 
-    def stacked(name: str) -> Tensor:
-        # A runtime folds these operators into constants when it loads the file.
-        return torch.stack([getattr(direction, name) for direction in layer.directions]).index_select(1, rows)
+    def stacked(*names: str) -> Tensor:
+        weights = [getattr(direction, name) for direction in layer.directions for name in names]
+        return private.as_constant(partial(_in_onnx_order, _ONNX_ORDER[layer.cell], num_directions), weights)
 
-    weights = stacked("weight_ih"), stacked("weight_hh"), torch.cat([stacked("bias_ih"), stacked("bias_hh")], 1)
-    attributes = {"hidden_size": size, "direction": "bidirectional" if num_directions == 2 else "forward"}
-    states, *final = torch.onnx.ops.symbolic_multi_out(
-        layer.cell.upper(),
-        [layer.input, *weights, None if layer.lengths is None else layer.lengths.int(), *layer.state],
-        attributes | ({"linear_before_reset": 1} if layer.cell == "gru" else {}),
-        dtypes=[layer.input.dtype] * (1 + len(layer.state)),
-        shapes=[(steps, num_directions, batch, size), *(x.shape for x in layer.state)],
-    )
+    weights = stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh")
+    inputs = [layer.input, *weights, None if layer.lengths is None else layer.lengths.int(), *layer.state]
+    attributes: dict[str, Any] = {
+        "hidden_size": size,
+        "direction": "bidirectional" if num_directions == 2 else "forward",
+    }
+    attributes |= {"linear_before_reset": 1} if layer.cell == "gru" else {}
+    # OpenVINO's fastest kernel ignores the lengths if sizes are dynamic. It is not chosen for an operator with a clip,
+    # and one that is this large changes no result.
+    attributes |= {} if layer.lengths is None else {"clip": 1e30}
+    if tracing.exporter() == "jit":
+        states, *final = _TracedOperator.apply(_Operator(layer, attributes), *inputs)
+    else:
+        shapes = [(steps, num_directions, batch, size), *(x.shape for x in layer.state)]
+        states, *final = torch.onnx.ops.symbolic_multi_out(
+            layer.cell.upper(), inputs, attributes, dtypes=[layer.input.dtype] * len(shapes), shapes=shapes
+        )
     if not layer.input.is_cpu:  # Torch's placeholder for the operator returns CPU tensors.
         states, *final = (y.to(layer.input.device) for y in (states, *final))
     return [states.squeeze(1) if num_directions == 1 else dense(states.transpose(1, 2)).flatten(2), *final]
+
+
+def _in_onnx_order(order: tuple[int, ...], directions: int, weights: list[Tensor]) -> Tensor:
+    size, *rest = map(int, weights[0].shape)
+    size //= len(order)
+    blocks = [x[block * size : (block + 1) * size] for x in weights for block in order]
+    return torch.cat(blocks).reshape(directions, -1, *rest)
+
+
+@dataclass
+class _Operator:
+    layer: Layer
+    attributes: dict[str, Any]
+
+
+class _TracedOperator(torch.autograd.Function):
+    """The operator for `dynamo=False`. `forward` gives the example's values, and `symbolic` is what the file holds."""
+
+    @staticmethod
+    def forward(ctx: Any, operator: _Operator, *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        with private.tracing_paused():
+            states, *final = as_loop(operator.layer)
+            states = states.unflatten(2, (len(operator.layer.directions), -1)).transpose(1, 2)
+        return tuple(y.clone() for y in (states, *final))  # The tracer needs to see an operator that makes each result.
+
+    @staticmethod
+    def symbolic(graph: Any, operator: _Operator, *inputs: Any) -> Any:
+        typed = {f"{name}_{type(value).__name__[0]}": value for name, value in operator.attributes.items()}
+        return graph.op(operator.layer.cell.upper(), *inputs, outputs=1 + len(operator.layer.state), **typed)
 
 
 def as_loop(layer: Layer) -> list[Tensor]:

@@ -30,11 +30,16 @@ def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
         """Convert from the caller's layout to [T,B,...], or back."""
         return x.transpose(0, 1) if call.batch_first else x
 
+    def with_torchs_strides(x: Tensor) -> Tensor:
+        """A trace has strides, and ONNX has none."""
+        is_wanted = call.batch_first and call.time_major and not torch.onnx.is_in_onnx_export()
+        return x.transpose(0, 1).contiguous().transpose(0, 1) if is_wanted else tracing.dense(x)
+
     input = time_major(call.input)
     initial, reset = initial_state(call, input.shape[1]), None if call.reset is None else call.reset.t()
     if call.mask is None:
         states, *final = _run(call, input, None, reset, initial)
-        return [tracing.dense(time_major(states)), *final]
+        return [with_torchs_strides(time_major(states)), *final]
 
     keep = kept(call.mask.to(input.device), input.transpose(0, 1), f"{call.cell.upper()}: mask").t()  # [T,B]
     steps = torch.arange(input.shape[0], device=input.device).unsqueeze(1).expand_as(keep)
@@ -70,7 +75,7 @@ def _run(
     """Run the whole stack. The arguments and outputs are as described in `Layer`."""
     if reset is not None or (call.proj_size and torch.onnx.is_in_onnx_export()):
         return _run_in_layers(as_loop, call, input, lengths, reset, state)
-    if tracing.exporter() == "onnx":
+    if tracing.exporter() == "onnx" or (lengths is not None and torch.onnx.is_in_onnx_export()):
         return _run_in_layers(as_onnx_operator, call, input, lengths, None, state)
 
     # Under `dynamo=False`, torch's kernels become ONNX's operators too.

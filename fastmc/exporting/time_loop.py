@@ -20,7 +20,7 @@ def time_loop(
 
     The result holds the last state, followed with `return_states` by the state after each step.
     """
-    if tracing.exporter() == "jit":
+    if tracing.exporter() != "onnx":
         last, history = _scripted(step)(state, projected, control, weights, return_states)
         # The ONNX exporter loses track of shapes in a loop, and some operators after it need them.
         shape = (state.shape[0], int(state.shape[1]))

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn, tracing
+from fastmc import nn, tracing, user_code
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.ops.arguments import check_choice, check_probability
 
@@ -297,6 +297,9 @@ def _windows(x: Tensor, size: int, padding: float) -> Tensor:
 
 def _position_log_probs(layer: torch.nn.Linear, flow: Tensor, modelled: Tensor, mask: Tensor) -> Tensor:
     """Return the log-softmax over positions of `layer([flow; modelled])`, without building the concatenation."""
-    on_flow, on_modelled = layer.weight[0].split([flow.shape[2], modelled.shape[2]])
-    scores: Tensor = flow @ on_flow + modelled @ on_modelled
+    if user_code.skipped_code(layer, torch.nn.Linear):
+        scores: Tensor = layer(torch.cat([flow, modelled], 2)).squeeze(2)
+    else:
+        on_flow, on_modelled = layer.weight[0].split([flow.shape[2], modelled.shape[2]])
+        scores = flow @ on_flow + modelled @ on_modelled
     return scores.masked_fill(~mask, _MASKED_LOGIT).log_softmax(1)

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn, private, tracing
+from fastmc import nn, private, tracing, user_code
 from fastmc.models import decoding
 from fastmc.models.ids import check_ids, check_sizes
-from fastmc.unpadded import RowAttention, Rows, attention_obstacle, can_gather, dropped, multihead, with_zero_padding
+from fastmc.unpadded import RowAttention, Rows, attention_obstacle, dropped, multihead, with_zero_padding
 
 
 class BlockCaches(NamedTuple):
@@ -200,7 +200,8 @@ class ReCoSa(torch.nn.Module):
         return decoding.sample(step, start, self.end_id, max_length, temperature, generator)
 
     def _embed(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.embedding.weight, 0) * math.sqrt(self.embedding.embedding_dim)
+        embedded: Tensor = self.embedding(ids)
+        return embedded * math.sqrt(self.embedding.embedding_dim)
 
     def _encode_turns(self, turns: Tensor) -> Tensor:
         """Return the LSTM's final state [N,hidden_size] for each row of `turns` [N,words]."""
@@ -253,13 +254,14 @@ class ReCoSa(torch.nn.Module):
         return self.response_norm(x), weights
 
     def _can_skip_padding(self, *ids: Tensor) -> bool:
-        """Skipping bypasses the layers' `forward`, so it is unsafe if a layer has a hook or a replaced `forward`."""
-        if not all(map(can_gather, ids)):
+        """Skipping bypasses the blocks' `forward`, and gives their layers other shapes, so all must be our own."""
+        if not all(map(tracing.can_read_values, ids)):
             return False
-        layers = [layer for layer in private.all_modules(self) if layer is not self]
-        if any(private.has_call_hooks(layer) or "forward" in vars(layer) for layer in layers):
-            return False
-        return not any(attention_obstacle(layer.attention) for layer in layers if isinstance(layer, Attention))
+        for layer in private.all_modules(self)[1:]:
+            stock = next((cls for cls in type(layer).__mro__ if cls in _PARTS), None)
+            if stock is None or user_code.skipped_code(layer, stock):
+                return False
+        return not any(attention_obstacle(x.attention) for x in private.all_modules(self) if isinstance(x, Attention))
 
     def _logits_on_rows(self, context: Tensor, tokens: Tensor, token_rows: Rows) -> Tensor:
         """Compute the same logits as the padded path, from the kept turns and tokens alone."""
@@ -348,6 +350,18 @@ class Block(torch.nn.Module):
         for layer in layers:
             change = layer(change)
         return dropped(dropout, change, residual=x)
+
+
+_PARTS = {
+    Attention,
+    Block,
+    nn.LSTM,
+    torch.nn.MultiheadAttention,
+    torch.nn.Embedding,
+    torch.nn.Linear,
+    torch.nn.LayerNorm,
+}
+_PARTS |= {torch.nn.Dropout, torch.nn.Identity, torch.nn.ModuleList, torch.nn.ReLU, torch.nn.Sequential}
 
 
 def _turn_positions(kept: Tensor) -> Tensor:

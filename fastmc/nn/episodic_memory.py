@@ -1,16 +1,21 @@
 """The episodic memory module of Dynamic Memory Networks."""
 
-from typing import TYPE_CHECKING, get_args
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
 from torch import Tensor
 
+from fastmc import private, user_code
 from fastmc.backends.calls import MemoryVariant
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.gated_gru import GatedGRU
-from fastmc.ops.arguments import check_choice, check_positive
+from fastmc.ops.arguments import Arguments, check_choice, check_positive
 from fastmc.ops.episodic_memory import Linear, episodic_memory
 from fastmc.ops.recurrent import Weights
+from fastmc.reference.episodic_memory import features
+from fastmc.reference.gate_scores import PADDING_SCORE
+from fastmc.reference.masks import kept, masked_softmax
 
 VARIANTS = get_args(MemoryVariant)
 
@@ -37,8 +42,8 @@ class EpisodicMemory(torch.nn.Module):
     The features of a fact are its products with the question and the memory, and its absolute differences from them.
     `"dmn"` adds the three vectors themselves and two bilinear scores.
 
-    The kernels read the weights of the layers inside this module without calling those layers. So hooks on them do not
-    run, but parametrizations work.
+    The kernels run all the passes in one call, and read the weights of the layers inside this module. If one of those
+    layers has hooks, or is pruned, wrapped or replaced, the module calls each layer instead, which is slower.
 
     Args:
         hidden_size: The width `H` of the facts, the question and the memory.
@@ -111,6 +116,40 @@ class EpisodicMemory(torch.nn.Module):
             >>> memory.shape, logits.shape
             (torch.Size([2, 8]), torch.Size([2, 3, 5]))
         """
+        run = self._call_layers if self._has_user_code() else self._run_kernels
+        memories, logits = run(facts, question, mask)
+        return memories if return_memories else memories[:, -1].clone(memory_format=torch.contiguous_format), logits
+
+    def _has_user_code(self) -> bool:
+        parts, linear = private.children(self), torch.nn.Linear
+        updates = (
+            [(parts["update"], torch.nn.GRUCell)] if self.variant == "dmn" else [(x, linear) for x in parts["update"]]
+        )
+        layers = [(parts["gate_hidden"], linear), (parts["gate_out"], linear), (parts["episode"], GatedGRU), *updates]
+        return any(user_code.skipped_code(layer, stock) for layer, stock in layers)
+
+    def _call_layers(self, facts: Tensor, question: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
+        check, is_dmn, update = (
+            Arguments("EpisodicMemory", "facts", facts),
+            self.variant == "dmn",
+            cast(Any, self.update),
+        )
+        batch, steps, size = check.sequence("facts", facts, "[B,T,H]").shape
+        check.required("question", question, (batch, size), "one question for each story")
+        keep = kept(check.padding("mask", mask, batch, steps), facts, "EpisodicMemory: mask")
+        facts, memory, memories, logits = torch.where(keep.unsqueeze(2), facts, 0), question, [], []
+        for index in range(self.passes):
+            hidden = self.gate_hidden(features(facts, question, memory, self.bilinear if is_dmn else None)).tanh()
+            scores = torch.where(keep, self.gate_out(hidden).squeeze(2), PADDING_SCORE)
+            episode = self.episode(facts, scores.sigmoid() if is_dmn else masked_softmax(scores, keep, 1), mask=keep)
+            memory = (
+                update(episode, memory) if is_dmn else update[index](torch.cat([memory, episode, question], 1)).relu()
+            )
+            memories.append(memory)
+            logits.append(scores)
+        return torch.stack(memories, 1), torch.stack(logits, 1)
+
+    def _run_kernels(self, facts: Tensor, question: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
         update, bilinear = self.update, None
         update_weights: Weights | Linear
         if isinstance(update, torch.nn.ModuleList):
@@ -119,7 +158,7 @@ class EpisodicMemory(torch.nn.Module):
         else:
             update_weights, bilinear = _cell_weights(update), self.bilinear
         gate_hidden, gate_out = self.gate_hidden, self.gate_out
-        memories, logits = episodic_memory(
+        return episodic_memory(
             facts,
             question,
             mask,
@@ -131,7 +170,6 @@ class EpisodicMemory(torch.nn.Module):
             episode=_cell_weights(self.episode),
             update=update_weights,
         )
-        return memories if return_memories else memories[:, -1].clone(memory_format=torch.contiguous_format), logits
 
     if TYPE_CHECKING:
         __call__ = forward  # torch declares `__call__` as returning Any

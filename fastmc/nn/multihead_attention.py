@@ -1,5 +1,6 @@
 """Torch's multi-head attention module on the fused op, with an optional cache for decoding."""
 
+from functools import wraps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -7,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastmc import private, tracing
+from fastmc.nn import torch_masks
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
@@ -28,6 +30,19 @@ class _Weights(NamedTuple):
     out_weight: Tensor
     out_bias: Tensor | None
     separate: tuple[Tensor, ...]  # the three projections, if their input widths differ and `in_weight` is None
+
+
+def keep_off_the_shortcut(module: torch.nn.Module, args: Any) -> None:
+    """A hook that does nothing. Pickled modules refer to it by name.
+
+    In inference, torch's encoder layer reads the weights of its attention module and never calls it, which would lose
+    `is_causal` and any float mask. It does not take that shortcut if one of its parts has a hook.
+    """
+
+
+def update_shortcut_hook(module: torch.nn.Module) -> None:
+    """Give `module` that hook if it is our attention, and otherwise take the hook away."""
+    private.set_hook(module, "fastmc", keep_off_the_shortcut if isinstance(module, MultiheadAttention) else None)
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
@@ -57,6 +72,19 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         <All keys matched successfully>
     """
 
+    _stands_in_for_torch = False  # `patch` sets this, to get torch's strides and its treatment of the extra keys.
+
+    if not TYPE_CHECKING:
+
+        @wraps(torch.nn.MultiheadAttention.__init__)
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options)
+            update_shortcut_hook(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        update_shortcut_hook(self)
+
     def forward(
         self,
         query: Tensor,
@@ -84,8 +112,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             need_weights: Whether to return the attention weights. Passing False is faster.
             attn_mask: A mask of the same two kinds for each score, `[L,S]` or `[B*num_heads,L,S]`.
             average_attn_weights: Whether to average the returned weights over the heads.
-            is_causal: Whether to hide later keys from each query. Unlike in torch, this needs no `attn_mask`. An
-                `attn_mask` that is given as well is always obeyed, and without a `cache` this flag is then only a hint.
+            is_causal: Whether to hide later keys from each query. Unlike in torch, this needs no `attn_mask`. If
+                there is one, both apply.
             cache: The keys and values of earlier steps. `key`, `value` and a bool `key_padding_mask` then describe only
                 the new steps, which are appended to the cache. The query attends to all the steps so far, and
                 `attn_mask` and the weights have a column for each of them.
@@ -115,11 +143,13 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if parameters.in_weight is not None and parameters.bias_k is None:
                 weights = parameters.in_weight, parameters.in_bias, parameters.out_weight, parameters.out_bias
                 options = self.num_heads, self.batch_first, is_causal, need_weights, average_attn_weights
-                if outputs := self_attention(query, key_padding_mask, *weights, *options):
+                if outputs := self_attention(query, key_padding_mask, *weights, *options, self._stands_in_for_torch):
                     return outputs[0], outputs[1] if need_weights else None
         check = Arguments(_NAME, "query", query)
         if query.is_nested and cache is None and key is not None and value is not None:
-            # TransformerEncoder passes nested tensors in inference, and only torch's own kernel takes those.
+            # Torch's own encoder passes nested tensors in inference, and only torch's own kernel takes those.
+            if is_causal and key is query and value is query and key_padding_mask is None and attn_mask is None:
+                return self._attend_nested_causally(query, need_weights, average_attn_weights)
             return super().forward(
                 query, key, value, key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal
             )
@@ -138,6 +168,16 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
 
     if TYPE_CHECKING:
         __call__ = forward  # torch declares `__call__` as returning Any
+
+    def _attend_nested_causally(self, x: Tensor, need_weights: bool, average: bool) -> tuple[Tensor, Tensor | None]:
+        """Torch's kernel would ignore `is_causal`. The flag also hides the padding that is added at the end."""
+        padded = x.to_padded_tensor(0.0)
+        output, weights = MultiheadAttention.forward(
+            self, padded, padded, padded, None, need_weights, None, average, True
+        )
+        return torch.nested.as_nested_tensor(
+            [y[: len(like)] for y, like in zip(output, x.unbind(), strict=True)]
+        ), weights
 
     def _suits_fast_path(self, query: Tensor) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or private.is_intercepted():
@@ -174,15 +214,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         columns = new_steps + (0 if cache is None else cache.steps)
         # The slice leaves the batch out of the mask's shape for unbatched input.
         key_mask, key_bias = _split_padding_mask(check, key_padding_mask, (batch, new_steps)[3 - query.dim() :])
+        # Given a causal mask and the flag and no more, torch hides the extra keys too, since they come last.
+        hides_extra_keys = self._stands_in_for_torch and is_causal and attn_mask is not None
+        hides_extra_keys = hides_extra_keys and key_padding_mask is None and not need_weights
         if attn_mask is not None:
-            attn_mask = _convert_attn_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
-            if cache is None:  # the caller's `is_causal` is only a hint here, so the mask's values decide
-                is_causal = not has_extra_keys and _is_causal_mask(attn_mask)
-                attn_mask = None if is_causal else attn_mask
-        elif is_causal and has_extra_keys:  # the extra keys come last, but every query must see them
-            attn_mask, is_causal = query.new_ones((rows, columns), dtype=torch.bool).tril(), False
+            _check_attn_mask(check, attn_mask, (batch, self.num_heads, rows, columns))
+            if cache is None:
+                attn_mask, is_causal = torch_masks.simplified(self, attn_mask, bool(is_causal))
+        if is_causal and has_extra_keys and not hides_extra_keys:
+            attn_mask, is_causal = torch_masks.with_future_hidden(attn_mask, rows, columns, query.device), False
+        if attn_mask is not None:
+            attn_mask = attn_mask if attn_mask.dim() == 2 else attn_mask.view(batch, self.num_heads, rows, columns)
+            attn_mask = ~attn_mask if attn_mask.dtype == torch.bool else attn_mask  # In the ops, True attends.
         if key_bias is not None:
-            attn_mask = _add_to_mask(attn_mask, key_bias)
+            attn_mask = torch_masks.with_bias(attn_mask, key_bias)
 
         queries, *keys_and_values = self._project(inputs, parameters, key_mask)
         query_mask = None
@@ -217,6 +262,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         if weights is not None:
             weights = weights.mean(1) if average_attn_weights else weights
             weights = weights if query.dim() == 3 else weights.squeeze(0)
+        if self.batch_first and self._stands_in_for_torch and query.dim() == 3:
+            merged = tracing.dense(attended.permute(2, 0, 1, 3)).view(rows, batch, self.embed_dim)
+            return F.linear(merged, parameters.out_weight, parameters.out_bias).transpose(0, 1), weights
         merged = tracing.dense(attended.permute((0, 2, 1, 3) if self.batch_first else (2, 0, 1, 3))).view(query.shape)
         return F.linear(merged, parameters.out_weight, parameters.out_bias), weights
 
@@ -327,36 +375,12 @@ def _split_padding_mask(
     return (~mask, None) if mask.dtype == torch.bool else (mask != -torch.inf, mask[:, None, None])
 
 
-def _convert_attn_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int]) -> Tensor:
-    """Convert `attn_mask` to the form of the ops, where True attends, for scores of the given shape."""
+def _check_attn_mask(check: Arguments, mask: Tensor, shape: tuple[int, int, int, int]) -> None:
+    """Check `attn_mask` for scores of the given shape."""
     _check_mask(check, "attn_mask", mask)
     shared, separate = shape[2:], (shape[0] * shape[1], *shape[2:])
     if mask.shape != (shared if mask.dim() == 2 else separate):
         raise check.wrong_shape("attn_mask", mask, f"{shared} or {separate}", "an entry for each score")
-    mask = mask if mask.dim() == 2 else mask.view(shape)
-    return ~mask if mask.dtype == torch.bool else mask
-
-
-def _is_causal_mask(mask: Tensor) -> bool:
-    """Return whether `mask` hides exactly the later keys, so that the faster `is_causal` can replace it.
-
-    The values are read only for an ordinary tensor on a CPU. Reading them would wait for a GPU, and a traced or
-    transformed call has no values to read.
-    """
-    if not mask.is_cpu or mask.dim() != 2 or mask.requires_grad or type(mask) is not Tensor:
-        return False
-    if torch.compiler.is_compiling() or private.is_intercepted():
-        return False
-    if mask.dtype == torch.bool:
-        return mask.equal(torch.ones_like(mask).tril_())
-    return mask.equal(torch.full_like(mask, -torch.inf).triu_(1))
-
-
-def _add_to_mask(mask: Tensor | None, bias: Tensor) -> Tensor:
-    """Combine an attention mask with a bias on the scores, into one float mask."""
-    if mask is None:
-        return bias
-    return torch.where(mask, bias, -torch.inf) if mask.dtype == torch.bool else mask + bias
 
 
 def _with_extra_columns(mask: Tensor | None, columns: int) -> Tensor | None:

@@ -28,6 +28,8 @@ _weight_names = functools.cache(_list_weight_names)
 class _Recurrent(torch.nn.RNNBase):
     """What `GRU` and `LSTM` share. It derives from `RNNBase`, because Dynamo refuses subclasses of torch's own two."""
 
+    _stands_in_for_torch = False  # `patch` sets this, to get torch's strides: time-major even with `batch_first`.
+
     def _run(
         self,
         input: Tensor | PackedSequence,
@@ -49,7 +51,7 @@ class _Recurrent(torch.nn.RNNBase):
             return PackedSequence(rows, *input[1:]), *(in_batch_order(x, input, dim=1) for x in final)
         if isinstance(input, Tensor) and input.dim() == 2:
             return self._run_unbatched(input, h0, c0, mask, reset)
-        return recurrent_stack(self, self._read_weights(), input, h0, c0, mask, reset)
+        return recurrent_stack(self, self._read_weights(), input, h0, c0, mask, reset, None, self._stands_in_for_torch)
 
     def _run_unbatched(
         self, input: Tensor, h0: Tensor | None, c0: Tensor | None, mask: Tensor | None, reset: Tensor | None
@@ -68,14 +70,13 @@ class _Recurrent(torch.nn.RNNBase):
         return [output.squeeze(batch_dim), *(x.squeeze(1) for x in final)]
 
     def _read_weights(self) -> tuple[Tensor, ...]:
-        """Read the weights by name on every call, since pruning, weight norm and `functional_call` replace them."""
+        """Read the weights on every call, since pruning, weight dropout and `functional_call` replace them."""
         layout = self.num_layers, self.bidirectional, self.bias, self.proj_size > 0
-        if torch.compiler.is_compiling():
+        if not torch.compiler.is_compiling():
+            return private.rnn_weights(self, _weight_names(*layout))
+        if torch.compiler.is_dynamo_compiling():
             return tuple([getattr(self, name) for name in _list_weight_names(*layout)])
-        weights = private.read_attributes(self, _weight_names(*layout))
-        if weights[0].is_cuda:
-            private.flatten_rnn_weights(self, weights)
-        return weights
+        return private.exported_rnn_weights(self, _weight_names(*layout))
 
 
 class GRU(_Recurrent):

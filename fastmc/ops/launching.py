@@ -24,6 +24,12 @@ def contiguous(shape: Sequence[int]) -> Layout:
     return tuple(shape), tuple(strides[::-1])
 
 
+def transposed(shape: Sequence[int]) -> Layout:
+    """Return the layout of a [B,T,D] tensor that is time-major in memory."""
+    batch, _, width = shape
+    return tuple(shape), (width, batch * width, 1)
+
+
 def _layout_like(like: Tensor, shape: Sequence[int]) -> Layout:
     """Return a dense layout for `shape`, with its two dimensions before the last in the same memory order as in `like`.
 

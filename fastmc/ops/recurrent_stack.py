@@ -77,6 +77,7 @@ def _build(
     dropout: float,
     training: bool,
     batch_first: bool,
+    time_major: bool,
 ) -> tuple[RecurrentStack, Arguments]:
     """Check the arguments and build the call. `packed_batch` is a PackedSequence's batch size, or 0 if padded."""
     check, batch = Arguments(mode, "input", input), packed_batch
@@ -105,6 +106,7 @@ def _build(
         training=bool(training),
         batch_first=bool(batch_first),
         packed=batch_sizes is not None,
+        time_major=time_major or not batch_first,
     )
     _check_weights(check, call)
     return call, check
@@ -132,6 +134,8 @@ def _run_layer_by_layer(dtype: torch.dtype, call: RecurrentStack) -> list[Tensor
         # view. That is why the transpose is done in place where possible.
         eager = not torch.compiler.is_compiling() and not private.is_intercepted()
         output = (output.transpose_(0, 1) if eager else output.transpose(0, 1)).contiguous()
+    elif call.time_major and not call.packed:
+        output = output.transpose(0, 1).contiguous().transpose(0, 1)
     return [output, *final] if output.dtype == dtype else [y.to(dtype) for y in (output, *final)]
 
 
@@ -144,13 +148,25 @@ def _run_stock(call: RecurrentStack) -> list[Tensor]:
 def _result_dtype(call: RecurrentStack, backend: str) -> torch.dtype:
     """Return the dtype that torch's own module would give.
 
-    On a GPU, autocast casts the results of every call. On a CPU, it casts only those of an LSTM with unpacked input.
+    On a GPU, autocast casts the results of every call. On a CPU, it casts those of an LSTM that runs on oneDNN. Torch's
+    other code casts only the products, so its results have the dtype of the state that it adds them to.
     """
-    on_cpu = call.input.is_cpu and backend != "triton"  # Triton's interpreter follows the rule for a GPU
     autocast = None if call.input.dtype == torch.float64 else autocast_dtype(call.input)
-    if autocast is None or (on_cpu and (call.cell == "gru" or call.packed)):
+    if autocast is None:
         return call.input.dtype
-    return autocast
+    on_gpu = not call.input.is_cpu or backend == "triton"  # Triton's interpreter follows the rule for a GPU
+    if on_gpu or (call.cell == "lstm" and not call.packed and call.input.dtype != torch.float16):
+        return autocast
+    state = call.c0 if call.cell == "lstm" else call.h0
+    return call.input.dtype if state is None else state.dtype
+
+
+def _run_in_float32(call: RecurrentStack) -> list[Tensor]:
+    """Run a call under autocast whose results are float32, so that a state carried between calls is never rounded."""
+    with private.autocast_off(call.input.device):
+        h0, c0 = (None if x is None else x.float() for x in (call.h0, call.c0))
+        call = call._replace(input=call.input.float(), h0=h0, c0=c0, weights=tuple(x.float() for x in call.weights))
+        return _run_layer_by_layer(torch.float32, call)
 
 
 class _Stack(PlannedOp):
@@ -163,7 +179,10 @@ class _Stack(PlannedOp):
             traced = masked and call.input.is_cpu and torch.compiler.is_compiling()
             if call.proj_size or not (traced or (not plain and private.is_transformed(tensors))):
                 return _run_stock
-        layer_by_layer = partial(_run_layer_by_layer, _result_dtype(call, backend))
+        dtype = _result_dtype(call, backend)
+        if dtype == torch.float32 and autocast_dtype(call.input):
+            return _run_in_float32
+        layer_by_layer = partial(_run_layer_by_layer, dtype)
         if backend not in backends.TAKE_WHOLE_STACKS or not plain or call.dropout or autocast_dtype(call.input):
             return layer_by_layer
         stack = WholeStack(backend, call, layer_by_layer)
@@ -182,11 +201,13 @@ def recurrent_stack(
     mask: Tensor | None = None,
     reset: Tensor | None = None,
     packing: PackedSequence | None = None,
+    time_major: bool = False,
 ) -> Sequence[Tensor]:
     """Run all of a module's layers. Return the last layer's states in the form of `input`, `h_n`, and an LSTM's `c_n`.
 
     `module` supplies the sizes and options, and `weights` holds its parameters in torch's order. With `packing`,
-    `input` is that sequence's rows, and the samples of the initial and final states are sorted longest first.
+    `input` is that sequence's rows, and the samples of the initial and final states are sorted longest first. With
+    `time_major`, the states are time-major in memory even with `batch_first`.
     """
     batch_sizes, packed_batch = (None, 0) if packing is None else (packing.batch_sizes, int(packing.batch_sizes[0]))
     return _OP(
@@ -208,4 +229,5 @@ def recurrent_stack(
         module.dropout,
         module.training,
         module.batch_first,
+        time_major,
     )

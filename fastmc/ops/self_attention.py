@@ -16,7 +16,7 @@ from torch import Tensor
 from fastmc import backends
 from fastmc.backends.calls import SelfAttention
 from fastmc.ops.arguments import Arguments
-from fastmc.ops.launching import allocator, contiguous
+from fastmc.ops.launching import allocator, contiguous, transposed
 from fastmc.ops.planning import PlannedOp, Runner
 
 # Above these sizes Python takes a small share of the time, and torch's matrix products are as fast as ours.
@@ -36,6 +36,7 @@ def _build(
     is_causal: bool,
     need_weights: bool,
     average_weights: bool,
+    time_major: bool,
 ) -> tuple[SelfAttention, Arguments]:
     call = SelfAttention(
         input=input,
@@ -49,6 +50,7 @@ def _build(
         is_causal=bool(is_causal),
         need_weights=bool(need_weights),
         average_weights=bool(average_weights),
+        time_major=time_major,
     )
     return call, Arguments("MultiheadAttention", "query", input)
 
@@ -75,7 +77,7 @@ class _SelfAttention(PlannedOp):
         batch, length = call.input.shape[:2] if call.batch_first else call.input.shape[1::-1]
         if backend != "cpu" or not plain or not _is_supported(call, batch, length):
             return lambda _: ()
-        layouts = [contiguous(call.input.shape)]
+        layouts = [(transposed if call.batch_first and call.time_major else contiguous)(call.input.shape)]
         if call.need_weights:
             layouts.append(contiguous((batch, *([] if call.average_weights else [call.heads]), length, length)))
         launcher: Any = backends.launcher(backend, "self_attention")

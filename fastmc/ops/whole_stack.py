@@ -12,7 +12,7 @@ from torch import Tensor
 from fastmc import backends, private
 from fastmc.backends.calls import RecurrentStack
 from fastmc.backends.signature import signature
-from fastmc.ops.launching import allocator, contiguous
+from fastmc.ops.launching import allocator, contiguous, transposed
 
 LayerByLayer = Callable[[RecurrentStack], Sequence[Tensor]]
 
@@ -27,7 +27,9 @@ class WholeStack:
     def __init__(self, backend: str, call: RecurrentStack, layer_by_layer: LayerByLayer) -> None:
         self.launcher, self.layer_by_layer = backends.launcher(backend, "recurrent_stack"), layer_by_layer
         directions, self._dtype = 2 if call.bidirectional else 1, call.input.dtype
-        self._output_layout = contiguous((*call.input.shape[:-1], directions * call.hidden_size))
+        shape = (*call.input.shape[:-1], directions * call.hidden_size)
+        is_transposed = call.batch_first and call.time_major and not call.packed
+        self._output_layout = transposed(shape) if is_transposed else contiguous(shape)
         self._state_layout = contiguous((call.layers * directions, call.batch, call.hidden_size))
         self._is_lstm, self._empty = call.cell == "lstm", allocator(call.input.device)
 

@@ -14,7 +14,7 @@ from fastmc.reference.gated_gru import gated_gru
 from fastmc.reference.masks import kept, masked_softmax
 
 
-def _features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor | None) -> Tensor:
+def features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor | None) -> Tensor:
     """Concatenate the inputs of the network that scores the facts. DMN+ has no `bilinear`, and uses only the pairs."""
     question, memory = (x.unsqueeze(1).expand_as(facts) for x in (question, memory))
     pairs = [facts * question, facts * memory, (facts - question).abs(), (facts - memory).abs()]
@@ -49,7 +49,7 @@ def episodic_memory(
     facts, gru = torch.where(keep.unsqueeze(2), facts, 0), (weight_ih, weight_hh, bias_ih, bias_hh)
     memory, memories, logits = question, [], []
     for index in range(passes):
-        hidden = F.linear(_features(facts, question, memory, bilinear), gate_weight, gate_bias).tanh()
+        hidden = F.linear(features(facts, question, memory, bilinear), gate_weight, gate_bias).tanh()
         scores = torch.where(keep, F.linear(hidden, out_weight, out_bias).squeeze(2), PADDING_SCORE)
         if variant == "dmn+":
             [episode] = gated_gru(facts, masked_softmax(scores, keep, 1), *gru, keep, None, "agru", False)

@@ -7,13 +7,12 @@ zeros in the padding.
 
 from fastmc.unpadded.attention import RowAttention, attention_obstacle, multihead
 from fastmc.unpadded.dropout import dropped
-from fastmc.unpadded.rows import Rows, can_gather, with_finite_padding, with_zero_padding
+from fastmc.unpadded.rows import Rows, with_finite_padding, with_zero_padding
 
 __all__ = [
     "RowAttention",
     "Rows",
     "attention_obstacle",
-    "can_gather",
     "dropped",
     "multihead",
     "with_finite_padding",

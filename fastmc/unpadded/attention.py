@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn import Module
 
-from fastmc import nn
+from fastmc import user_code
 from fastmc.ops.masked_attention import masked_attention
 from fastmc.ops.varlen_attn import varlen_attn
 from fastmc.unpadded.rows import Rows
@@ -57,10 +56,10 @@ def _by_head(rows: Rows, x: Tensor) -> Tensor:
     return rows.scatter(x).permute((0, 2, 1, 3) if rows.batch_first else (1, 2, 0, 3))
 
 
-def attention_obstacle(module: Module) -> str | None:
+def attention_obstacle(module: Any) -> str | None:
     """The reason why `multihead` cannot replace a call of `module`, or None."""
-    if type(module).forward not in (torch.nn.MultiheadAttention.forward, nn.MultiheadAttention.forward):
-        return "does not have the forward of torch.nn.MultiheadAttention"
+    if reason := user_code.other_code(module, torch.nn.MultiheadAttention):
+        return f"has other code than torch.nn.MultiheadAttention: {reason}"
     if module.bias_k is not None or module.add_zero_attn:
         return "has add_bias_kv or add_zero_attn"
     return None

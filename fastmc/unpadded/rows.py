@@ -4,8 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import private, tracing
-
 
 class Rows:
     """The positions that the bool mask `kept` [B,T] marks, ordered by sample and then by step.
@@ -31,15 +29,6 @@ class Rows:
         return flat.index_copy_(0, self._flat_indices, rows).view(*self._padded_shape, *rows.shape[1:])
 
 
-def can_gather(mask: Tensor) -> bool:
-    """Whether shapes may depend on the values of `mask`. In a recorded graph or under `torch.func` they may not."""
-    if torch.compiler.is_compiling() or tracing.is_recording() or type(mask) is not Tensor or mask.is_meta:
-        return False
-    if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-        return False
-    return not private.is_transformed([mask]) and not private.is_making_a_graph()
-
-
 # A stack that has to run padded applies these to its input and its output, to give the same result as on rows.
 
 
@@ -49,4 +38,4 @@ def with_finite_padding(x: Tensor, kept: Tensor) -> Tensor:
 
 
 def with_zero_padding(x: Tensor, kept: Tensor) -> Tensor:
-    return x.masked_fill(~kept.unsqueeze(-1), 0)
+    return x.clone().masked_fill_(~kept.unsqueeze(-1), 0)  # `masked_fill` would not keep the strides.

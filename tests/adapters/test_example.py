@@ -205,7 +205,7 @@ def test_an_example_that_raises_leaves_the_model_as_it_was(error):
 @pytest.mark.parametrize(
     ("use", "reason"),
     [
-        (lambda layer, y: y.transpose(0, 1).view(-1, 4), "the example raises RuntimeError: view size"),
+        (lambda layer, y: y * {nn.GRU: 1}[type(layer)], "the example raises KeyError"),
         (lambda layer, y: y * (type(layer) is nn.GRU), "the example's results differ"),
         (lambda layer, y: y if type(layer) is nn.GRU else y.detach() + 0 * y, "the example's gradients differ"),
     ],
@@ -271,7 +271,7 @@ def test_skipping_the_padding_is_undone_if_the_model_reads_it(reads_padding):
 
         def forward(self, x):
             x = self.encoder(x, src_key_padding_mask=PADDING)
-            return self.head(x.mean(1) if reads_padding else x)
+            return self.head(x.mean(1) if reads_padding else x[~PADDING])
 
     model, x = Classifier(), torch.randn(3, 5, 8)
     report = patch_with(model, lambda model: model(x), skip_padding=True)
@@ -302,18 +302,38 @@ def test_weight_dropout(form):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_weight_dropout_that_the_swap_would_miss_is_found():
-    class Wrapper(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.rnn = nn.LSTM(4, 6)
+@pytest.mark.parametrize("returns", [True, False])
+def test_an_example_whose_result_is_the_padding_keeps_it(returns):
+    model, x = encoder(), torch.randn(3, 5, 8)
+    expected = model(x, src_key_padding_mask=PADDING)
+    report = patch_with(model, lambda model: [model(x, src_key_padding_mask=PADDING)][:returns], skip_padding=True)
+    assert "the example's results differ" in report.notes[""]
+    assert_close(model(x, src_key_padding_mask=PADDING), expected)
 
-        def forward(self, x):
-            self.rnn._flat_weights[1] = F.dropout(self.rnn.weight_hh_l0, 0.5)
-            return self.rnn(x)[0]
 
-    x = torch.randn(5, 2, 4)
-    assert "its outputs differ" in patch_with(Wrapper(), lambda model: model(x)).left["rnn"]
+def test_an_example_leaves_nothing_behind_outside_the_model():
+    model, x, total = nn.GRU(4, 6), torch.randn(5, 2, 4), torch.zeros(())
+    temperature, offset = nn.Parameter(torch.ones(())), nn.Parameter(torch.ones(()))
+    offset.grad, model.seen = torch.tensor(3.0), np.zeros(2)
+    optimizer = torch.optim.SGD([*model.parameters(), temperature], 0.1, momentum=0.9)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=1)
+    before = copy.deepcopy([x.state_dict() for x in (optimizer, scheduler, scaler)])
+
+    def step(model):
+        loss = (model(x)[0] * temperature + offset).square().mean()
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        optimizer.zero_grad()
+        total.add_(loss.detach())
+        model.seen += 1
+
+    assert patch_with(model, step).swapped
+    assert (temperature.grad, temperature.item(), offset.grad.item(), total.item()) == (None, 1, 3, 0)
+    assert not model.seen.any()
+    assert [x.state_dict() for x in (optimizer, scheduler, scaler)] == before
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -68,7 +68,7 @@ def test_families_without_packing_compile_to_one_graph(launches, make, op):
     stock = make().eval()
     compiled = torch.compile(patched_copy(stock), fullgraph=True, backend="aot_eager")
     assert_same_results(compiled, stock, *stock.example())
-    assert_trained_fused(launches, op)
+    assert_trained_fused(launches, op, int(op != "bi_attention"))  # A graph cannot look for an empty sample.
 
 
 def test_cancelling_bias_gets_a_zero_gradient():

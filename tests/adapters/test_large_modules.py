@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import fastmc
-from fastmc.adapters import probe
+from fastmc.adapters.probe import probe
 from tests.adapters import look_alikes as outside
 from tests.adapters.patching import reason_for_leaving
 

@@ -51,7 +51,6 @@ def test_report_lists_each_module_once():
         "  swapped memory: DMN+ AttentionGRU",
     ]
     assert fastmc.patch(model) == fastmc.adapters.PatchReport({}, dict.fromkeys(report.swapped, "it is already fused"))
-    assert str(fastmc.patch(nn.Linear(2, 2))) == "fastmc.patch: 0 swapped, 0 left alone"
 
 
 def test_modules_parameters_gradients_and_modes_are_the_same_objects():

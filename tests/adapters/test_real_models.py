@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from bench import dien
 from tests.adapters.patching import needs, patched_copy
-from tests.nn.comparing import assert_close, assert_trained_fused
+from tests.nn.comparing import assert_close
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested", "ignore:enable_nested_tensor")
 STEPS = 20
@@ -113,11 +113,11 @@ def test_stock_transformer(launches, options):
 
 
 @pytest.mark.parametrize("hooked", [False, True])
-def test_encoder_s_inference_fast_path_stays(launches, hooked):
+def test_an_encoder_skips_its_padding_in_inference_as_torch_s_does(launches, hooked):
     stock = torch.nn.Transformer(16, 4, 2, 1, 32, batch_first=True).encoder.eval()
-    if hooked:  # the layer then hands its nested tensor to the attention module
+    if hooked:
         stock.layers[0].register_forward_hook(lambda *_: None)
     fused, (source, _, _, padding, _) = patched_copy(stock), translation_batch()
     with torch.no_grad():
-        assert fused(source, src_key_padding_mask=padding).equal(stock(source, src_key_padding_mask=padding))
-    assert_trained_fused(launches, "masked_attention", 0)
+        assert_close(fused(source, src_key_padding_mask=padding), stock(source, src_key_padding_mask=padding))
+    assert launches["varlen_attn", "forward"] == (0 if hooked else 2)

@@ -79,9 +79,10 @@ def test_float_padding_may_also_bias_the_kept_keys(mask):
     check_encoder(encoder(), (additive(HOLES) + bias(3, 6)).requires_grad_(), mask)
 
 
-def test_is_causal_needs_no_mask_and_yields_to_one():
+def test_is_causal_needs_no_mask_and_applies_beside_one():
     check_encoder(encoder(), is_causal=True, stock_mask=FUTURE)
-    check_encoder(encoder(), mask=MASKS["a window"][0], is_causal=True)
+    with pytest.warns(UserWarning, match="both apply"):
+        check_encoder(encoder(), mask=MASKS["a window"][0], is_causal=True, stock_mask=MASKS["a window"][0] | FUTURE)
 
 
 @pytest.mark.parametrize("activation", ["gelu", nn.ReLU(), nn.PReLU(), lambda x: x * x.sigmoid()], ids=range(4))

@@ -89,14 +89,18 @@ class TakesOurName(nn.GRU):
     ("cls", "reason"),
     [
         (NamesTheBase, "does not call super().forward"),
-        (Views, "view size is not compatible"),
-        (DropsInTheList, "in training mode"),
-        (DropsInTheListWithItsOwnCall, "does not take the probe's inputs"),
         (TakesOurName, "its own _run"),
     ],
 )
 def test_subclass_that_the_swap_would_miss_or_break_is_left_alone(cls, reason):
     assert reason in reason_for_leaving(cls(4, 6, batch_first=True))
+
+
+@pytest.mark.parametrize(("cls", "args"), [(Views, ()), (DropsInTheList, ()), (DropsInTheListWithItsOwnCall, (1, 2))])
+def test_subclass_may_rely_on_torch_s_strides_and_list_of_weights(launches, cls, args):
+    stock = cls(4, 6, batch_first=True)
+    assert_same_results(patched_copy(stock), stock, torch.randn(3, 5, 4), *args)
+    assert_trained_fused(launches, "recurrent")
 
 
 @pytest.mark.parametrize("form", weight_drop.FORMS)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmc
 
@@ -26,23 +27,26 @@ def skipping(stock):
     return model
 
 
+class _RowCounter(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        is_probe = fastmc.backends.request.name == "reference"
+        if func in (torch.ops.aten.native_layer_norm.default, torch.ops.aten.layer_norm.default) and not is_probe:
+            self.seen.append(args[0].shape[:-1].numel())
+        return func(*args, **kwargs or {})
+
+
 @contextmanager
 def rows_seen():
-    """Collect the number of rows in each call of a `LayerNorm`, which shows whether the padding was skipped.
+    """Collect the number of rows in each layer norm, which shows whether the padding was skipped.
 
-    The hook is global, because a hook on the module itself would make its stack run padded.
+    A hook would not do, since it would make the stack run padded.
     """
-    seen = []
-
-    def count(module, args):
-        if (
-            isinstance(module, nn.LayerNorm) and torch.is_grad_enabled() == outer_mode
-        ):  # The probe runs without gradients.
-            seen.append(args[0].shape[:-1].numel())
-
-    outer_mode = torch.is_grad_enabled()
-    with nn.modules.module.register_module_forward_pre_hook(count):
-        yield seen
+    with _RowCounter() as counter:
+        yield counter.seen
 
 
 def with_gradients(output, model, *inputs):

@@ -62,14 +62,15 @@ def test_shared_and_unbatched_inputs_match_torch(target, batch_first):
 
 
 @pytest.mark.parametrize("extra", [False, True])
-def test_mask_beside_the_causal_hint_is_always_obeyed(extra):
+@pytest.mark.filterwarnings("ignore:fastmc. is_causal")
+def test_a_mask_and_is_causal_both_apply(extra):
     ours, theirs = pair(add_zero_attn=extra)
     x, band = torch.randn(5, 3, 8), LATER | LATER.T.tril(-4)
     for padding, need_weights, mask in product(
         (None, PADDING), (False, True), (LATER, LATER.triu(3), band, additive(LATER))
     ):
-        args = x, x, x, padding, need_weights, mask
-        assert_close(results(ours, *args, is_causal=True), results(theirs, *args))
+        args, both = (x, x, x, padding, need_weights), mask if mask.is_floating_point() else mask | LATER
+        assert_close(results(ours, *args, mask, is_causal=True), results(theirs, *args, both))
     assert_close(ours(x, x, x, PADDING, is_causal=True), theirs(x, x, x, PADDING, attn_mask=LATER))
 
 

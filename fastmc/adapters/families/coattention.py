@@ -51,18 +51,15 @@ class _Coattention(OutsideAdapter):
             yield context, query, probe.mask(probe.steps).to(dtype), probe.mask(4).roll(1, 0).to(dtype)
 
     def covers(self, module: Any, args: Arguments) -> bool:
-        if tracing.exporter():
-            # The originals export as they are, and an exported file could not fall back for an empty sample.
-            return False
         shape = (self._width(module), None) if self.channels_first else (None, self._width(module))
         for x, mask in zip(args[:2], args[2:], strict=True):
             if not has_shape(x, None, *shape) or x.shape[0] != args[0].shape[0]:
                 return False
             if not has_shape(mask, x.shape[0], x.shape[2 if self.channels_first else 1]):
                 return False
-            # For a fully masked sample the originals average over the padding, while the op gives zeros. On a CPU
-            # such a batch falls back on the original. The test would synchronise a GPU or break a compiled graph.
-            if mask.is_cpu and not torch.compiler.is_compiling() and not _kept(mask).any(1).all():
+            # For a fully masked sample the originals average over the padding, while the op gives zeros. So such a
+            # batch falls back on the original, as does a recorded graph, which cannot look for one.
+            if not tracing.can_read_values(mask) or not _kept(mask).any(1).all():
                 return False
         return True
 

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastmc import nn, tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter, adapter_of
+from fastmc.adapters.families import stand_ins
 from fastmc.adapters.families.dynamic_gru import PackedGatedGRU
 from fastmc.adapters.families.shapes import has_shape
 from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
@@ -55,7 +56,7 @@ def _gather_rows(x: Tensor, rows: Tensor) -> Tensor:
 
 def _is_fused_gru(layer: Any) -> bool:
     """Whether `layer` is a batch-first GRU with our own `forward`. A subclass's `forward` might not take `mask`."""
-    return type(layer).forward is nn.GRU.forward and layer.batch_first
+    return type(layer).forward in (nn.GRU.forward, stand_ins.GRU.forward) and layer.batch_first
 
 
 class _InterestExtractor(OutsideAdapter):

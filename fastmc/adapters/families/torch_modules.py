@@ -1,20 +1,18 @@
-"""Adapters that swap torch's `GRU`, `LSTM` and `MultiheadAttention`, and their subclasses, for `fastmc.nn`'s."""
+"""Adapters that swap torch's `GRU`, `LSTM` and `MultiheadAttention`, and their subclasses, for our stand-ins."""
 
 import inspect
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from fastmc import nn, private
+from fastmc import nn, private, user_code
 from fastmc.adapters.adapter import Adapter, Arguments
+from fastmc.adapters.families import stand_ins
 from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
-
-# Torch's recurrent `forward` reads its weights from this private list, while ours reads them by name.
-_WEIGHT_LIST = private.RNN_WEIGHT_LISTS[0]
 
 
 @dataclass
@@ -22,61 +20,47 @@ class _TorchModule(Adapter):
     name: str
     stock: type[Module]
     fused: type[Module]
+    stand_in: type[Module]
 
     def recognises(self, module: Any) -> bool:
         return isinstance(module, (self.stock, self.fused))
 
     def obstacle(self, module: Any) -> str | None:
         cls = type(module)
-        if not all(_calls_super_forward(x) for x in self._subclasses(cls) if "forward" in vars(x)):
+        subclasses = cls.__mro__[: cls.__mro__.index(self.stock)]
+        if not all(_calls_super_forward(x) for x in subclasses if "forward" in vars(x)):
             return f"{cls.__name__} overrides the forward of {self.name}, and does not call super().forward"
         added = {name for name in set(dir(self.fused)) - set(dir(self.stock)) if not name.startswith("__")}
         if taken := added.intersection(dir(module)):
             return f"it has its own {', '.join(sorted(taken))}, a name that the fused version needs"
-        if _WEIGHT_LIST in _names_in([vars(module).get("forward")]):
-            return f"its forward sets {_WEIGHT_LIST}, and the fused version reads the weights by name"
-        if getattr(module, "proj_size", 0):
-            return "there is no fused kernel for proj_size"
-        return None
+        return "there is no fused kernel for proj_size" if getattr(module, "proj_size", 0) else None
+
+    def note(self, module: Any) -> str | None:
+        reason = user_code.replaced_code(module, self.stock, private.RNN_WEIGHT_METHODS)
+        return reason and f"it runs torch's own code for as long as {reason}"
 
     def is_wrapper(self, module: Any) -> bool:
         return type(module).forward is not self.stock.forward
 
     def wrapped_forwards(self, module: Any) -> tuple[Callable[..., Any], Callable[..., Any]] | None:
-        # A wrapper that mentions torch's weight list may apply dropout there, which the swap would ignore. Only running
-        # the wrapper itself can show that, so it gets no such shortcut.
-        names = _names_in(x for cls in self._subclasses(type(module)) for x in vars(cls).values())
-        return (
-            (self.stock.forward, self.fused.forward) if self.is_wrapper(module) and _WEIGHT_LIST not in names else None
-        )
+        return (self.stock.forward, self.stand_in.forward) if self.is_wrapper(module) else None
 
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
         # Torch's class stays a base, because models branch on `isinstance(self.rnn, nn.LSTM)`.
-        if original.forward is self.stock.forward:
-            return (self.fused, original), {"__init__": original.__init__}
+        bases, attributes = (self.stand_in, self.stock), {"__init__": self.stock.__init__}
+        if original is self.stock:
+            return bases, attributes
         # This puts our class just before torch's in the method resolution order, so `super().forward` reaches ours.
-        inner = type(self.stock.__name__, (self.fused, self.stock), {"__init__": self.stock.__init__})
-        return (original, inner), {}
+        return (original, type(self.stock.__name__, bases, attributes)), {}
 
     def prepare_probe(self, copy: Any) -> None:
         copy.dropout = 0.0  # The two versions would draw different dropout masks.
 
-    def _subclasses(self, cls: type) -> tuple[type, ...]:
-        """The classes that come before torch's in the method resolution order of `cls`."""
-        return cls.__mro__[: cls.__mro__.index(self.stock)]
-
 
 def _calls_super_forward(cls: type) -> bool:
     """Whether some method of `cls` mentions both `super` and `forward`."""
-    return any({"super", "forward"} <= _names_in([method]) for method in vars(cls).values())
-
-
-def _names_in(functions: Iterable[Any]) -> set[str]:
-    """The names of the globals and attributes that `functions` mention. Items that are not functions are ignored."""
-    codes = [inspect.unwrap(x).__code__ for x in functions if inspect.isfunction(inspect.unwrap(x))]
-    for code in codes:
-        codes.extend(x for x in code.co_consts if inspect.iscode(x))
-    return {name for code in codes for name in code.co_names}
+    methods = [x for x in map(inspect.unwrap, vars(cls).values()) if inspect.isfunction(x)]
+    return any({"super", "forward"} <= set(user_code.names_in(method.__code__)) for method in methods)
 
 
 class _Recurrent(_TorchModule):
@@ -115,7 +99,9 @@ class _Attention(_TorchModule):
 
 
 ADAPTERS = (
-    _Recurrent("torch.nn.GRU", torch.nn.GRU, nn.GRU),
-    _Recurrent("torch.nn.LSTM", torch.nn.LSTM, nn.LSTM),
-    _Attention("torch.nn.MultiheadAttention", torch.nn.MultiheadAttention, nn.MultiheadAttention),
+    _Recurrent("torch.nn.GRU", torch.nn.GRU, nn.GRU, stand_ins.GRU),
+    _Recurrent("torch.nn.LSTM", torch.nn.LSTM, nn.LSTM, stand_ins.LSTM),
+    _Attention(
+        "torch.nn.MultiheadAttention", torch.nn.MultiheadAttention, nn.MultiheadAttention, stand_ins.MultiheadAttention
+    ),
 )

@@ -7,7 +7,7 @@ large module is probed on a narrower copy.
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple, TypeGuard
@@ -20,7 +20,6 @@ from torch.nn.utils import parametrize
 from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.probe.copying import Snapshot, random_copy
 from fastmc.adapters.probe.inputs import ProbeInputs
-from fastmc.adapters.probe.noise import RepeatableNoise
 from fastmc.adapters.probe.sizes import small_sizes
 from fastmc.adapters.trial.state import preserved_random_state
 from fastmc.backends import use_backend
@@ -66,12 +65,10 @@ def mismatch(module: Module, adapter: Adapter, replacement: type[Module]) -> str
         # The first combination that runs decides. A class that hard-codes its sizes needs the real ones, and a
         # wrapper with its own arguments needs the `forward` that it wraps.
         for sizes, pair in product([small, {}] if small else [{}], forwards):
-            # A wrapper may apply dropout to the output, which has other strides after the swap.
-            with RepeatableNoise() if adapter.is_wrapper(module) else nullcontext():
-                try:
-                    return _compare(module, adapter, list(map(_Version, classes, pair)), sizes, module_device)
-                except _InputsRejected as error:
-                    failure = str(error)
+            try:
+                return _compare(module, adapter, list(map(_Version, classes, pair)), sizes, module_device)
+            except _InputsRejected as error:
+                failure = str(error)
     return f"it does not take the probe's inputs ({failure})"
 
 

@@ -1,82 +1,26 @@
-"""Replacements for torch's `TransformerEncoderLayer` and `TransformerEncoder`, which make them obey every mask.
+"""The replacement for torch's `TransformerEncoder`, and the adapters that swap it and its layers.
 
-In inference, torch bypasses their attention modules through a fast path that ignores `is_causal`, and that treats any
-nonzero entry of a float mask as hiding its position. These subclasses see the caller's own masks, before torch converts
-them, and they use the fast path only for the calls that it gets right.
+In inference, torch's encoder runs on a nested tensor of the kept positions, and writes zeros in the padding. This one
+writes the same zeros. If its layers are wholly stock it skips the padding too, by gathering the kept rows.
 """
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastmc import nn, private, tracing
-from fastmc.adapters.adapter import Adapter, Arguments, is_hooked
+from fastmc import nn, private, tracing, user_code
+from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.probe.inputs import ProbeInputs
-
-_HIDING_THRESHOLD = -1e4  # An entry of a float mask at or below this gives its key no weight, in any dtype.
-
-
-_Mask = TypeVar("_Mask", Tensor, Tensor | None)
-
-
-def hidden_by(mask: Tensor) -> Tensor:
-    """Where a mask hides a key. It follows torch's convention: True hides, and floats are added to the scores."""
-    return mask if mask.dtype == torch.bool else mask <= _HIDING_THRESHOLD
-
-
-def is_only_padding(mask: Tensor) -> bool:
-    """Whether every entry of a key mask either hides its key or is zero, so that the mask adds no bias.
-
-    This synchronises a GPU, but so does torch's own check of the mask.
-    """
-    if not mask.is_floating_point():
-        return True
-    return not torch.compiler.is_compiling() and bool(((mask == 0) | hidden_by(mask)).all())
-
-
-def additive(mask: _Mask, dtype: torch.dtype) -> _Mask:
-    """The mask as floats to add to the scores, which is the form that torch passes to subclasses and hooks."""
-    if mask is None or mask.dtype != torch.bool:
-        return mask
-    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
-
-
-def _takes_bool_masks(attention: Module) -> bool:
-    """Whether only our own code sees the masks. A user's code expects torch's float masks, and may add to them."""
-    return type(attention).forward is nn.MultiheadAttention.forward and not is_hooked(attention)
-
-
-class EncoderLayer(torch.nn.TransformerEncoderLayer):
-    """An encoder layer that takes torch's fast path only if there is no mask and no `is_causal`."""
-
-    def forward(
-        self,
-        src: Tensor,
-        src_mask: Tensor | None = None,
-        src_key_padding_mask: Tensor | None = None,
-        is_causal: bool = False,
-    ) -> Tensor:
-        if src_mask is None and src_key_padding_mask is None and not is_causal and not tracing.exporter():
-            return super().forward(src)
-        if src.is_nested:
-            raise ValueError("TransformerEncoderLayer: a nested input takes no mask and no is_causal: pad it first")
-        if private.overrides_attention(self) or not _takes_bool_masks(self.self_attn):
-            src_mask, src_key_padding_mask = (additive(x, src.dtype) for x in (src_mask, src_key_padding_mask))
-        attend, feed_forward = private.encoder_blocks(self)
-        if self.norm_first:
-            src = src + attend(self.norm1(src), src_mask, src_key_padding_mask, is_causal=is_causal)
-            return src + feed_forward(self.norm2(src))
-        src = self.norm1(src + attend(src, src_mask, src_key_padding_mask, is_causal=is_causal))
-        output: Tensor = self.norm2(src + feed_forward(src))
-        return output
+from fastmc.adapters.transformers import layers, torch_rows
+from fastmc.adapters.transformers.layers import EncoderLayer
+from fastmc.nn import torch_masks
+from fastmc.unpadded import RowAttention, Rows
 
 
 class Encoder(torch.nn.TransformerEncoder):
-    """An encoder that takes torch's nested-tensor path only if padding is its only mask."""
-
     def forward(
         self,
         src: Tensor,
@@ -85,36 +29,90 @@ class Encoder(torch.nn.TransformerEncoder):
         is_causal: bool | None = None,
     ) -> Tensor:
         padding = src_key_padding_mask
-        zeroes_padding = mask is None and padding is not None and self._drops_padding(src)
-        # Torch's own code runs the stack on a nested tensor, which is correct if the only mask is plain padding.
-        if zeroes_padding and not is_causal and padding is not None and is_only_padding(padding):
-            return super().forward(src, None, padding, False)
-        # A user's code in a layer must get the float masks that torch would pass.
-        if not all(type(layer).forward is EncoderLayer.forward for layer in self.layers):
-            if not zeroes_padding and not tracing.exporter():
-                return super().forward(src, mask, padding, is_causal)
-            mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
-        elif any(is_hooked(layer) for layer in self.layers):
-            mask, padding = additive(mask, src.dtype), additive(padding, src.dtype)
-        output = src
-        for layer in self.layers:
-            output = layer(output, src_mask=mask, is_causal=bool(is_causal), src_key_padding_mask=padding)
-        if zeroes_padding and padding is not None:
-            output = output.masked_fill(hidden_by(padding).unsqueeze(2), 0)
+        if src.is_nested or user_code.replaced_code(self, torch.nn.TransformerEncoder):
+            return super().forward(src, mask, padding, is_causal)
+        if mask is None and padding is not None and _would_nest(self, src, padding):
+            output = _run_with_zeros(self, src, padding, is_causal)
+        else:
+            output = _run_padded(self, src, mask, padding, is_causal)
         return output if self.norm is None else self.norm(output)
 
-    def _drops_padding(self, src: Tensor) -> bool:
-        """Whether stock torch, in the current modes, would skip the padding and write zeros there."""
-        first: Any = self.layers[0]
-        if tracing.exporter():
-            return False
-        if first.training or not getattr(self, "use_nested_tensor", False) or src.is_nested or src.dim() != 3:
-            return False
-        if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
-            return False
-        if getattr(self, "mask_check", True) and torch.compiler.is_compiling():
-            return False
-        return not torch.is_grad_enabled() or not any(x.requires_grad for x in (src, *first.parameters()))
+
+def _is_ours(layer: Any) -> bool:
+    """Whether only our own code would see the masks of `layer`."""
+    if not isinstance(layer, EncoderLayer) or type(layer).forward is not EncoderLayer.forward:
+        return False
+    return not user_code.is_hooked(layer) and layers.attention_code(layer) is None
+
+
+def _run_padded(stack: Any, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None) -> Tensor:
+    first = stack.layers[0]
+    if all(map(_is_ours, stack.layers)):
+        layers.warn_of_masks(first, x, mask, padding, is_causal)
+        length = x.shape[int(x.dim() == 3 and first.self_attn.batch_first)]
+        if torch_masks.is_mask(mask) and mask is not None and mask.shape[-2:] == (length, length) and mask.dim() == 2:
+            mask, is_causal = torch_masks.simplified(stack, mask, is_causal)
+        for layer in stack.layers:
+            x = layers.run(layer, x, mask, padding, bool(is_causal))
+        return x
+    # The user's code gets what torch would pass: float masks, and a flag that says whether the mask is causal.
+    mask, padding = torch_masks.additive(mask, x.dtype), torch_masks.additive(padding, x.dtype)
+    is_causal = private.causal_flag(mask, is_causal, x.shape[int(x.dim() == 3 and first.self_attn.batch_first)])
+    for layer in stack.layers:
+        x = layer(x, src_mask=mask, is_causal=is_causal, src_key_padding_mask=padding)
+    return x
+
+
+def _would_nest(stack: Any, x: Tensor, padding: Tensor) -> bool:
+    """Whether stock torch, in the current modes, would write zeros in padding that is all on the right."""
+    first = stack.layers[0]
+    if first.training or not getattr(stack, "use_nested_tensor", False) or x.dim() != 3:
+        return False
+    if not torch.backends.mha.get_fastpath_enabled() or torch.is_autocast_enabled():
+        return False
+    if not torch_masks.is_mask(padding) or padding.dim() != 2:
+        return False
+    if tracing.exporter():
+        return not torch.onnx.is_in_onnx_export()  # Torch cannot write nested tensors to ONNX.
+    if getattr(stack, "mask_check", True) and torch.compiler.is_compiling():
+        return False
+    return not layers.needs_gradients(first, x)
+
+
+def _run_with_zeros(stack: Any, x: Tensor, padding: Tensor, is_causal: bool | None) -> Tensor:
+    """Run the layers, and write the zeros that torch's nested tensor would leave in the padding."""
+    marked, is_checked = padding != 0, getattr(stack, "mask_check", True)
+    is_on_the_right = (marked.long().cumsum(1) > 0).eq(marked).all()
+    if tracing.can_read_values(padding) and padding.shape == x.shape[:2]:
+        if not marked.any():
+            return _run_padded(stack, x, None, None, is_causal)
+        if not is_checked and not is_on_the_right:
+            layers.warn_of_shortcut(stack.layers[0], "assumes with mask_check=False that all padding is on the right")
+        if (not is_checked or is_on_the_right) and torch_masks.adds_no_bias(padding) and _is_wholly_stock(stack):
+            layers.warn_of_masks(stack.layers[0], x, None, None, is_causal)
+            rows = Rows(~marked)
+            attention, x = RowAttention(rows, rows, None, bool(is_causal)), rows.gather(x)
+            for layer in stack.layers:
+                x = torch_rows.run_layer(layer, x, attention)
+            return rows.scatter(x)
+    output, zeroed = _run_padded(stack, x, None, padding, is_causal), torch_masks.is_negligible(padding)
+    zeroed = (zeroed & is_on_the_right if is_checked else zeroed).unsqueeze(2)
+    return _zeroed_in_inference(output, zeroed) if tracing.exporter() else output.masked_fill(zeroed, 0)
+
+
+@torch.jit.script_if_tracing  # type: ignore[untyped-decorator]
+def _zeroed_in_inference(x: Tensor, zeroed: Tensor) -> Tensor:
+    """A trace keeps this branch, so it follows the gradient mode in which it is run."""
+    return x if x.requires_grad else x.masked_fill(zeroed, 0.0)
+
+
+def _is_wholly_stock(stack: Any) -> bool:
+    return all(
+        _is_ours(layer)
+        and layers.feed_forward_code(layer) is None
+        and torch_rows.has_plain_attention(stack, layer.self_attn)
+        for layer in stack.layers
+    )
 
 
 class StackAdapter(Adapter):
@@ -137,7 +135,7 @@ class StackAdapter(Adapter):
 
 
 class _AroundFusedAttention(StackAdapter):
-    """Swaps a layer whose attention has been swapped, or an encoder with such a layer.
+    """Swaps a layer with a swapped attention module anywhere inside it, or an encoder with such a layer.
 
     These swaps change no arithmetic themselves, so they need no probe. The attention modules inside have had one.
     """
@@ -147,7 +145,8 @@ class _AroundFusedAttention(StackAdapter):
             return False
         if isinstance(module, torch.nn.TransformerEncoder):
             return any(isinstance(layer, EncoderLayer) for layer in getattr(module, "layers", ()))
-        return isinstance(getattr(module, "self_attn", None), nn.MultiheadAttention)
+        attention = getattr(module, "self_attn", None)
+        return isinstance(attention, Module) and any(isinstance(x, nn.MultiheadAttention) for x in attention.modules())
 
 
 ADAPTERS = (

@@ -5,6 +5,7 @@ known to do so. A layer with any other part, such as a LoRA wrapper, is probed o
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -12,23 +13,24 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastmc import private
+from fastmc import private, user_code
 from fastmc.adapters.probe.copying import Snapshot, random_copy
 from fastmc.adapters.probe.probe import describe, isolated
 from fastmc.unpadded import Rows
 
 _CPU = torch.device("cpu")
+_NORMS = torch.nn.LayerNorm, torch.nn.RMSNorm
 _ROWWISE = {
-    getattr(torch.nn, name).forward for name in ("Linear", "Dropout", "Identity", "ReLU", "GELU", "SiLU", "Sequential")
+    *(getattr(torch.nn, name) for name in ("Linear", "Dropout", "Identity", "ReLU", "GELU", "SiLU", "Sequential")),
+    *_NORMS,
 }
-_NORMS = torch.nn.LayerNorm.forward, torch.nn.RMSNorm.forward
 # The probe's batch is mostly padding, so that a statistic of the whole batch, such as its range, depends on that.
 _PROBED_LENGTH, _PROBED_POSITIONS = 16, ((0, 1, 5), (14, 15), (2,))
 _TOLERANCE = 1e-4  # This is a fraction of the largest value.
 
 
 class _Verdict(NamedTuple):
-    parts: list[tuple[int, type]]  # The id and type of each unfamiliar part that the layer had when it was probed.
+    parts: list[Any]  # The unfamiliar parts that the layer had when it was probed, by id, and their code.
     difference: str | None
 
 
@@ -47,36 +49,38 @@ class LayerKind(ABC):
     def unpadded(self, layer: Any, x: Tensor, rows: Rows) -> Tensor:
         """Run our code for the layer on the gathered rows `x` [rows,width]."""
 
-    def knows(self, part: Module) -> bool:
-        """Whether `part` needs no probe, although it is not among the modules in `_ROWWISE`."""
-        return type(part).forward in _NORMS and len(vars(part)["normalized_shape"]) == 1
+    def is_rowwise(self, cls: type) -> bool:
+        """Whether this class's stock code is known to treat each position independently."""
+        return cls in _ROWWISE
+
+    def _knows(self, part: Module) -> bool:
+        stock = next(filter(self.is_rowwise, type(part).__mro__), None)
+        if stock is None or user_code.other_code(part, stock):
+            return False
+        return stock not in _NORMS or len(vars(part)["normalized_shape"]) == 1
 
     def unfamiliar_functions(self, layer: Any) -> dict[str, Any]:
         """The plain functions that the layer calls and that need a probe, by name."""
         return {}
 
-    def is_harmless(self, hook: Any) -> bool:
-        """Whether the layer can skip its padding in spite of this hook."""
-        return False
-
-    def layer_obstacle(self, name: str, layer: Module, width: int) -> str | None:
-        """The reason why `layer` must run padded, or None.
+    def layer_obstacle(self, name: str, layer: Module, width: int, checked: Sequence[Module] = ()) -> str | None:
+        """The reason why `layer` must run padded, or None. The caller has found the code of the `checked` parts stock.
 
         This is checked on every call, since hooks and wrappers can be added at any time.
         """
         functions, modules = self.unfamiliar_functions(layer), []
         for part in private.all_modules(layer):
-            if private.has_call_hooks(part) and not all(map(self.is_harmless, private.call_hooks(part))):
-                return f"{_path(name, layer, part)} has hooks, which expect padded tensors"
             if "forward" in vars(part):
                 return f"the forward of {_path(name, layer, part)} has been replaced on the instance"
-            if type(part).forward not in _ROWWISE and not self.knows(part):
+            if user_code.is_hooked(part):
+                return f"{_path(name, layer, part)} has hooks, which expect padded tensors"
+            if part not in checked and not self._knows(part):
                 modules.append(part)
         if not functions and not modules:
             return None
         if private.is_replica(layer):
             return f"{name} is copied for each call, and would be probed each time"
-        parts = [(id(part), type(part)) for part in (*functions.values(), *modules)]
+        parts = [*map(id, functions.values()), *((id(x), type(x), user_code.code_of(type(x))) for x in modules)]
         if layer not in _VERDICTS or _VERDICTS[layer].parts != parts:
             _VERDICTS[layer] = _Verdict(parts, self.difference(layer, width))
         if (difference := _VERDICTS[layer].difference) is None:
@@ -86,8 +90,8 @@ class LayerKind(ABC):
 
     def difference(self, layer: Module, width: int) -> str | None:
         """How `padded` and `unpadded` differ on a copy of `layer`, or None. Both modes are tried, with dropout off."""
-        with isolated(_CPU), torch.no_grad():
-            x = torch.randn(len(_PROBED_POSITIONS), _PROBED_LENGTH, width, dtype=torch.float32)
+        with isolated(_CPU):
+            x = torch.randn(len(_PROBED_POSITIONS), _PROBED_LENGTH, width, dtype=torch.float32, requires_grad=True)
             kept = torch.tensor([[step in steps for step in range(_PROBED_LENGTH)] for steps in _PROBED_POSITIONS])
             rows = Rows(kept)
             try:
@@ -100,13 +104,24 @@ class LayerKind(ABC):
                     if not torch.get_rng_state().equal(random_state):
                         return "draws random numbers outside torch.nn.Dropout"
                     got = self.unpadded(copy, rows.gather(x), rows)
-                    if not (got - expected).abs().max() <= _TOLERANCE * expected.abs().max():
+                    if not _is_close(got, expected):
                         return "gives other values without its padding"
+                    if expected.requires_grad and not _is_close(*(_gradient(y, x)[kept] for y in (got, expected))):
+                        return "gives other gradients without its padding"
                 before = Snapshot(copy)
                 self.unpadded(copy, rows.gather(x), rows)
             except Exception as error:  # An unfamiliar part can raise anything, and the layer then runs padded.
                 return f"fails the probe ({describe(error)})"
         return f"stores {', '.join(sorted(stored))} at each call" if (stored := before.changed()) else None
+
+
+def _is_close(got: Tensor, expected: Tensor) -> bool:
+    return bool((got - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+
+
+def _gradient(output: Tensor, x: Tensor) -> Tensor:
+    weights = torch.arange(output.numel()).view_as(output).sin()
+    return torch.autograd.grad(output, x, weights.to(output), materialize_grads=True)[0]
 
 
 def _path(name: str, layer: Module, part: Module) -> str:

@@ -5,6 +5,7 @@ change. So a call that runs padded uses transformers' own code, and the files of
 fastmc.
 """
 
+import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
@@ -15,12 +16,13 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from fastmc import private
+from fastmc import private, user_code
 from fastmc.adapters.adapter import Adapter, Arguments
 from fastmc.adapters.probe.inputs import ProbeInputs
-from fastmc.adapters.transformers.encoder import additive, hidden_by, is_only_padding
 from fastmc.adapters.transformers.rowwise import LayerKind
-from fastmc.unpadded import RowAttention, Rows, can_gather, dropped, with_finite_padding, with_zero_padding
+from fastmc.nn.torch_masks import additive, adds_no_bias, hidden_by
+from fastmc.tracing import can_read_values
+from fastmc.unpadded import RowAttention, Rows, dropped, with_finite_padding, with_zero_padding
 
 # With any of these options, a layer does more than plain self-attention.
 _OTHER_ATTENTION = ("cache", "past_key_values", "position_bias", "softcap")
@@ -34,7 +36,7 @@ class _Family(Adapter, LayerKind):
     stack_suffix: str  # The name of the stack's class ends with this.
     output_class: str  # The class of the stack's result, in `transformers.modeling_outputs`.
     attention_path: str  # The path from a layer to its self-attention module.
-    bypassed: tuple[str, ...]  # The methods that `run_layer` replaces, with a parent's listed before its children's.
+    bypassed: tuple[str, ...]  # The paths of the parts that `run_layer` does not call, each after its parent's.
 
     def __init__(self, name: str, *sources: str) -> None:
         self.name = f"{name} without padding"
@@ -44,9 +46,14 @@ class _Family(Adapter, LayerKind):
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         """Compute `layer` on the gathered rows `x` [rows,width]."""
 
-    def is_theirs(self, code: Any) -> bool:
-        """Whether a class or function is defined in one of this family's modules of transformers."""
-        return getattr(code, "__module__", None) in self.sources
+    def is_theirs(self, cls: type) -> bool:
+        """Whether a class is defined in one of this family's modules of transformers."""
+        return cls.__module__ in self.sources
+
+    def other_code(self, module: Module) -> str | None:
+        """Name what makes `module` other than a stock module of this family, or return None."""
+        stock = next(filter(self.is_theirs, type(module).__mro__), None)
+        return f"it is a {type(module).__name__}" if stock is None else user_code.other_code(module, stock)
 
     def config(self, stack: Any) -> Any:
         return attrgetter(self.attention_path)(stack.layer[0]).config
@@ -57,30 +64,42 @@ class _Family(Adapter, LayerKind):
         return any(self.is_theirs(base) and base.__name__.endswith(self.stack_suffix) for base in type(module).__mro__)
 
     def obstacle(self, module: Any) -> str | None:
-        if not self.is_theirs(type(module).forward):
-            return "its forward is not that of transformers"
+        if (version := sys.modules["transformers"].__version__).startswith("4."):
+            return f"this needs transformers 5, and {version} is installed: pip install --upgrade transformers"
         if reason := self.stack_obstacle(module):
             return reason
         # Another version of transformers may compute something else under the same names.
         difference = self.difference(module.layer[0], self.config(module).hidden_size)
-        return difference and f"layer.0 {difference}: this needs transformers 5"
+        return difference and f"layer.0 {difference}, so this version of transformers is not supported"
 
     def stack_obstacle(self, stack: Any) -> str | None:
         if len(stack.layer) == 0:
             return "it has no layers"
+        if reason := self.other_code(stack):
+            return f"its forward is not that of transformers: {reason}"
         for index, layer in enumerate(stack.layer):
-            for path in self.bypassed:
-                if not self.is_theirs(attrgetter(path)(layer)):
-                    name = f"layer.{index}.{path}".rpartition(".")[0]
-                    return f"{name} has other code than transformers', which may read the padding"
+            for path in ("", *self.bypassed):
+                if reason := self.other_code(layer.get_submodule(path)):
+                    name = f"layer.{index}.{path}".rstrip(".")
+                    return f"{name} has other code than transformers', which may read the padding: {reason}"
         config = self.config(stack)
         if getattr(config, "is_decoder", False):
             return "it is a decoder"
         if (implementation := private.attention_implementation(config)) not in ("sdpa", "eager", None):
             return f'its attention implementation is "{implementation}", not "sdpa" or "eager"'
-        width = config.hidden_size
-        reasons = (self.layer_obstacle(f"layer.{i}", layer, width) for i, layer in enumerate(stack.layer))
-        return next(filter(None, reasons), None)
+        if reason := self._replaced_attention(stack, implementation):
+            return reason
+        for index, layer in enumerate(stack.layer):
+            checked = [layer.get_submodule(path) for path in ("", *self.bypassed)]
+            if reason := self.layer_obstacle(f"layer.{index}", layer, config.hidden_size, checked):
+                return reason
+        return None
+
+    def _replaced_attention(self, stack: Any, implementation: str | None) -> str | None:
+        """Users can also register their own attention function under one of the stock names."""
+        home = sys.modules[next(filter(self.is_theirs, type(stack).__mro__)).__module__]
+        function = getattr(home, "ALL_ATTENTION_FUNCTIONS", {}).get(implementation)
+        return function and user_code.replaced_function(function, f"{implementation}_attention_forward")
 
     def subclass_parts(self, original: type[Module]) -> tuple[tuple[type, ...], dict[str, Any]]:
         @wraps(original.forward)
@@ -88,9 +107,9 @@ class _Family(Adapter, LayerKind):
             stack: Module, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **options: Any
         ) -> Any:
             kept = _kept(hidden_states, attention_mask)
-            if kept is None or (can_gather(kept) and kept.all()):
+            if kept is None or (can_read_values(kept) and kept.all()):
                 return original.forward(stack, hidden_states, attention_mask, *args, **options)
-            if can_gather(kept) and not args and self.covers(stack, options):
+            if can_read_values(kept) and not args and self.covers(stack, options):
                 return self.run(stack, hidden_states, attention_mask, kept, options)
             output = original.forward(stack, with_finite_padding(hidden_states, kept), attention_mask, *args, **options)
             output.last_hidden_state = with_zero_padding(output.last_hidden_state, _computed(kept))
@@ -118,7 +137,7 @@ class _Family(Adapter, LayerKind):
 
         computed, key_mask = _computed(kept), mask[:, :1, :1]
         rows, has_extra_queries = Rows(computed), not computed.equal(kept)
-        is_biased = key_mask.requires_grad or not is_only_padding(key_mask)
+        is_biased = key_mask.requires_grad or not adds_no_bias(key_mask)
         # A padded first position is computed as a query, but needs the mask to stay hidden as a key.
         attention = RowAttention(rows, rows, key_mask if has_extra_queries or is_biased else None)
         x = rows.gather(with_finite_padding(padded, kept) if has_extra_queries else padded)
@@ -129,21 +148,17 @@ class _Family(Adapter, LayerKind):
             x = run_layer(x) if checkpoint is None else checkpoint(run_layer, x)
             if wants_hidden_states:  # Transformers collects them with hooks, and the layer has no other hooks.
                 before, padded = padded, rows.scatter(x)
-                for hook in private.call_hooks(layer):
+                for hook in private.own_forward_hooks(layer):
                     hook(layer, (before,), padded)
+                x = rows.gather(padded)  # The next layer reads the collected tensor, so that it gets its gradient.
         return getattr(modeling_outputs, self.output_class)(
             last_hidden_state=padded if wants_hidden_states else rows.scatter(x)
         )
 
     # Probing a layer, as `LayerKind` requires.
 
-    def knows(self, part: Module) -> bool:
-        forward = type(part).forward
-        return self.is_theirs(forward) or super().knows(part) or forward.__module__ == "transformers.activations"
-
-    def is_harmless(self, hook: Any) -> bool:
-        """Transformers leaves hooks on a model once it has been asked for hidden states or attention weights."""
-        return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+    def is_rowwise(self, cls: type) -> bool:
+        return self.is_theirs(cls) or super().is_rowwise(cls) or cls.__module__ == "transformers.activations"
 
     def padded(self, layer: Any, x: Tensor, kept: Tensor) -> Tensor:
         for part in layer.modules():
@@ -163,7 +178,7 @@ def _kept(x: Tensor, mask: Any) -> Tensor | None:
     """
     if not isinstance(mask, Tensor) or mask.dim() != 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
         return None
-    if can_gather(mask) and (mask.shape[0] not in (1, len(x)) or mask.shape[3] != x.shape[1]):
+    if can_read_values(mask) and (mask.shape[0] not in (1, len(x)) or mask.shape[3] != x.shape[1]):
         return None
     keys = mask[:, 0, 0]
     hidden = ~keys if mask.dtype == torch.bool else hidden_by(keys)
@@ -194,7 +209,7 @@ class _Bert(_Family):
     stack_suffix = "Encoder"
     output_class = "BaseModelOutputWithPastAndCrossAttentions"
     attention_path = "attention.self"
-    bypassed = "forward", "feed_forward_chunk", "attention.forward", "attention.self.forward"
+    bypassed = "attention", "attention.self"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:
@@ -213,7 +228,7 @@ class _Bert(_Family):
 
         Bottleneck adapters (for fine-tuning) replace this module with their own, which is then simply called.
         """
-        if not self.is_theirs(type(module).forward):
+        if self.other_code(module):
             return cast(Tensor, module(x, residual))
         return cast(Tensor, module.LayerNorm(dropped(module.dropout, module.dense(x), residual=residual)))
 
@@ -225,7 +240,7 @@ class _DistilBert(_Family):
     stack_suffix = "Transformer"
     output_class = "BaseModelOutput"
     attention_path = "attention"
-    bypassed = "forward", "attention.forward", "ffn.forward", "ffn.ff_chunk"
+    bypassed = "attention", "ffn"
 
     def run_layer(self, layer: Any, attention: RowAttention, x: Tensor) -> Tensor:
         def feed_forward(x: Tensor) -> Tensor:

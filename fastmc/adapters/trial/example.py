@@ -20,8 +20,13 @@ from fastmc.adapters.probe.noise import NoiseRemoval
 from fastmc.adapters.probe.probe import describe
 from fastmc.adapters.trial.comparison import FULL, gradients_differ, values_differ, values_in
 from fastmc.adapters.trial.recording import RecordedCall, Recorder
-from fastmc.adapters.trial.state import SavedState, devices_of, preserved_random_state
+from fastmc.adapters.trial.state import SavedState, Watcher, devices_of, preserved_random_state, schedulers_and_scalers
 from fastmc.adapters.trial.timing import Seconds, clock
+
+_RETURNS_PADDING = (
+    "the example's results differ in their padding, which now holds zeros. "
+    "If nothing reads that padding, let the example return a loss, or only the kept positions"
+)
 
 
 class _Outcome(NamedTuple):
@@ -50,13 +55,14 @@ class Example:
     def record(self) -> dict[Candidate, list[RecordedCall]]:
         """Run the example for the first time, and return the calls that each candidate received."""
         recorders = {candidate: Recorder(candidate.module, self._history) for candidate in self._candidates}
-        thread = threading.current_thread()
+        thread, helpers = threading.current_thread(), schedulers_and_scalers()
+        self._state.add([x for x in helpers if not hasattr(x, "optimizer")])
 
         def save_other_owner(owner: Any, args: Arguments, options: Any = None) -> None:
             # The example may also use a loss module, an optimizer, or a larger model that contains this one.
             if threading.current_thread() is thread and owner not in self._state:
                 self._state.add(owner)
-                self._state.add(args)
+                self._state.add([args, *(x for x in helpers if getattr(x, "optimizer", None) is owner)])
 
         def save_inputs(forward: Callable[..., Any], args: Arguments, options: dict[str, Any]) -> Any:
             if not self._history:  # The inputs of later calls, as in decoding, are made by the example itself.
@@ -71,7 +77,8 @@ class Example:
             for candidate, recorder in recorders.items():
                 hooks.enter_context(intercepted(candidate.module, recorder))
             hooks.enter_context(intercepted(self._model, save_inputs))
-            self._function(self._model)
+            with Watcher(self._state):
+                self._function(self._model)
         return {candidate: list(recorder.calls.values()) for candidate, recorder in recorders.items()}
 
     def seconds(self, swapped: Sequence[Candidate]) -> Seconds:
@@ -146,13 +153,16 @@ class Example:
     def _difference(self, old: _Outcome, new: _Outcome, swapped: Sequence[Candidate]) -> str | None:
         tolerance = max((call.tolerance for call in self._history), default=FULL)
         masks = [mask for x in swapped if x.skips_padding for mask in old.masks[x]]
-        found = values_differ(old.result, new.result, masks, tolerance)
+        found = values_differ(old.result, new.result, [], tolerance)
+        if found and masks and not values_differ(old.result, new.result, masks, tolerance):
+            return _RETURNS_PADDING
         # A scalar result may be only rounding noise, as the sum of a layer norm's output is. So if a scalar differs,
         # or the example returns nothing, the model's output is compared instead.
         only_scalars = all(isinstance(x, Tensor) and x.dim() == 0 for x in old.result)
         if old.output and only_scalars and (found or not old.result):
-            # A scalar that has changed may have read the padding, so the padding is then compared too.
-            found = values_differ(old.output, new.output, [] if found else masks, tolerance)
+            # The padding is left out only if the gradients are there to show that nothing read it.
+            ignores_padding = not found and any(x is not None for x in old.gradients)
+            found = values_differ(old.output, new.output, masks if ignores_padding else [], tolerance)
         if found:
             return f"the example's results {found}"
         # If the example sums a softmax, every gradient is rounding noise. So the weights' norm sets a floor too.

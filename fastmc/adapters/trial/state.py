@@ -1,5 +1,6 @@
 """Saving and restoring everything that running a model can change, so that `patch` leaves no trace of its runs."""
 
+import gc
 import random
 import sys
 from collections import deque
@@ -9,11 +10,14 @@ from itertools import chain
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import Module
+
+from fastmc import private
 
 # This many plain objects are followed from a module. That reaches a cache (1) and the cache's layers (2). Going further
 # would reach trainers and their data sets.
@@ -65,6 +69,7 @@ class SavedState:
         self._containers: list[tuple[Any, list[Any]]] = []
         self._tensors: list[_TensorState] = []
         self._leaves: list[_LeafState] = []
+        self._arrays: list[tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
         self.add(root)
 
@@ -96,6 +101,8 @@ class SavedState:
             return entries
         if isinstance(x, torch.Generator):
             self._generators.append((x, x.get_state()))
+        elif type(x) is np.ndarray and x.flags.writeable:
+            self._arrays.append((x, x.copy()))
         elif isinstance(x, Tensor):
             if x.layout == torch.strided and not (x.is_nested or x.is_meta or x.is_quantized):
                 self._tensors.append(_TensorState(x, x.data, x.data.clone()))
@@ -108,7 +115,9 @@ class SavedState:
         for container, entries in self._containers:
             if len(now := _entries(container)) != len(entries) or not all(map(is_, now, entries)):
                 _refill(container, entries)
-        for x, memory, values in self._tensors:
+        for array, copy in reversed(self._arrays):
+            np.copyto(array, copy)
+        for x, memory, values in reversed(self._tensors):  # Views may overlap, and the earliest copy must win.
             if _memory_layout(x) != _memory_layout(memory):
                 x.data = memory
             # An edit through `.data` does not change the version counter, so the values must be compared.
@@ -121,6 +130,36 @@ class SavedState:
             x.grad = gradient
         for generator, state in self._generators:
             generator.set_state(state)
+
+
+class Watcher(private.DispatchMode):
+    """Adds to `state` each older tensor that a run is about to change, or that may get a gradient from it."""
+
+    def __init__(self, state: SavedState) -> None:
+        super().__init__()
+        self._state, self._new = state, WeakSet[torch.UntypedStorage]()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        inputs = _plain_tensors((args, kwargs))
+        written = _plain_tensors((args[:1], kwargs)) if private.writes_an_argument(func) else []
+        for x in [*written, *(x for x in inputs if x.requires_grad and x.is_leaf)]:
+            if x.untyped_storage() not in self._new:
+                self._state.add(x)
+        result = func(*args, **kwargs)
+        self._new |= {x.untyped_storage() for x in _plain_tensors(result)} - {x.untyped_storage() for x in inputs}
+        return result
+
+
+def _plain_tensors(tree: Any) -> list[Tensor]:
+    tensors = (x for x in private.tree_leaves(tree) if type(x) in (Tensor, torch.nn.Parameter))
+    return [x for x in tensors if x.layout == torch.strided and not x.is_nested]
+
+
+def schedulers_and_scalers() -> list[Any]:
+    """Find every learning-rate scheduler and gradient scaler. Torch offers no hook that would reveal their use."""
+    kinds = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
+    return [x for x in gc.get_objects() if issubclass(type(x), kinds)]
 
 
 def _contents(module: Module) -> list[Any]:
