@@ -1,4 +1,4 @@
-"""Changes that the differential test does not draw: those to third-party modules, to BERT's functions and to our own."""
+"""Changes that the differential test does not draw: to third-party modules, BERT's functions and our own layers."""
 
 import copy
 import pickle
