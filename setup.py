@@ -27,7 +27,7 @@ CXX_FLAGS = ["-std=c++17", "-O3", "-fPIC", "-fvisibility=hidden", "-Wall", "-Wex
 # The kernels are vectorised by hand, and GCC 12 can crash when its SLP vectoriser works on them too.
 KERNEL_FLAGS = ["-ffp-contract=fast", "-fno-tree-slp-vectorize"]
 
-# Every kernel is compiled once for each of these, and csrc/cpu/module.cpp picks one at run time.
+# Every kernel is compiled once for each of these, and csrc/cpu/runtime/module.cpp picks one at run time.
 INSTRUCTION_SETS: dict[str, list[str]] = {"baseline": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
@@ -88,11 +88,12 @@ def cpu_plan() -> BuildPlan:
     # The linker uses the first copy that it meets of each standard library template. The baseline objects must come
     # first, or code for an older processor could call a copy that was compiled with AVX instructions.
     binding = [*compiler, *binding_includes()]
-    objects = {path.stem: Compilation(path, binding) for path in sorted(SOURCES.glob("cpu/*.cpp"))}
+    runtime = sorted(SOURCES.glob("cpu/runtime/*.cpp"))
+    objects = {path.stem: Compilation(path, binding) for path in runtime}
     for name, flags in INSTRUCTION_SETS.items():
         command = [*compiler, *KERNEL_FLAGS, f"-DFASTMC_ISA={name}", *flags]
-        for path in sorted(SOURCES.glob("cpu/kernels/*.cpp")):
-            objects[f"{name}/{path.stem}"] = Compilation(path, command)
+        for path in sorted({*SOURCES.glob("cpu/**/*.cpp")} - {*runtime}):
+            objects[f"{name}/{path.parent.name}/{path.stem}"] = Compilation(path, command)
     return BuildPlan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
 
 

@@ -7,8 +7,8 @@ import torch
 
 from fastmc import backends, reference
 from fastmc.backends import stock
-from fastmc.ops import released
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime import released
+from fastmc.runtime.op import FusedOp
 from tests.ops.checking import holes
 
 WEIGHTS = "Tensor weight_ih, Tensor weight_hh, Tensor{0} bias_ih, Tensor{0} bias_hh"

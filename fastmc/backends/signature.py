@@ -16,7 +16,7 @@ _caches: list["SignatureCache[object]"] = []
 # tensor's device, dtype, sizes, strides, alignment to 16 bytes and `requires_grad`, and the value of each None, bool,
 # int, float, str and tuple. It returns None for any other type, and for a tensor whose memory is not simply its
 # elements: a subclass, or a sparse, nested, meta, lazily negated or lazily zero tensor. It is written in C++
-# (csrc/cpu/signature.cpp) because every call of every op runs it. Without the CPU module, nothing is cached.
+# (csrc/cpu/runtime/signature.cpp) because every call of every op runs it. Without the CPU module, nothing is cached.
 signature: Callable[..., bytes | None] = cpu.module().signature if cpu.is_built() else lambda *_: None
 
 

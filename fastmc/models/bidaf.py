@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastmc import nn, tracing, user_code
 from fastmc.models.ids import check_ids, check_sizes
-from fastmc.ops.arguments import check_choice, check_probability
+from fastmc.runtime.arguments import check_choice, check_probability
 
 INITS = ("torch", "matching")
 _MASKED_LOGIT = -1e4  # This stands for -inf, which would make a loss infinite.

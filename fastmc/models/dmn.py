@@ -9,7 +9,7 @@ from torch import Tensor
 from fastmc import nn, tracing
 from fastmc.exporting.cells import gru_cell
 from fastmc.models.ids import check_ids, check_sizes
-from fastmc.ops.arguments import check_choice
+from fastmc.runtime.arguments import check_choice
 
 INITS = ("matching", "glorot")
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fastmc.ops.arguments import check_positive
+from fastmc.runtime.arguments import check_positive
 
 
 def check_sizes(model: str, **sizes: int) -> None:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.trilinear_similarity import reset_similarity_weight
-from fastmc.ops.arguments import check_choice, check_positive, check_probability
 from fastmc.ops.bi_attention import MODES, bi_attention
+from fastmc.runtime.arguments import check_choice, check_positive, check_probability
 
 
 class BiAttention(torch.nn.Module):

@@ -10,12 +10,12 @@ from fastmc import private, user_code
 from fastmc.backends.calls import MemoryVariant
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.gated_gru import GatedGRU
-from fastmc.ops.arguments import Arguments, check_choice, check_positive
 from fastmc.ops.episodic_memory import Linear, episodic_memory
 from fastmc.ops.recurrent import Weights
 from fastmc.reference.episodic_memory import features
 from fastmc.reference.gate_scores import PADDING_SCORE
 from fastmc.reference.masks import kept, masked_softmax
+from fastmc.runtime.arguments import Arguments, check_choice, check_positive
 
 VARIANTS = get_args(MemoryVariant)
 

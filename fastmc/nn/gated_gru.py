@@ -8,10 +8,10 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastmc import tracing
 from fastmc.nn.factory import Device, empty_parameter
-from fastmc.ops.arguments import check_choice, check_positive
 from fastmc.ops.gated_gru import MODES, exported_packed_gated_gru, gated_gru, packed_gated_gru
-from fastmc.ops.packing import in_batch_order, longest_first, steps_and_ranks
 from fastmc.ops.recurrent import Weights
+from fastmc.runtime.arguments import check_choice, check_positive
+from fastmc.runtime.packing import in_batch_order, longest_first, steps_and_ranks
 
 
 class GatedGRU(torch.nn.Module):

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.nn.step_buffer import StepBuffer
-from fastmc.ops.arguments import Arguments, check_positive
 from fastmc.reference.masks import kept
+from fastmc.runtime.arguments import Arguments, check_positive
 
 
 class Contents(NamedTuple):

@@ -10,9 +10,9 @@ from torch import Tensor
 from fastmc import private, tracing
 from fastmc.nn import torch_masks
 from fastmc.nn.kv_cache import KVCache
-from fastmc.ops.arguments import Arguments
 from fastmc.ops.masked_attention import masked_attention
 from fastmc.ops.self_attention import MAX_INPUT_ELEMENTS, self_attention
+from fastmc.runtime.arguments import Arguments
 
 _NAME = "MultiheadAttention"
 

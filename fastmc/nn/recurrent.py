@@ -10,9 +10,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 from fastmc import private
 from fastmc.nn.factory import Device
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
 from fastmc.ops.recurrent_stack import check_input, check_state, recurrent_stack
+from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.packing import check_exporter_packs, in_batch_order, longest_first
 
 
 def _list_weight_names(layers: int, bidirectional: bool, bias: bool, projected: bool) -> tuple[str, ...]:

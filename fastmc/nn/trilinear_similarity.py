@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from fastmc.nn.factory import Device, empty_parameter
-from fastmc.ops.arguments import check_positive
 from fastmc.ops.trilinear_similarity import trilinear_similarity
+from fastmc.runtime.arguments import check_positive
 
 
 def reset_similarity_weight(weight: Tensor) -> None:

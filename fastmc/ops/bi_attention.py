@@ -5,9 +5,9 @@ from typing import Literal, get_args, overload
 from torch import Tensor
 
 from fastmc.backends.calls import BiAttention, BiAttentionMode
-from fastmc.ops.arguments import Arguments, check_choice
-from fastmc.ops.fused import FusedOp
 from fastmc.ops.trilinear_similarity import check_operands
+from fastmc.runtime.arguments import Arguments, check_choice
+from fastmc.runtime.op import FusedOp
 
 MODES = get_args(BiAttentionMode)
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastmc.backends.calls import Dropout
-from fastmc.ops.arguments import Arguments, check_probability
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime.arguments import Arguments, check_probability
+from fastmc.runtime.op import FusedOp
 
 
 def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool) -> tuple[Dropout, Arguments]:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastmc.backends.calls import EpisodicMemory, MemoryVariant
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.fused import FusedOp
 from fastmc.ops.recurrent import Weights
+from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.op import FusedOp
 
 
 class Linear(NamedTuple):

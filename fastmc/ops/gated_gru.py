@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
 from fastmc.backends.calls import GatedGRU, GatedMode
-from fastmc.ops.arguments import Arguments, check_choice
-from fastmc.ops.fused import FusedOp
-from fastmc.ops.packing import check_exporter_packs, longest_first
 from fastmc.ops.recurrent import Weights
+from fastmc.runtime.arguments import Arguments, check_choice
+from fastmc.runtime.op import FusedOp
+from fastmc.runtime.packing import check_exporter_packs, longest_first
 
 MODES = get_args(GatedMode)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.backends.calls import Align, MaskedAttention
-from fastmc.ops.arguments import Arguments, as_number, check_choice, check_probability, check_window
-from fastmc.ops.fused import FusedOp
 from fastmc.ops.sdpa_forms import LeadingDimensions, broadcasts, causal_bias_as_options
+from fastmc.runtime.arguments import Arguments, as_number, check_choice, check_probability, check_window
+from fastmc.runtime.op import FusedOp
 
 ALIGNMENTS = ("top_left", "bottom_right")
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastmc.backends.calls import Cell, Recurrent
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.op import FusedOp
 
 
 class Weights(NamedTuple):

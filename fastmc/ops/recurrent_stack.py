@@ -17,10 +17,10 @@ from torch.nn.utils.rnn import PackedSequence
 from fastmc import backends, private
 from fastmc.backends import stock
 from fastmc.backends.calls import Cell, RecurrentStack
-from fastmc.ops.arguments import Arguments, autocast_dtype
-from fastmc.ops.planning import PlannedOp, Runner
 from fastmc.ops.recurrent import Weights, recurrent
 from fastmc.ops.whole_stack import WholeStack
+from fastmc.runtime.arguments import Arguments, autocast_dtype
+from fastmc.runtime.planning import PlannedOp, Runner
 
 
 def check_input(check: Arguments, input: Tensor, input_size: int, *, packed: bool, rank: int = 3) -> None:

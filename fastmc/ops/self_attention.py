@@ -15,9 +15,9 @@ from torch import Tensor
 
 from fastmc import backends
 from fastmc.backends.calls import SelfAttention
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.launching import allocator, contiguous, transposed
-from fastmc.ops.planning import PlannedOp, Runner
+from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.launching import allocator, contiguous, transposed
+from fastmc.runtime.planning import PlannedOp, Runner
 
 # Above these sizes Python takes a small share of the time, and torch's matrix products are as fast as ours.
 MAX_INPUT_ELEMENTS = 2**17

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from fastmc.backends.calls import TrilinearSimilarity
-from fastmc.ops.arguments import Arguments
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.op import FusedOp
 
 
 def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from fastmc import tracing
 from fastmc.backends.calls import VarlenAttn
-from fastmc.ops.arguments import Arguments, as_number, check_integer, check_probability, check_window
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime.arguments import Arguments, as_number, check_integer, check_probability, check_window
+from fastmc.runtime.op import FusedOp
 
 _NAME = "varlen_attn"
 

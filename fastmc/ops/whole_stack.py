@@ -12,7 +12,7 @@ from torch import Tensor
 from fastmc import backends, private
 from fastmc.backends.calls import RecurrentStack
 from fastmc.backends.signature import signature
-from fastmc.ops.launching import allocator, contiguous, transposed
+from fastmc.runtime.launching import allocator, contiguous, transposed
 
 LayerByLayer = Callable[[RecurrentStack], Sequence[Tensor]]
 

@@ -1,4 +1,4 @@
-"""Tests each way of dividing an op among threads. csrc/cpu/division.h has the policy for the recurrent ops."""
+"""Tests each way of dividing an op among threads. csrc/cpu/runtime/division.h has the policy for the recurrent ops."""
 
 import textwrap
 

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastmc import masked_attention
-from fastmc.ops.fused import FusedOp
+from fastmc.runtime.op import FusedOp
 from tests.ops.checking import assert_same_bits, each_dtype, evaluate, is_float, on
 from tests.ops.examples import OPS, example
 

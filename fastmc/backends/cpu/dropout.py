@@ -1,4 +1,4 @@
-"""Launches `csrc/cpu/kernels/dropout.cpp`. Backward recomputes the mask from the seed, so nothing is saved."""
+"""Launches `csrc/cpu/attention/dropout.cpp`. Backward recomputes the mask from the seed, so nothing is saved."""
 
 from fastmc.backends.cpu import native_passes, nothing_saved
 

@@ -1,4 +1,4 @@
-"""Launches `csrc/cpu/stack.cpp`, which takes all the layers of a GRU or LSTM in one call."""
+"""Launches `csrc/cpu/runtime/stack.cpp`, which takes all the layers of a GRU or LSTM in one call."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Allocates the records that the recurrent time loop saves for backward. csrc/cpu/records.h defines their size."""
+"""Allocates the records that the recurrent time loop saves for backward. csrc/cpu/runtime/records.h defines their size."""
 
 import torch
 from torch import Tensor

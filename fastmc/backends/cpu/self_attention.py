@@ -1,4 +1,4 @@
-"""Launches `csrc/cpu/kernels/self_attention.cpp`, which has no backward pass."""
+"""Launches `csrc/cpu/attention/self_attention.cpp`, which has no backward pass."""
 
 from fastmc.backends.cpu import module
 

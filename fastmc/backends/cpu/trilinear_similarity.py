@@ -1,4 +1,4 @@
-"""Launches `csrc/cpu/kernels/trilinear_similarity.cpp`. Backward needs only the inputs, so nothing is saved."""
+"""Launches `csrc/cpu/bi_attention/trilinear_similarity.cpp`. Backward needs only the inputs, so nothing is saved."""
 
 from fastmc.backends.cpu import native_passes, nothing_saved
 

@@ -1,0 +1,203 @@
+// How the recurrent ops lay out their samples and steps. It serves gated_gru, GRU and LSTM layers, and the episodic
+// memory, for padded and packed input alike. cells.h has the formulas, and time_loop.h takes the steps.
+//
+//   Part    A list of samples that one task takes. division.h decides how many parts there are.
+//   Group   Samples of one part that take their steps together, so that a step is one matrix product. They are sorted
+//           longest first, so the samples still active at any step are the group's first few.
+//   Member  A sample's index within its group.
+//   Row     One kept step of one sample. A group numbers its rows step by step, as a PackedSequence does.
+//   Chunk   Consecutive steps of a group, with at most kChunkRows rows. The input projection and the weights' gradients
+//           are one product for each chunk, computed while its rows are in the cache.
+#pragma once
+
+#include "common/calls.h"
+#include "cpu/recurrent/cell.h"
+#include "cpu/runtime/division.h"
+#include "cpu/runtime/records.h"
+#include "cpu/runtime/team.h"
+#include "cpu/runtime/threads.h"
+#include "cpu/vector/rows.h"
+
+namespace fastmc::FASTMC_ISA {
+
+// Views packed rows [R,*] as a tensor [B,R,*] whose samples overlap, each starting one row after the previous one. With
+// the layouts from read_packing, the kernels then index a PackedSequence as they do a padded batch.
+inline View as_batch(View rows, int64_t packed_batch) {
+  if (packed_batch == 0 || !rows.present()) return rows;
+  for (int i = rows.rank++; i > 0; --i) {
+    rows.size[i] = rows.size[i - 1];
+    rows.stride[i] = rows.stride[i - 1];
+  }
+  rows.size[0] = packed_batch;
+  return rows;
+}
+
+// The inputs that the recurrent ops have in common. The options come from `call`, and the views from `tensors`, which
+// is either the call itself or its gradients.
+struct ScanInputs {
+  ScanInputs(const GatedGRU& call, const GatedGRU& tensors)
+      : input(as_batch(tensors.input, call.packed_batch)),
+        gate(as_batch(tensors.gate, call.packed_batch)),
+        mask(tensors.mask),
+        batch_sizes(tensors.batch_sizes),
+        h0(tensors.h0),
+        weights{cell_weights(tensors), {}},
+        cell(call.mode),
+        mask_name("gated_gru: mask") {}
+  ScanInputs(const Recurrent& call, const Recurrent& tensors)
+      : input(as_batch(tensors.input, call.packed_batch)),
+        mask(tensors.mask),
+        reset(tensors.reset),
+        batch_sizes(tensors.batch_sizes),
+        h0(tensors.h0),
+        c0(tensors.c0),
+        weights{cell_weights(tensors), reverse_weights(tensors)},
+        directions(call.bidirectional ? 2 : 1),
+        cell(call.cell),
+        mask_name(cell == Cell::kGru ? "GRU: mask" : "LSTM: mask") {}
+  explicit ScanInputs(const EpisodicMemory& call)
+      : input(call.facts),
+        mask(call.mask),
+        weights{cell_weights(call), {}},
+        cell(call.variant == MemoryVariant::kDmn ? Cell::kDmn : Cell::kAgru),
+        mask_name("EpisodicMemory: mask") {}
+
+  View input, gate, mask, reset, batch_sizes, h0, c0;
+  CellWeights weights[2];  // by direction
+  int directions = 1;
+  Cell cell;
+  const char* mask_name;
+};
+
+// The outputs that the recurrent ops have in common, or their gradients.
+struct ScanOutputs {
+  ScanOutputs(const GatedGRU& call, const Tensors& all)
+      : states(as_batch(all.at[1], call.packed_batch)), last_h(all.at[0]) {}
+  ScanOutputs(const Recurrent& call, const Tensors& all)
+      : states(as_batch(all.at[0], call.packed_batch)), last_h(all.at[1]), last_c(all.at[2]) {}
+
+  View states, last_h, last_c;
+};
+
+// The sizes, padding and division of one call.
+class ScanProblem {
+ public:
+  static constexpr int64_t kChunkRows = 128;
+
+  // With `is_backward`, the number of parts is read from `saved`. The rows are then in the order that forward gave
+  // them, even if the number of threads has changed since.
+  ScanProblem(const ScanInputs& call, const View& saved, bool is_backward, Scratch& scratch);
+
+  // Returns the saved records of a part's rows, or an empty matrix if nothing is saved.
+  Matrix records(int64_t part, int direction) const;
+
+  int64_t first_row(int64_t part) const { return first_row_[part]; }
+
+  WeightUse input_weight_use() const { return {rows, ceil_div(rows, kChunkRows)}; }
+  WeightUse hidden_weight_use() const { return {rows, longest}; }
+
+  // Calls job(), as the leader of a team if the division has one. Pack weights inside the job, so that each part of
+  // them starts in the cache of the thread that will use it.
+  template <class Job>
+  void run(const Job& job) const {
+    division.team > 1 ? with_team(division.team, job) : job();
+  }
+
+  const ScanInputs& call;
+  int64_t batch, input_size, hidden_size, padded_size;  // the last is hidden_size, rounded up to whole vectors
+  int64_t projection_size, record_size;                 // floats in one row's projection, and in its record
+  int64_t rows, longest = 0;                            // kept steps of all the samples, and of the longest
+  int directions;
+  bool needs_initial_grad = false;  // whether backward must produce the gradient of h0
+  const SampleLayout* layouts;
+  Division division;
+  const Positions* samples;  // by part
+
+ private:
+  // The saved tensor starts with the number of parts, in a cache line of its own.
+  static constexpr int64_t kHeader = kRecordLine;
+
+  float* saved_;
+  int64_t* first_row_;  // by part, then the total
+};
+
+// The steps from `begin` up to `end`, which hold `rows` rows starting at the group's row `first_row`.
+struct Chunk {
+  int64_t begin, end, first_row, rows;
+};
+
+// One group of samples in one direction: 0 is forward in time, and 1 is reverse.
+class ScanGroup {
+ public:
+  ScanGroup(const ScanProblem& problem, Positions samples, int direction, Scratch& scratch);
+
+  int64_t active_count(int64_t step) const { return first_row[step + 1] - first_row[step]; }
+
+  // Returns the position in the sequence of a member's `step`th kept step.
+  int64_t position(int64_t member, int64_t step) const {
+    const SampleLayout& layout = layouts_[member];
+    return layout.all[direction ? layout.count - 1 - step : step];
+  }
+
+  // Calls visit(member) for each member whose state is reset to zeros before its `step`th kept step. `reset` marks the
+  // first step of a sequence. The reverse direction takes that step last, so it resets one step later.
+  template <class Visit>
+  void for_each_reset(int64_t step, Visit visit) const {
+    const View& reset = problem.call.reset;
+    for (int64_t member = 0; reset.data && step >= direction && member < active_count(step); ++member) {
+      const int64_t offset = samples[member] * reset.stride[0] + position(member, step - direction) * reset.stride[1];
+      if (static_cast<const uint8_t*>(reset.data)[offset]) visit(member);
+    }
+  }
+
+  // chunk_from and chunk_until return the longest chunk that starts, or ends, at the given step.
+  Chunk all_steps() const { return {0, steps, 0, first_row[steps]}; }
+  Chunk chunk_from(int64_t begin) const;
+  Chunk chunk_until(int64_t end) const;
+
+  // Calls visit(plane, position, row) for each row of the chunk. `plane` is that row's sample in a [B,T,*] tensor, and
+  // `row` counts from the start of the chunk.
+  template <class Visit>
+  void for_each_row(const Chunk& chunk, const View& tensor, Visit visit) const {
+    for (int64_t member = 0; member < active_count(chunk.begin); ++member) {
+      const Plane plane(tensor, samples[member]);
+      for (int64_t step = chunk.begin; step < smaller(chunk.end, layouts_[member].count); ++step) {
+        visit(plane, position(member, step), first_row[step] + member - chunk.first_row);
+      }
+    }
+  }
+
+  void read_inputs(const Chunk& chunk, Matrix to) const;
+
+  // Zeros `width` columns, from `column`, in the padding of a [B,T,*] tensor.
+  void zero_padding(const View& tensor, int64_t column, int64_t width) const;
+
+  const ScanProblem& problem;
+  const Positions samples;
+  const int direction;
+  const int64_t steps;
+  int64_t* const first_row;  // by step, then the total
+
+ private:
+  SampleLayout* const layouts_;
+};
+
+// Allocates a cell's projections or their gradients, with one extra vector in each row, since cells read past the end.
+Matrix new_projections(int64_t rows, int64_t width, Scratch& scratch);
+
+// Calls visit(group, records) for each group of a part.
+template <class Visit>
+void for_each_group(const ScanProblem& problem, int64_t part, int direction, Visit visit) {
+  const Positions all = problem.samples[part];
+  if (all.count == 0) return;
+  const int64_t each = ceil_div(all.count, ceil_div(all.count, problem.division.group_size));
+  Matrix records = problem.records(part, direction);
+  for (int64_t first = 0; first < all.count; first += each) {
+    Scratch scratch;
+    const ScanGroup group(problem, all.slice(first, each), direction, scratch);
+    visit(group, records);
+    if (records.data) records = records.from_row(group.first_row[group.steps]);
+  }
+}
+
+}  // namespace fastmc::FASTMC_ISA

@@ -1,0 +1,136 @@
+// The Python module _fastmc_cpu: picks an instruction set and forwards each call to its kernels.
+#include <pybind11/pybind11.h>
+
+#include <atomic>
+#include <string>
+#include <vector>
+
+#include "common/binding.h"
+#include "cpu/runtime/division.h"
+#include "cpu/runtime/huge_pages.h"
+#include "cpu/runtime/kernel_table.h"
+#include "cpu/runtime/records.h"
+#include "cpu/runtime/signature.h"
+#include "cpu/runtime/stack.h"
+#include "cpu/runtime/threads.h"
+
+namespace py = pybind11;
+
+namespace fastmc {
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  const KernelTable* kernels;
+};
+
+// Returns the instruction sets that this processor supports, fastest first.
+std::vector<InstructionSet> detect_instruction_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {  // every such processor has F16C
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq")) {
+      sets.push_back({"avx512", &avx512::kKernels});
+    }
+    sets.push_back({"avx2", &avx2::kKernels});
+  }
+#endif
+  sets.push_back({"baseline", &baseline::kKernels});
+  return sets;
+}
+
+const std::vector<InstructionSet> supported = detect_instruction_sets();
+std::atomic<const InstructionSet*> active{&supported[0]};
+
+void use_instruction_set(const std::string& name) {
+  std::string names;
+  for (const InstructionSet& set : supported) {
+    if (name == set.name) return active.store(&set);
+    names += std::string(names.empty() ? "" : ", ") + set.name;
+  }
+  throw std::invalid_argument("the instruction set '" + name + "' is not one that this processor runs: " + names);
+}
+
+// Defines the Python functions `<op>_forward` and `<op>_backward`. They read their arguments, release the GIL, and call
+// forward(table, call, outputs, saved) or backward(table, call, saved, grad_outputs, grads).
+template <class Call, class Forward, class Backward>
+void bind(py::module_& module, const std::string& op, Forward forward, Backward backward) {
+  module.def((op + "_forward").c_str(), [forward](py::handle fields, py::handle output_list, py::handle saved_list) {
+    HeldMemory held;
+    const Call call = Reader::call<Call>(fields, &held);
+    const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
+    const py::gil_scoped_release without_gil;
+    for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
+    for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
+    forward(*active.load()->kernels, call, outputs, saved);
+  });
+  module.def((op + "_backward").c_str(),
+             [backward](py::handle fields, py::handle saved_list, py::handle grad_output_list, py::handle grad_fields) {
+               HeldMemory held;
+               const Call call = Reader::call<Call>(fields, &held), grads = Reader::call<Call>(grad_fields);
+               const Tensors saved = Reader::tensors(saved_list), grad_outputs = Reader::tensors(grad_output_list);
+               const py::gil_scoped_release without_gil;
+               backward(*active.load()->kernels, call, saved, grad_outputs, grads);
+             });
+}
+
+// Binds an op that has its own entry in the kernel table.
+template <class Call>
+void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
+  bind<Call>(
+      module, op, [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).forward(args...); },
+      [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).backward(args...); });
+}
+
+}  // namespace
+}  // namespace fastmc
+
+PYBIND11_MODULE(_fastmc_cpu, module) {
+  using namespace fastmc;
+  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, RecurrentStack, EpisodicMemory,
+                   MaskedAttention, VarlenAttn, Dropout, SelfAttention>(module);
+  export_signature(module);
+  py::dict slots;
+  for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell) {
+    slots[names_of(Cell())[cell]] = record_slots(Cell(cell));
+  }
+  module.attr("RECORD_SLOTS") = slots;
+  module.attr("RECORD_LINE") = kRecordLine;
+  module.def("borrow_threads", &borrow_threads);
+  // This lets tests check the policy in division.h. It returns (parts, by_direction, team).
+  module.def("divide_recurrence", [](int64_t batch, int64_t directions, int64_t rows, int64_t longest,
+                                     int64_t projection, int64_t input_size, int64_t hidden_size) {
+    const Division division =
+        divide_recurrence({batch, directions, rows, longest, projection, input_size, hidden_size}, 0);
+    return py::make_tuple(division.parts, division.by_direction, division.team);
+  });
+  module.def("poison_scratch", &Scratch::poison);
+  module.def("use_instruction_set", &use_instruction_set);
+  module.def("instruction_set", [] { return active.load()->name; });
+  module.def("instruction_sets", [] {
+    py::list names;
+    for (const InstructionSet& set : supported) names.append(set.name);
+    return names;
+  });
+  bind(module, "trilinear_similarity", &KernelTable::trilinear_similarity);
+  bind(module, "bi_attention", &KernelTable::bi_attention);
+  bind(module, "gated_gru", &KernelTable::gated_gru);
+  bind(module, "recurrent", &KernelTable::recurrent);
+  bind<RecurrentStack>(
+      module, "recurrent_stack",
+      [](const KernelTable& table, const auto&... args) { stack_forward(table.recurrent, args...); },
+      [](const KernelTable& table, const auto&... args) { stack_backward(table.recurrent, args...); });
+  bind(module, "episodic_memory", &KernelTable::episodic_memory);
+  bind(module, "masked_attention", &KernelTable::masked_attention);
+  bind(module, "varlen_attn", &KernelTable::varlen_attn);
+  bind(module, "dropout", &KernelTable::dropout);
+  module.def("self_attention_forward", [](py::handle fields, py::handle output_list) {
+    HeldMemory held;
+    const SelfAttention call = Reader::call<SelfAttention>(fields, &held);
+    const Tensors outputs = Reader::tensors(output_list);
+    const py::gil_scoped_release without_gil;
+    active.load()->kernels->self_attention(call, outputs);
+  });
+}

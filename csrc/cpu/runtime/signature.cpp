@@ -1,0 +1,125 @@
+#include "cpu/runtime/signature.h"
+
+#include <cstring>
+#include <string>
+
+#include "common/dlpack.h"
+
+namespace fastmc {
+namespace {
+
+constexpr uintptr_t kAlignment = 16;  // bytes in the largest vector load of a GPU kernel
+
+// These are Tensor.is_neg and Tensor.requires_grad, looked up once to save an attribute lookup for every tensor.
+PyObject *is_neg_method, *requires_grad_property;
+
+// Serialises Python values into bytes. Each value starts with a letter for its type, and a value of variable size
+// states that size first, so different arguments never give the same bytes.
+class Encoder {
+ public:
+  // Appends a value. Returns false if a signature cannot represent it.
+  bool add(PyObject* value) {
+    PyTypeObject* const type = Py_TYPE(value);
+    if (type == dlpack::torch.tensor_type || type == dlpack::torch.parameter_type) return add_tensor(value);
+    if (value == Py_None || type == &PyBool_Type) return put(value == Py_None ? 'n' : value == Py_True ? 'y' : 'x');
+    if (type == &PyFloat_Type) return put('f', PyFloat_AS_DOUBLE(value));
+    if (type == &PyLong_Type) {
+      int overflow = 0;
+      return put('i', PyLong_AsLongLongAndOverflow(value, &overflow)) && !overflow;
+    }
+    if (type == &PyUnicode_Type) {
+      Py_ssize_t size = 0;
+      const char* text = PyUnicode_AsUTF8AndSize(value, &size);
+      return text && put('s', int32_t(size)) && put_bytes(text, size);
+    }
+    if (PyTuple_Check(value)) return add_all(&PyTuple_GET_ITEM(value, 0), PyTuple_GET_SIZE(value));
+    return false;
+  }
+
+  bool add_all(PyObject* const* values, Py_ssize_t count) {
+    if (++depth_ > kMaxDepth) return false;
+    put('(', int32_t(count));
+    for (Py_ssize_t i = 0; i < count; ++i) {
+      if (!add(values[i])) return false;
+    }
+    --depth_;
+    return true;
+  }
+
+  PyObject* to_bytes() const { return PyBytes_FromStringAndSize(data_, size_); }
+
+ private:
+  static constexpr int kMaxDepth = 8;
+
+  bool put_bytes(const void* data, size_t size) {
+    if (size_ + size > capacity_) grow(2 * (size_ + size));
+    std::memcpy(data_ + size_, data, size);
+    size_ += size;
+    return true;
+  }
+
+  __attribute__((noinline)) void grow(size_t capacity) {
+    std::string larger(capacity, 0);
+    std::memcpy(larger.data(), data_, size_);
+    heap_buffer_ = std::move(larger);
+    data_ = heap_buffer_.data(), capacity_ = capacity;
+  }
+
+  template <class... Parts>
+  bool put(const Parts&... parts) {
+    return (put_bytes(&parts, sizeof parts) && ...);
+  }
+
+  // Consumes the reference to a Python call's result. Returns Py_True or Py_False, or null if the call failed.
+  static PyObject* consume_bool(PyObject* result) {
+    Py_XDECREF(result);
+    return result == Py_True || result == Py_False ? result : nullptr;
+  }
+
+  bool add_tensor(PyObject* value) {
+    // Sparse, nested and meta tensors cannot be described. A lazy zero has no memory.
+    dlpack::Tensor tensor;
+    if (dlpack::torch.api->describe(value, &tensor) || !(tensor.data || tensor.empty())) return false;
+    const bool aligned = reinterpret_cast<uintptr_t>(tensor.address()) % kAlignment == 0;
+    put('t', int8_t(tensor.device_type), int16_t(tensor.device_index), tensor.type_code, tensor.bits, aligned,
+        tensor.rank);
+    for (int i = 0; i < tensor.rank; ++i) put(tensor.sizes[i], tensor.strides[i]);
+    if (tensor.type_code != dlpack::kFloat && tensor.type_code != dlpack::kBFloat) return true;
+    PyObject* const requires_grad =
+        consume_bool(Py_TYPE(requires_grad_property)->tp_descr_get(requires_grad_property, value, nullptr));
+    return requires_grad && put(requires_grad == Py_True) &&
+           consume_bool(PyObject_Vectorcall(is_neg_method, &value, 1, nullptr)) == Py_False;
+  }
+
+  int depth_ = 0;
+  char inline_buffer_[2048];
+  std::string heap_buffer_;  // replaces `inline_buffer_` for a call with very many tensors
+  char* data_ = inline_buffer_;
+  size_t size_ = 0, capacity_ = sizeof inline_buffer_;
+};
+
+// This runs on every call of every op, so it is bound without pybind11's dispatcher.
+PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  try {
+    Encoder encoder;
+    if (encoder.add_all(values, count)) return encoder.to_bytes();
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+  if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+  PyErr_Clear();
+  Py_RETURN_NONE;
+}
+
+}  // namespace
+
+void export_signature(pybind11::module_& module) {
+  const pybind11::handle tensor_class(reinterpret_cast<PyObject*>(dlpack::torch.tensor_type));
+  is_neg_method = pybind11::getattr(tensor_class, "is_neg").release().ptr();
+  requires_grad_property = pybind11::getattr(tensor_class, "requires_grad").release().ptr();
+  static PyMethodDef methods[] = {
+      {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr}, {}};
+  if (PyModule_AddFunctions(module.ptr(), methods)) throw pybind11::error_already_set();
+}
+
+}  // namespace fastmc

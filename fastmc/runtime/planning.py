@@ -1,0 +1,129 @@
+"""The path of every call: check its arguments, choose its backend, and cache the outcome for later calls like it.
+
+Checking and choosing take longer than a small kernel does, but they depend only on the call's *signature*: the devices,
+dtypes, shapes and strides of its tensors, its options, and the settings that affect the choice. Their cached outcome is
+a *plan*. A plan holds no tensor, so weights and masks are read afresh on every call.
+"""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastmc import backends, exporting, private, tracing
+from fastmc.backends.signature import SignatureCache, signature
+from fastmc.runtime.arguments import Arguments, Conversion, autocast_dtype
+
+# A runner takes a call and returns its outputs.
+Runner = Callable[[Any], Sequence[Tensor]]
+# A builder takes an op's arguments, and returns the checked call and the `Arguments` that checked it. A parameter that
+# becomes a tensor field of the call must have that field's name.
+Builder = Callable[..., tuple[Any, Arguments]]
+
+
+class _Plan(NamedTuple):
+    """How to build and run a call from the op's arguments without checking them again."""
+
+    autocast: torch.dtype | None  # the plan is valid only under this autocast dtype
+    constants: tuple[Any, ...]  # the fields that do not come from a tensor argument
+    select_fields: Callable[[tuple[Any, ...]], tuple[Any, ...]]  # maps arguments + constants to the call's fields
+    conversions: tuple[tuple[int, Conversion], ...]  # a field's position, and a function to apply to it
+    run: Runner
+
+
+def _has_tensor(value: object) -> bool:
+    return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_has_tensor, value)))
+
+
+class PlannedOp(ABC):
+    """An op that caches a plan for each signature.
+
+    Call it with the arguments of its builder, by position. It returns a sequence of outputs.
+    """
+
+    def __init__(self, name: str, call_type: Any, build: Builder) -> None:
+        self.name, self.call_type, self.build = name, call_type, build
+        self.label = f"fastmc::{name}"
+        self._positions = {parameter: index for index, parameter in enumerate(inspect.signature(build).parameters)}
+        # False marks a signature that has been seen, but has no plan.
+        self._plans: SignatureCache[_Plan | Literal[False]] = SignatureCache()
+
+    @abstractmethod
+    def runner(self, call: Any, backend: str, plain: bool) -> Runner:
+        """Return a function that runs calls with the same signature as `call` on `backend`.
+
+        `plain` means that their tensors are known to be ordinary ones, and that nothing is intercepting torch.
+        """
+
+    def __call__(self, *arguments: Any) -> Sequence[Tensor]:
+        if torch.compiler.is_compiling() or private.is_intercepted():  # a tracer must see the builder's conversions
+            call, _ = self.build(*arguments)
+            if tracing.exporter():
+                return exporting.run(self.name, call)
+            return self.runner(call, backends.choose(self.name, call).backend, False)(call)
+
+        settings = backends.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+        key = signature(arguments, settings)
+        plan = self._plans.get(key)
+        if not plan or plan.autocast is not autocast_dtype(arguments[0]):
+            call, run = self._check_and_choose(key, arguments, is_repeat=plan is not None)
+        else:
+            fields: Any = plan.select_fields(arguments + plan.constants)
+            if plan.conversions:
+                fields = list(fields)
+                for position, convert in plan.conversions:
+                    fields[position] = convert(fields[position])
+            # `tuple.__new__` is faster than the named tuple's own constructor, which is Python code.
+            call, run = tuple.__new__(self.call_type, fields), plan.run
+        if private.is_profiling():
+            with torch.profiler.record_function(self.label):
+                return run(call)
+        return run(call)
+
+    def _check_and_choose(self, key: bytes | None, arguments: tuple[Any, ...], is_repeat: bool) -> tuple[Any, Runner]:
+        """Check the arguments and choose a backend, for a call that has no plan. Return the call and its runner.
+
+        A plan is made only on the second call with a signature. The first call is just noted, because many signatures
+        never come again: a decoder's key length grows with every step.
+        """
+        call, check = self.build(*arguments)
+        run = self.runner(call, backends.choose(self.name, call, explain=not is_repeat).backend, key is not None)
+        plan = self._make_plan(arguments, call, check, run) if is_repeat else None
+        self._plans.keep(key, plan or False)
+        return call, run
+
+    def _make_plan(self, arguments: tuple[Any, ...], call: Any, check: Arguments, run: Runner) -> _Plan | None:
+        """Work out where each field of `call` came from, so that later calls can skip the builder.
+
+        Return None if the builder changed a tensor other than through `Arguments.convert`, since a plan could not
+        repeat that.
+        """
+        names, positions = self.call_type._fields, self._positions
+        values = {name: arguments[position] for name, position in positions.items()}
+        conversions = []  # Follow each argument through its conversions, to the value that the call should hold.
+        for name, source, function, result in check.conversions:
+            if name not in names or source is not values.get(name):
+                return None
+            conversions.append((names.index(name), function))
+            values[name] = result
+
+        constants: list[Any] = []
+        sources = []  # the index of each field in arguments + constants
+        for name, field in zip(names, call, strict=True):
+            value = values.pop(name, None)
+            has_tensor = _has_tensor(field) or _has_tensor(value)
+            if has_tensor and field is not value:
+                return None
+            if has_tensor and name in positions:
+                sources.append(positions[name])
+            else:  # an option, or a tensor that a conversion creates, such as the dropout seed
+                sources.append(len(arguments) + len(constants))
+                constants.append(None if has_tensor else field)
+        # A tensor that is left over was a scalar option. The signature does not hold its value, which may change.
+        if any(map(_has_tensor, values.values())):
+            return None
+        return _Plan(autocast_dtype(arguments[0]), tuple(constants), itemgetter(*sources), tuple(conversions), run)
