@@ -83,6 +83,12 @@ def host_compiler() -> list[str]:
     return compiler
 
 
+def extra_flags(kernel: Path) -> list[str]:
+    """The table of cells is made from whatever headers their folder holds."""
+    headers = sorted(SOURCES.glob("cpu/recurrent/cells/*.h")) if kernel.name == "cell_table.cpp" else []
+    return [word for header in headers for word in ("-include", str(header))]
+
+
 def cpu_plan() -> BuildPlan:
     compiler = [*host_compiler(), *CXX_FLAGS, f"-I{SOURCES}", *flags_from("CXXFLAGS")]
     # The linker uses the first copy that it meets of each standard library template. The baseline objects must come
@@ -93,7 +99,7 @@ def cpu_plan() -> BuildPlan:
     for name, flags in INSTRUCTION_SETS.items():
         command = [*compiler, *KERNEL_FLAGS, f"-DFASTMC_ISA={name}", *flags]
         for path in sorted({*SOURCES.glob("cpu/**/*.cpp")} - {*runtime}):
-            objects[f"{name}/{path.parent.name}/{path.stem}"] = Compilation(path, command)
+            objects[f"{name}/{path.parent.name}/{path.stem}"] = Compilation(path, command + extra_flags(path))
     return BuildPlan(objects, [*host_compiler(), "-shared", "-pthread", *flags_from("LDFLAGS")])
 
 

@@ -12,6 +12,7 @@ import torch
 import fastmc
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import Setting
+from fastmc.runtime import timing
 
 Compare = Callable[..., None]
 ROUND_SECONDS = 0.05  # A contender is called repeatedly for about this long in each round.
@@ -76,7 +77,7 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
     def run(
         group: str,
         name: str,
-        calls: Mapping[str, measure.Timed],
+        calls: Mapping[str, timing.Timed],
         *,
         extras: Collection[str] = (),  # contenders that are shown for scale, and are never the baseline
         pause: float = 0.0,  # seconds for the previous contender's threads to stop spinning
@@ -85,7 +86,7 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
     ) -> None:
         def repeats_for(contender: str) -> int:
             time.sleep(pause)  # Beside spinning threads a call looks slow, and would get too few repeats.
-            return measure.repeats_for(calls[contender], setting.device, ROUND_SECONDS)
+            return timing.repeats_for(calls[contender], [setting.device], ROUND_SECONDS)
 
         repeats = {key: repeats_for(key) for key in calls if key not in extras}
         samples: dict[str, list[float]] = {key: [] for key in repeats if key != measure.OURS}
@@ -99,21 +100,21 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
         def time_peers() -> None:
             for peer, times in samples.items():
                 settle(peer)
-                times.append(measure.seconds(calls[peer], setting.device, repeats[peer]))
+                times.append(timing.seconds(calls[peer], [setting.device], repeats[peer]))
             settle(measure.OURS)
 
         time_peers()
         if any(times[0] > SLOW_CALL_SECONDS for times in samples.values()):
             rounds = 3
-        ours = calls[measure.OURS], setting.device, repeats[measure.OURS]
+        ours = calls[measure.OURS], [setting.device], repeats[measure.OURS]
         benchmark.group = group
-        benchmark.pedantic(lambda: measure.repeated(*ours), setup=time_peers, rounds=rounds)
+        benchmark.pedantic(lambda: timing.seconds(*ours), setup=time_peers, rounds=rounds)
         per_call = benchmark.stats.stats.data
         per_call[:] = [total / repeats[measure.OURS] for total in per_call]
         seconds = {measure.OURS: statistics.median(per_call)}
         seconds |= {peer: statistics.median(times[1:]) for peer, times in samples.items()}
         # The extras come last: a naive form frees gigabytes, and the next call would pay to fault memory back in.
-        seconds |= measure.median_seconds({key: calls[key] for key in extras}, setting.device, rounds=3)
+        seconds |= timing.median_seconds({key: calls[key] for key in extras}, [setting.device], rounds=3)
         benchmark.extra_info.update(name=name, seconds=seconds, extras=list(extras), facts=facts)
         listed = ", ".join(f"{contender} {value * 1e3:.4g}" for contender, value in seconds.items())
         pytestconfig.stash[_RESULT_LINES].append(f"{name}: {listed}")

@@ -15,6 +15,7 @@ import torch
 
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import WORKLOADS, Setting, Workload, names_for
+from fastmc.runtime.timing import Timed
 
 STRETCH = 10  # The growth of time and memory is measured at this many times the usual lengths.
 STRETCHED = ("similarity", "bidaf", "coattention", "episode", "memory", "response", "long-causal", "bilstm")
@@ -25,7 +26,7 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s+(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def peak_megabytes(call: measure.Timed, training: bool) -> float:
+def peak_megabytes(call: Timed, training: bool) -> float:
     def measured() -> float:
         with torch.set_grad_enabled(training):
             ctypes.CDLL(None).malloc_trim(0)

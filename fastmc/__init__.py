@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 
 from fastmc import models, nn, ops
 from fastmc.adapters import patch, unpatch
-from fastmc.backends import use_backend
 from fastmc.ops import bi_attention, gated_gru, masked_attention, trilinear_similarity, varlen_attn
+from fastmc.runtime.choosing import use_backend
 
 if TYPE_CHECKING:
     import torch

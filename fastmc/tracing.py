@@ -21,7 +21,7 @@ def ignore_warnings_from_checks() -> None:
 
     In the modules named here, no result depends on those comparisons. Torch silences its own modules in the same way.
     """
-    modules = r"backends|exporting|nn|ops|reference|runtime|tracing"
+    modules = r"backends|cells|exporting|nn|ops|reference|runtime|tracing"
     modules += r"|adapters\.(adapter|families|transformers)|models\.(bidaf|dmn|ids)"
     warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=rf"fastmc\.({modules})")  # type: ignore[attr-defined]
 

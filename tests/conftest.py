@@ -5,12 +5,11 @@ A target is a backend together with a way to run it, such as one CPU instruction
 
 import gc
 import importlib
+import os
 from pathlib import Path
 
 import pytest
 import torch
-
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 
 def pytest_addoption(parser):
@@ -74,6 +73,6 @@ def target(request):
 @pytest.fixture
 def data():
     """The folder of public data sets, which is not part of the project."""
-    if not DATA.is_dir():
-        pytest.skip(f"no data sets in {DATA}")
-    return DATA
+    if not (folder := os.environ.get("FASTMC_DATA")) or not Path(folder).is_dir():
+        pytest.skip("FASTMC_DATA names no folder of data sets")
+    return Path(folder)

@@ -21,14 +21,14 @@ def test_info_names_versions_and_every_backend():
     sections = subprocess.check_output([sys.executable, "-m", "fastmc", "info"], text=True).split("\n\n")
     versions, facts = (dict(x.split(maxsplit=1) for x in text.splitlines() if " " in x) for text in sections[:2])
     assert (versions["fastmc"], versions["torch"]) == (fastmc.__version__, torch.__version__)
-    assert set(backends.NAMES) <= set(facts)
+    assert {*backends.KERNELS, "torch", "reference"} <= set(facts)
     assert "baseline" in facts["cpu"]
 
 
 def test_check_passes(capsys):
     assert main(["check"]) == 0
     output = capsys.readouterr().out
-    assert all(op in output for op in backends.OPS["cpu"])
+    assert all(op in output for op in backends.cpu.OPS)
 
 
 @pytest.mark.parametrize("factor", [1.001, torch.nan])

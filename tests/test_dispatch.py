@@ -14,21 +14,23 @@ import torch
 import fastmc
 from fastmc import backends
 from fastmc.backends import cpu, native
+from fastmc.backends.interface import Decline
+from fastmc.runtime import choosing
 from tests.ops.checking import evaluate
 from tests.ops.examples import OPS, example
 
 
 @pytest.fixture(autouse=True)
 def fresh_choices():
-    backends.forget_choices()
+    choosing.forget_choices()
     yield
-    backends.forget_choices()
+    choosing.forget_choices()
 
 
 def call_of(op, dtype=torch.float32, width=8):
     """Capture the call that an op's example builds, without running it."""
     function, args, options = example(op, width=width)
-    with mock.patch.object(backends, "choose", side_effect=LookupError) as spy, pytest.raises(LookupError):
+    with mock.patch.object(choosing, "choose", side_effect=LookupError) as spy, pytest.raises(LookupError):
         function(*[x.to(dtype) for x in args], **options)
     return spy.call_args.args[1]
 
@@ -40,7 +42,7 @@ def chosen(op="gated_gru", device=None, **how):
         call = call._replace(
             **{call._fields[0]: SimpleNamespace(device=device, dtype=call[0].dtype, shape=call[0].shape)}
         )
-    return backends.choose(op, call).backend
+    return choosing.choose(op, call).backend
 
 
 @pytest.mark.parametrize("op", OPS)
@@ -90,7 +92,7 @@ def test_fallback_warns_and_compiles_to_one_graph(op, monkeypatch):
     options = {name: mask.sum(1) for name, mask in options.items()}
     expected = evaluate(function, args, options)
     monkeypatch.setattr(cpu, "_load_error", "it is broken")
-    backends.forget_choices()
+    choosing.forget_choices()
     torch.compiler.reset()
     with pytest.warns(RuntimeWarning, match="it is broken"):
         got = evaluate(torch.compile(function, fullgraph=True, backend="aot_eager"), args, options)
@@ -105,18 +107,18 @@ def test_fallback_warns_and_compiles_to_one_graph(op, monkeypatch):
 def test_a_slower_call_goes_to_torch_unless_it_has_dropout_or_must_be_deterministic(
     monkeypatch, options, deterministic, expected
 ):
-    monkeypatch.setattr(cpu, "handover", lambda call: "it is long")
+    monkeypatch.setattr(cpu, "declines", lambda device, call: Decline("it is long", is_able=True))
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: deterministic)
     call = call_of("masked_attention")._replace(**options)
-    choice = backends.choose("masked_attention", call)
+    choice = choosing.choose("masked_attention", call)
     assert choice.backend == expected
     assert (choice.reason == "it is long") == (expected == "torch")
     with fastmc.use_backend("cpu"):
-        assert backends.choose("masked_attention", call).backend == "cpu"
+        assert choosing.choose("masked_attention", call).backend == "cpu"
 
 
 def test_explain_prints_the_backend_and_the_reason_once_for_each_signature(monkeypatch, capsys):
-    monkeypatch.setattr(backends, "_EXPLAIN", True)
+    monkeypatch.setattr(choosing, "_EXPLAIN", True)
     x = torch.ones(1, 2, 3)
     for query in (x, x, x.double()):
         fastmc.masked_attention(query, query, query)
@@ -205,7 +207,7 @@ def test_a_mismatch_stops_the_import_of_fastmc():
 def test_environment_is_read_and_no_slow_module_is_imported():
     code = """
 import sys, torch, fastmc
-print(fastmc.backends.choose("gated_gru", [torch.ones(1)]).backend, fastmc.backends.cpu.describe())
+print(fastmc.runtime.choosing.choose("gated_gru", [torch.ones(1)]).backend, fastmc.backends.cpu.describe())
 with fastmc.use_backend("cpu"):
     x = torch.ones(1, 2, 3, requires_grad=True)
     fastmc.masked_attention(x, x, x).sum().backward()

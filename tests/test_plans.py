@@ -11,18 +11,18 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 import fastmc
-from fastmc import backends
 from fastmc.backends.signature import CAPACITY, signature
 from fastmc.ops.masked_attention import _OP as ATTENTION
+from fastmc.runtime import choosing
 from tests.ops.checking import assert_same_bits, evaluate, holes
 from tests.ops.examples import OPS, cell_weights, example
 
 
 @pytest.fixture(autouse=True)
 def choices():
-    """A spy on `backends.choose`, which only the calls without a plan reach."""
-    backends.forget_choices()
-    with mock.patch.object(backends, "choose", side_effect=backends.choose) as spy:
+    """A spy on `choosing.choose`, which only the calls without a plan reach."""
+    choosing.forget_choices()
+    with mock.patch.object(choosing, "choose", side_effect=choosing.choose) as spy:
         yield spy
 
 
@@ -65,7 +65,7 @@ def test_a_plan_repeats_its_conversions_on_the_new_tensors(choices, case):
     call = CONVERTED[case]()
     got = evaluate(*call)
     assert choices.call_count == 2
-    backends.forget_choices()
+    choosing.forget_choices()
     assert_same_bits(got, evaluate(*call))
 
 

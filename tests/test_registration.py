@@ -5,10 +5,11 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from fastmc import backends, reference
-from fastmc.backends import stock
+from fastmc import backends
 from fastmc.runtime import released
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import RECORDS, OpRecord
+from fastmc.runtime.registration import REGISTERED
 from tests.ops.checking import holes
 
 WEIGHTS = "Tensor weight_ih, Tensor weight_hh, Tensor{0} bias_ih, Tensor{0} bias_hh"
@@ -46,7 +47,10 @@ def test_a_stored_call_of_gate_scores_still_runs_and_trains():
     layers = torch.randn(4, 16), offset, torch.randn(4), torch.randn(1), torch.randn(4, 4), torch.randn(4, 2)
     fields = facts, question, memory, mask, *layers, torch.randn(3, 2, 4)
     scores, *saved = torch.ops.fastmc.gate_scores(*fields, "triton", True)
-    [expected] = reference.gate_scores(*fields)
+    c, q, m = facts, question[:, None], memory[:, None]
+    features = torch.cat([c * q, c * m, (c - q).abs(), (c - m).abs(), c, c @ fields[-1].mT], 2)
+    hidden = features @ torch.cat([layers[0], *layers[4:]], 1).T + offset[:, None]
+    expected = torch.where(mask, hidden.tanh() @ layers[2] + layers[3], -1e4)
     torch.testing.assert_close(scores, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), facts) for y in (scores, expected)))
     assert len(saved) == 3
@@ -78,16 +82,17 @@ class GrownLauncher:
 
 def define(monkeypatch, name, call_type):
     monkeypatch.setitem(released.FIELDS, name, "x factor")
-    for home in (reference, stock):
-        monkeypatch.setattr(home, name, None, raising=False)
+    monkeypatch.setitem(RECORDS, name, None)  # so that the record is gone after the test
     monkeypatch.setattr(backends, "launcher", lambda *_: GrownLauncher())
-    return FusedOp(name, call_type, lambda: None, shapes=lambda call: [call.x.shape], flops=lambda call: 0)
+    unused = dict.fromkeys(["flops", "reference", "stock", "exported", "cases"])
+    Op(OpRecord(name, call_type, lambda: None, shapes=lambda call: [call.x.shape], **unused))
+    return REGISTERED[name]
 
 
 def test_new_fields_follow_the_released_ones_with_their_defaults(monkeypatch):
     op = define(monkeypatch, "grown", Grown)
     x, shift = (torch.ones(2, requires_grad=True) for _ in range(2))
-    [old], [new] = torch.ops.fastmc.grown(x, 3.0, "cpu", True), op.registered.run(Grown(x, shift, 3.0, 2), "cpu", True)
+    [old], [new] = torch.ops.fastmc.grown(x, 3.0, "cpu", True), op.run(Grown(x, shift, 3.0, 2), "cpu", True)
     assert (old.tolist(), new.tolist()) == ([3, 3], [10, 10])
     assert [grad.tolist() for grad in torch.autograd.grad(old.sum() + new.sum(), [x, shift])] == [[12, 12], [1, 1]]
 

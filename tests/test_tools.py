@@ -8,7 +8,8 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import fastmc
-from fastmc import backends, private
+from fastmc import private
+from fastmc.runtime import choosing
 from tests.ops.checking import assert_same_bits, evaluate
 from tests.ops.examples import OPS, example
 
@@ -50,7 +51,7 @@ def public_routes(monkeypatch):
         monkeypatch.setattr(private, name, False)
     monkeypatch.setattr(private, "_has", lambda *_: False)
     monkeypatch.delattr(torch, "_foreach_copy_")
-    backends.forget_choices()
+    choosing.forget_choices()
 
 
 @each_op

@@ -18,13 +18,14 @@ import fastmc
 from bench.card.timing import AUTOMATIC, Case, Contest
 from fastmc.benchmarks import measure, peers, workloads
 from fastmc.benchmarks.workloads import WORKLOADS, Call, Setting, Workload
+from fastmc.runtime.timing import Timed
 
 FORCED = ("kernel", "torch")
 HEADS = 8
 WINDOW = 64  # the keys that a query sees on each side
 
 
-def _with_backward(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool) -> dict[str, measure.Timed]:
+def _with_backward(calls: dict[str, Call], leaves: tuple[Tensor, ...], training: bool) -> dict[str, Timed]:
     """Add a backward pass to each call, if `training`."""
     if not training:
         return dict(calls)

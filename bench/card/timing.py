@@ -6,7 +6,6 @@ the card and the processor to itself while it times.
 """
 
 import multiprocessing
-import statistics
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -18,8 +17,8 @@ from unittest import mock
 
 import torch
 
-from fastmc import backends
-from fastmc.benchmarks.measure import Timed, seconds
+from fastmc.runtime import choosing
+from fastmc.runtime.timing import Timed, median_seconds, seconds
 
 AUTOMATIC = "fastmc"  # the contender that lets fastmc choose
 _CALLS_IN_A_GRAPH = 4  # so that the cost of starting a graph is a small part of a short call
@@ -47,15 +46,15 @@ class Case(NamedTuple):
 def _warm_up(case: Case) -> Contest:
     """Build a case, run each contender once, and record which backends the automatic choice used."""
     contest = case.build()
-    backends.forget_choices()
+    choosing.forget_choices()
     choices: list[str] = []
 
-    def recording_choose(*args: Any, choose: Any = backends.choose, **options: Any) -> Any:
+    def recording_choose(*args: Any, choose: Any = choosing.choose, **options: Any) -> Any:
         choices.append((choice := choose(*args, **options)).backend)
         return choice
 
     for name, call in contest.calls.items():
-        with mock.patch.object(backends, "choose", recording_choose) if name == AUTOMATIC else nullcontext():
+        with mock.patch.object(choosing, "choose", recording_choose) if name == AUTOMATIC else nullcontext():
             call()
     contest.facts["chosen"] = "+".join(sorted(set(choices)))
     if torch.cuda.is_initialized():
@@ -75,13 +74,11 @@ def _capture_graph(call: Timed) -> Timed:
 
 
 def _microseconds(calls: dict[str, Timed], device: str, rounds: int) -> dict[str, float]:
-    """Return each call's median time. The calls take turns, so that drift in the machine's speed affects all alike."""
-    repeats = {}
-    for name, call in calls.items():
-        seconds(call, device, 3)  # by the third call, a plan and a recorded launch are in use
-        repeats[name] = max(1, int(_ROUND_SECONDS / seconds(call, device, 2)))
-    samples = [{name: seconds(call, device, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: round(1e6 * statistics.median(sample[name] for sample in samples), 1) for name in calls}
+    """Return each call's median time."""
+    for call in calls.values():
+        seconds(call, [device], 3)  # by the third call, a plan and a recorded launch are in use
+    times = median_seconds(calls, [device], rounds, _ROUND_SECONDS)
+    return {name: round(1e6 * time, 1) for name, time in times.items()}
 
 
 def _time_case(case: Case, contest: Contest, device: str, rounds: int) -> dict[str, Any]:

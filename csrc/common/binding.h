@@ -4,6 +4,7 @@
 
 #include <pybind11/pybind11.h>
 
+#include <cstring>
 #include <iterator>
 #include <stdexcept>
 #include <string>
@@ -17,7 +18,7 @@ namespace fastmc {
 
 // Increase this, and INTERFACE_VERSION in fastmc/backends/native.py, when a module's functions change. A change to a
 // call's fields needs no new version, because the fields are compared one by one.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // Keeps the memory of a call's tensors alive. A reference to a tensor is not enough: while a kernel runs without the
 // GIL, another thread may assign to the tensor's `data`, which frees its old memory.
@@ -111,6 +112,14 @@ class Reader {
     for (View& view : views) reader.read_next(view);
   }
 
+  static void read(pybind11::handle value, Name& name) {
+    Py_ssize_t size = 0;
+    const char* text = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+    if (!text) throw pybind11::error_already_set();
+    require(size_t(size) < sizeof name.text, "a name is too long");
+    std::memcpy(name.text, text, size + 1);
+  }
+
   template <class Option>
   static void read(pybind11::handle value, Option& option) {
     if constexpr (std::is_enum_v<Option>) {
@@ -140,6 +149,7 @@ pybind11::object python_type(const Field& field) {
   } else {
     return pybind11::str(std::is_same_v<Field, View>                ? "Tensor"
                          : std::is_same_v<Field, std::vector<View>> ? "tuple"
+                         : std::is_same_v<Field, Name>              ? "str"
                          : std::is_same_v<Field, bool>              ? "bool"
                          : std::is_same_v<Field, double>            ? "float"
                                                                     : "int");

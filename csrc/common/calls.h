@@ -6,6 +6,8 @@
 // is wanted.
 #pragma once
 
+#include <vector>
+
 #include "common/view.h"
 
 namespace fastmc {
@@ -15,7 +17,6 @@ namespace fastmc {
 enum class Autocast { kOff, kFloat16, kBFloat16 };
 enum class BiAttentionMode { kMax, kCoattention };
 enum class Causal { kNone, kTopLeft, kBottomRight };
-enum class Cell { kDmn, kAgru, kAugru, kGru, kLstm };
 enum class MemoryVariant { kDmn, kDmnPlus };
 
 inline const auto& names_of(Autocast) {
@@ -30,22 +31,25 @@ inline const auto& names_of(Causal) {
   static constexpr const char* kNames[] = {"none", "top_left", "bottom_right"};
   return kNames;
 }
-inline const auto& names_of(Cell) {
-  static constexpr const char* kNames[] = {"dmn", "agru", "augru", "gru", "lstm"};
-  return kNames;
-}
 inline const auto& names_of(MemoryVariant) {
   static constexpr const char* kNames[] = {"dmn", "dmn+"};
   return kNames;
 }
 
+// An option whose values only the kernels know, such as the name of a cell.
+struct Name {
+  char text[16];
+};
+
+using Views = std::vector<View>;
+
 // FASTMC_CALL defines a struct from a list of FIELD(type, name). Its `for_each_field` calls visit(name, member) for
 // each field, which is how binding.h reads and describes any call.
 #define FASTMC_DECLARE_FIELD(Type, name) Type name{};
 #define FASTMC_VISIT_FIELD(Type, name) visit(#name, name);
-#define FASTMC_CALL(Name, FIELDS)          \
-  struct Name {                            \
-    static constexpr char kName[] = #Name; \
+#define FASTMC_CALL(Call, FIELDS)          \
+  struct Call {                            \
+    static constexpr char kName[] = #Call; \
     FIELDS(FASTMC_DECLARE_FIELD)           \
     template <class Visit>                 \
     void for_each_field(Visit&& visit) {   \
@@ -86,29 +90,29 @@ FASTMC_CALL(BiAttention, FASTMC_BI_ATTENTION);
   FIELD(View, mask)             \
   FIELD(View, h0)               \
   FIELD(View, batch_sizes)      \
-  FIELD(Cell, mode)             \
+  FIELD(Name, mode)             \
   FIELD(bool, return_states)    \
   FIELD(int64_t, packed_batch)
 FASTMC_CALL(GatedGRU, FASTMC_GATED_GRU);
 
-#define FASTMC_RECURRENT(FIELD)  \
-  FIELD(View, input)             \
-  FIELD(View, mask)              \
-  FIELD(View, h0)                \
-  FIELD(View, c0)                \
-  FIELD(View, weight_ih)         \
-  FIELD(View, weight_hh)         \
-  FIELD(View, bias_ih)           \
-  FIELD(View, bias_hh)           \
-  FIELD(View, reverse_weight_ih) \
-  FIELD(View, reverse_weight_hh) \
-  FIELD(View, reverse_bias_ih)   \
-  FIELD(View, reverse_bias_hh)   \
-  FIELD(View, reset)             \
-  FIELD(View, batch_sizes)       \
-  FIELD(Cell, cell)              \
-  FIELD(bool, bidirectional)     \
-  FIELD(int64_t, packed_batch)
+#define FASTMC_RECURRENT(FIELD) \
+  FIELD(View, input)            \
+  FIELD(View, mask)             \
+  FIELD(View, reset)            \
+  FIELD(View, batch_sizes)      \
+  FIELD(View, h0)               \
+  FIELD(View, c0)               \
+  FIELD(Views, weights)         \
+  FIELD(Name, cell)             \
+  FIELD(int64_t, packed_batch)  \
+  FIELD(int64_t, layers)        \
+  FIELD(bool, bidirectional)    \
+  FIELD(bool, bias)             \
+  FIELD(int64_t, proj_size)     \
+  FIELD(double, dropout)        \
+  FIELD(bool, is_training)      \
+  FIELD(bool, batch_first)      \
+  FIELD(bool, time_major)
 FASTMC_CALL(Recurrent, FASTMC_RECURRENT);
 
 #define FASTMC_EPISODIC_MEMORY(FIELD) \
@@ -230,7 +234,7 @@ constexpr MaskedAttention as_one_sample(const VarlenAttn& call) {
   return whole;
 }
 
-// The weights of one recurrent cell. The three functions below pick them out of a call's fields.
+// The weights of one recurrent cell. The two functions below pick them out of a call's fields.
 struct CellWeights {
   View weight_ih, weight_hh, bias_ih, bias_hh;
 };
@@ -238,9 +242,6 @@ struct CellWeights {
 template <class Call>
 constexpr CellWeights cell_weights(const Call& call) {
   return {call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh};
-}
-constexpr CellWeights reverse_weights(const Recurrent& call) {
-  return {call.reverse_weight_ih, call.reverse_weight_hh, call.reverse_bias_ih, call.reverse_bias_hh};
 }
 constexpr CellWeights update_weights(const EpisodicMemory& call) {
   return {call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/calls.h"
+#include "cpu/runtime/records.h"
 
 namespace fastmc::FASTMC_ISA {
 
@@ -16,7 +17,6 @@ void backward(const Call& call, const Tensors& saved, const Tensors& grad_output
 template <>
 void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors& saved);
 
-// self_attention runs only in inference, so it has no backward.
-void self_attention(const SelfAttention& call, const Tensors& outputs);
+CellSummary summarise_cell(size_t index);
 
 }  // namespace fastmc::FASTMC_ISA

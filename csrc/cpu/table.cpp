@@ -7,8 +7,15 @@ namespace fastmc::FASTMC_ISA {
 template <class Call>
 constexpr Kernel<Call> kKernel{forward<Call>, backward<Call>};
 
-const KernelTable kKernels{kKernel<TrilinearSimilarity>, kKernel<BiAttention>,    kKernel<GatedGRU>,
-                           kKernel<Recurrent>,           kKernel<EpisodicMemory>, kKernel<MaskedAttention>,
-                           kKernel<VarlenAttn>,          kKernel<Dropout>,        self_attention};
+const KernelTable kKernels{kKernel<TrilinearSimilarity>,
+                           kKernel<BiAttention>,
+                           kKernel<GatedGRU>,
+                           kKernel<Recurrent>,
+                           kKernel<EpisodicMemory>,
+                           kKernel<MaskedAttention>,
+                           kKernel<VarlenAttn>,
+                           kKernel<Dropout>,
+                           {forward<SelfAttention>, nullptr},
+                           summarise_cell};
 
 }  // namespace fastmc::FASTMC_ISA

@@ -2,7 +2,7 @@
 
 A call is built by keyword, and lists its tensors before its options. csrc/common/calls.h has the same lists, and a
 native module loads only if they match. Add a new option at the end, with a default. Add a new tensor after the other
-tensors, and make it optional.
+tensors, and make it optional. The last tensor field may be a tuple of tensors.
 
 These rules hold for every call:
 
@@ -24,9 +24,11 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from fastmc import cells
+from fastmc.cells import CellWeights
+
 BiAttentionMode = Literal["max", "coattention"]
 GatedMode = Literal["dmn", "agru", "augru"]
-Cell = Literal["gru", "lstm"]
 MemoryVariant = Literal["dmn", "dmn+"]
 Causal = Literal["none", "top_left", "bottom_right"]
 Align = Literal["top_left", "bottom_right"]
@@ -79,58 +81,58 @@ class GatedGRU(NamedTuple):
     return_states: bool
     packed_batch: int = 0
 
+    @property
+    def weights(self) -> CellWeights:
+        return CellWeights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+
 
 class Recurrent(NamedTuple):
-    """One GRU or LSTM layer with N directions.
+    """All the layers of a recurrent module with N directions.
 
-    The outputs are the states [B,T,NH], the last h [N,B,H], and for an LSTM the last c [N,B,H].
+    The outputs are the last layer's states in the form of `input`, and then each part of the last state, such as h and
+    c, as [layers * N, B, *]. Unlike in other calls, lengths may be on the CPU while the input is not.
     """
 
-    input: Tensor  # [B,T,I]
+    input: Tensor  # [B,T,I] with `batch_first`, else [T,B,I]
     mask: Tensor | None
-    h0: Tensor | None  # [N,B,H], mixed, as are all the floating tensors below
-    c0: Tensor | None  # [N,B,H]
-    weight_ih: Tensor  # [KH,I], with the gates in torch's order. K is 3 for a GRU and 4 for an LSTM
-    weight_hh: Tensor  # [KH,H]
-    bias_ih: Tensor | None  # [KH]
-    bias_hh: Tensor | None  # [KH]
-    reverse_weight_ih: Tensor | None  # these four are for a bidirectional layer
-    reverse_weight_hh: Tensor | None
-    reverse_bias_ih: Tensor | None
-    reverse_bias_hh: Tensor | None
     reset: Tensor | None  # bool [B,T]: a new sequence starts at this step, if it is kept
     batch_sizes: Tensor | None
-    cell: Cell
-    bidirectional: bool
-    packed_batch: int = 0
-
-
-class RecurrentStack(NamedTuple):
-    """All the layers of a GRU or LSTM module with N directions, with its tensors as the caller gave them.
-
-    The outputs are the last layer's states in the form of `input`, the last h [layers * N, B, *], and for an LSTM the
-    last c. Unlike in other calls, lengths may be on the CPU while the input is not, and autocast has not been applied.
-    """
-
-    input: Tensor  # [B,T,I] with `batch_first`, else [T,B,I]; or the rows [R,I] of a PackedSequence
-    mask: Tensor | None
-    reset: Tensor | None
-    batch_sizes: Tensor | None
-    h0: Tensor | None  # [layers * N, B, *]
+    h0: Tensor | None  # [layers * N, B, *], mixed, as are all the floating tensors below
     c0: Tensor | None
     weights: tuple[Tensor, ...]  # in torch's order: by layer, then by direction
-    cell: Cell
-    batch: int
-    hidden_size: int
-    proj_size: int  # 0 for no projection
+    cell: str
+    packed_batch: int
     layers: int
     bidirectional: bool
     bias: bool
+    proj_size: int  # 0 for no projection
     dropout: float  # between layers; 0 outside training
-    training: bool
+    is_training: bool
     batch_first: bool
-    packed: bool
-    time_major: bool = False  # whether the states are time-major in memory
+    time_major: bool  # whether the states are time-major in memory even with `batch_first`
+
+    @property
+    def directions(self) -> int:
+        return 2 if self.bidirectional else 1
+
+    @property
+    def batch(self) -> int:
+        return self.packed_batch or self.input.shape[0 if self.batch_first else 1]
+
+    @property
+    def hidden_size(self) -> int:
+        return self.weights[1].shape[0] // cells.named(self.cell).gates
+
+    @property
+    def state_widths(self) -> list[int]:
+        return [self.proj_size or self.hidden_size, self.hidden_size][: len(cells.named(self.cell).state)]
+
+    def cell_weights(self, layer: int, direction: int) -> tuple[CellWeights, Tensor | None]:
+        """Return the weights of one cell, and its `weight_hr` if it has one."""
+        count = len(self.weights) // (self.layers * self.directions)
+        first = (layer * self.directions + direction) * count
+        own = self.weights[first : first + count]
+        return CellWeights(*own[: 4 if self.bias else 2]), own[-1] if self.proj_size else None
 
 
 class EpisodicMemory(NamedTuple):
@@ -180,7 +182,7 @@ class MaskedAttention(NamedTuple):
 
 
 class SelfAttention(NamedTuple):
-    """A whole `nn.MultiheadAttention` call on one input, without gradients. All its floating tensors have one dtype.
+    """A whole `nn.MultiheadAttention` call on one input, without gradients. Its weights are mixed.
 
     The first output is shaped like `input`. With `need_weights`, the weights [B,heads,L,L] follow, or with
     `average_weights` their mean over the heads [B,L,L].

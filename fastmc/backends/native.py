@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastmc.backends import calls
 
-INTERFACE_VERSION = 2  # must equal kInterfaceVersion in csrc/common/binding.h
+INTERFACE_VERSION = 3  # must equal kInterfaceVersion in csrc/common/binding.h
 
 
 class StaleBuildError(ImportError):
@@ -48,5 +48,5 @@ def _mismatch(module: ModuleType) -> str | None:
 def _same_type(hint: Any, native_type: str | tuple[str, ...] | None) -> bool:
     """Whether a field's annotation matches the C++ type, which is a type's name or the strings that an enum takes."""
     if get_origin(hint) is Literal:  # the enum may have more values, since several calls share it
-        return isinstance(native_type, tuple) and set(get_args(hint)) <= set(native_type)
+        return set(get_args(hint)) <= set(native_type) if isinstance(native_type, tuple) else native_type == "str"
     return native_type == ("Tensor" if hint == Tensor | None else (get_origin(hint) or hint).__name__)

@@ -1,10 +1,8 @@
-"""Times calls, compares their results with PyTorch's, and measures the machine's peak rates."""
+"""Prepares the calls to time, compares their results with PyTorch's, and measures the machine's peak rates."""
 
 import ctypes
 import platform
-import statistics
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -15,9 +13,10 @@ from torch import Tensor
 import fastmc
 from fastmc import backends
 from fastmc.benchmarks.workloads import Call, Workload
+from fastmc.runtime.comparing import worst_error
+from fastmc.runtime.timing import Timed, median_seconds
 
 OURS = "fastmc"
-Timed = Callable[[], object]
 
 
 def spare_the_peers() -> None:
@@ -76,37 +75,7 @@ def error(work: Workload, training: bool) -> float:
     got = results(work.ours)
     with fastmc.use_backend("reference"):
         expected = results(work.ours if work.random else next(iter(work.peers.values())))
-    shares = [(a - b).abs().max() / b.abs().max().clamp(min=1) for a, b in zip(got, expected, strict=True)]
-    return float(torch.stack(shares).max())
-
-
-def repeated(call: Timed, device: str, repeats: int) -> None:
-    """Run `call` repeatedly, and wait until the device has finished."""
-    for _ in range(repeats):
-        call()
-    if device != "cpu":
-        torch.cuda.synchronize(device)
-
-
-def seconds(call: Timed, device: str, repeats: int = 1) -> float:
-    start = time.perf_counter()
-    repeated(call, device, repeats)
-    return (time.perf_counter() - start) / repeats
-
-
-def repeats_for(call: Timed, device: str, duration: float) -> int:
-    """Warms `call` up, and finds how many calls fill `duration` seconds."""
-    call()
-    if (once := seconds(call, device)) > duration:
-        return 1
-    return max(1, int(duration / min(once, seconds(call, device))))
-
-
-def median_seconds(calls: Mapping[str, Timed], device: str, rounds: int = 7) -> dict[str, float]:
-    """Each call's median time. The calls take turns, so that drift in the machine's speed reaches all alike."""
-    repeats = {name: repeats_for(call, device, 0.04) for name, call in calls.items()}
-    samples = [{name: seconds(call, device, repeats[name]) for name, call in calls.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in calls}
+    return worst_error(got, expected, floor=1).relative
 
 
 class Limits(NamedTuple):
@@ -124,7 +93,7 @@ class Limits(NamedTuple):
             # Torch's BLAS leaves the widest vectors unused on some processors, so our own product is tried too.
             rows, weight = torch.randn(64, 256, 256).to(dtype), square.new_ones(3 * 256)  # as much work as the square's
             products[OURS] = lambda: fastmc.trilinear_similarity(rows, rows, weight)
-        times = median_seconds({**products, "copy": lambda: block[0].copy_(block[1])}, device)
+        times = median_seconds({**products, "copy": lambda: block[0].copy_(block[1])}, [device])
         return Limits(2 * size**3 / min(times[name] for name in products), block.nbytes / times["copy"])
 
     def floor(self, work: Workload, training: bool) -> float:
@@ -141,4 +110,4 @@ def hardware(device: str) -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), platform.machine())
-    return f"{name}, {backends.backend('cpu').describe()}"
+    return f"{name}, {backends.cpu.describe()}"

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:9} {value}")
     print(f"\nbackends\n{'reference':9} the formulas in plain PyTorch, on any device")
     print(f"{'torch':9} stock torch's own kernels, on any device")
-    for name in backends.OPS:
-        print(f"{name:9} {backends.backend(name).describe()}")
+    for name, backend in backends.KERNELS.items():
+        print(f"{name:9} {backend.describe()}")
     print("\nWith FASTMC_EXPLAIN=1, each new kind of call says where it runs, and why.")
     return 0

@@ -6,39 +6,22 @@ backend. The recurrences have their own forms, because that backend loops in Pyt
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastmc import private, tracing
-from fastmc.backends import calls, stock
-from fastmc.exporting import cells
-from fastmc.exporting.gated_gru import gated_gru
-from fastmc.exporting.recurrent import recurrent_stack
-from fastmc.exporting.varlen_attn import varlen_attn
-
-_FORMS: dict[type, Callable[[Any], list[Tensor]]] = {
-    calls.BiAttention: stock.bi_attention,
-    calls.Dropout: stock.dropout,
-    calls.EpisodicMemory: partial(stock.episodic_memory, run_episode=gated_gru, gru_cell=cells.gru_cell),
-    calls.GatedGRU: gated_gru,
-    calls.MaskedAttention: stock.masked_attention,
-    calls.RecurrentStack: recurrent_stack,
-    calls.TrilinearSimilarity: stock.trilinear_similarity,
-    calls.VarlenAttn: varlen_attn,
-}
 
 
-def run(op: str, call: Any) -> list[Tensor]:
-    """Compute the outputs of a checked call in standard operators, while `tracing.exporter()` is recording."""
+def run(op: str, form: Callable[[Any], list[Tensor]], call: Any) -> list[Tensor]:
+    """Compute the outputs of a checked call with its op's exported `form`, while `tracing.exporter()` is recording."""
     _check_sizes_can_change(op, call)
     device = call[0].device
     # The op's builder has already cast the inputs for autocast. Autocast is turned off only if it is on, because the
     # region that turns it off becomes part of the graph.
     with private.autocast_off(device) if torch.is_autocast_enabled(device.type) else nullcontext():
-        outputs = _FORMS[type(call)](call)
+        outputs = form(call)
     _check_sizes_can_change(op, call)  # The form's own operators may have fixed a size.
     return outputs
 

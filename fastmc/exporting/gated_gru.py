@@ -3,14 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import cells
 from fastmc.backends.calls import GatedGRU
 from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.padding import flags, zeroed
-from fastmc.exporting import cells
-from fastmc.exporting.time_loop import time_loop
+from fastmc.exporting.time_loop import gated_step, time_loop
 from fastmc.tracing import dense
-
-_STEPS = {"dmn": cells.dmn, "agru": cells.agru, "augru": cells.augru}
 
 
 def gated_gru(call: GatedGRU) -> list[Tensor]:
@@ -23,5 +21,5 @@ def gated_gru(call: GatedGRU) -> list[Tensor]:
     projected = F.linear(input, call.weight_ih, call.bias_ih)
     state = input.new_zeros((input.shape[1], size)) if call.h0 is None else call.h0
     weights = [call.weight_hh, input.new_zeros(rows) if call.bias_hh is None else call.bias_hh]
-    last, *history = time_loop(_STEPS[call.mode], state, projected, gates, weights, call.return_states)
+    last, *history = time_loop(gated_step(cells.named(call.mode)), state, projected, gates, weights, call.return_states)
     return [last, *(dense(zeroed(states.transpose(0, 1), keep)) for states in history)]

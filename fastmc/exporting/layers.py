@@ -9,14 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fastmc import private, tracing
-from fastmc.backends.calls import Cell
-from fastmc.exporting import cells
-from fastmc.exporting.time_loop import time_loop
+from fastmc.cells import Cell
+from fastmc.exporting.time_loop import masked_step, time_loop
 from fastmc.tracing import dense
-
-# These list torch's blocks of weight rows in the order that ONNX wants: (update, reset, new) for a GRU, and
-# (input, output, forget, candidate) for an LSTM.
-_ONNX_ORDER = {"gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}
 
 
 class Direction(NamedTuple):
@@ -48,9 +43,12 @@ def as_onnx_operator(layer: Layer) -> list[Tensor]:
     """Run a layer as ONNX's `GRU` or `LSTM`. This needs an ONNX exporter, no `reset` and no projection."""
     (steps, batch, _), num_directions, size = layer.input.shape, len(layer.directions), int(layer.state[0].shape[2])
 
+    onnx = layer.cell.onnx
+    assert onnx is not None
+
     def stacked(*names: str) -> Tensor:
         weights = [getattr(direction, name) for direction in layer.directions for name in names]
-        return private.as_constant(partial(_in_onnx_order, _ONNX_ORDER[layer.cell], num_directions), weights)
+        return private.as_constant(partial(_in_onnx_order, onnx.gate_order, num_directions), weights)
 
     weights = stacked("weight_ih"), stacked("weight_hh"), stacked("bias_ih", "bias_hh")
     inputs = [layer.input, *weights, None if layer.lengths is None else layer.lengths.int(), *layer.state]
@@ -58,16 +56,16 @@ def as_onnx_operator(layer: Layer) -> list[Tensor]:
         "hidden_size": size,
         "direction": "bidirectional" if num_directions == 2 else "forward",
     }
-    attributes |= {"linear_before_reset": 1} if layer.cell == "gru" else {}
+    attributes |= onnx.attributes
     # OpenVINO's fastest kernel ignores the lengths if sizes are dynamic. It is not chosen for an operator with a clip,
     # and one that is this large changes no result.
     attributes |= {} if layer.lengths is None else {"clip": 1e30}
     if tracing.exporter() == "jit":
-        states, *final = _TracedOperator.apply(_Operator(layer, attributes), *inputs)
+        states, *final = _TracedOperator.apply(_Operator(onnx.name, layer, attributes), *inputs)
     else:
         shapes = [(steps, num_directions, batch, size), *(x.shape for x in layer.state)]
         states, *final = torch.onnx.ops.symbolic_multi_out(
-            layer.cell.upper(), inputs, attributes, dtypes=[layer.input.dtype] * len(shapes), shapes=shapes
+            onnx.name, inputs, attributes, dtypes=[layer.input.dtype] * len(shapes), shapes=shapes
         )
     if not layer.input.is_cpu:  # Torch's placeholder for the operator returns CPU tensors.
         states, *final = (y.to(layer.input.device) for y in (states, *final))
@@ -83,6 +81,7 @@ def _in_onnx_order(order: tuple[int, ...], directions: int, weights: list[Tensor
 
 @dataclass
 class _Operator:
+    name: str
     layer: Layer
     attributes: dict[str, Any]
 
@@ -100,7 +99,7 @@ class _TracedOperator(torch.autograd.Function):
     @staticmethod
     def symbolic(graph: Any, operator: _Operator, *inputs: Any) -> Any:
         typed = {f"{name}_{type(value).__name__[0]}": value for name, value in operator.attributes.items()}
-        return graph.op(operator.layer.cell.upper(), *inputs, outputs=1 + len(operator.layer.state), **typed)
+        return graph.op(operator.name, *inputs, outputs=1 + len(operator.layer.state), **typed)
 
 
 def as_loop(layer: Layer) -> list[Tensor]:
@@ -126,11 +125,6 @@ def as_loop(layer: Layer) -> list[Tensor]:
 
 
 def _one_direction(cell: Cell, direction: Direction, state: Tensor, input: Tensor, flags: Tensor) -> list[Tensor]:
-    input = dense(input)
-    if cell == "gru":
-        projected = F.linear(input, direction.weight_ih, direction.bias_ih)
-        return time_loop(cells.gru, state, projected, flags, [direction.weight_hh, direction.bias_hh])
-    projected = F.linear(input, direction.weight_ih, direction.bias_ih + direction.bias_hh)
-    if direction.weight_hr is None:
-        return time_loop(cells.lstm, state, projected, flags, [direction.weight_hh])
-    return time_loop(cells.projected_lstm, state, projected, flags, [direction.weight_hh, direction.weight_hr])
+    weights = [x for x in (direction.weight_hh, direction.bias_hh, direction.weight_hr) if x is not None]
+    projected = F.linear(dense(input), direction.weight_ih, direction.bias_ih)
+    return time_loop(masked_step(cell, direction.weight_hr is not None), state, projected, flags, weights)

@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from fastmc import tracing
-from fastmc.backends.calls import RecurrentStack
+from fastmc import cells, tracing
+from fastmc.backends.calls import Recurrent
+from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.recurrent import initial_state, run_kernel
 from fastmc.exporting.layers import Direction, Layer, as_loop, as_onnx_operator
 from fastmc.reference.masks import kept
 
 
-def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
-    dtype = call.input.dtype
-    call = call._replace(weights=tuple(x if x.dtype == dtype else x.to(dtype) for x in call.weights))
+def recurrent(call: Recurrent) -> list[Tensor]:
+    call = in_one_dtype(call)
     if call.batch_sizes is not None:
         # ONNX has no packed sequences. The exporter removes the packing if it sees exactly what torch's modules call.
         return run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch_sizes[0]))
@@ -70,7 +70,7 @@ def _rows(x: Tensor) -> Tensor:
 
 
 def _run(
-    call: RecurrentStack, input: Tensor, lengths: Tensor | None, reset: Tensor | None, state: list[Tensor]
+    call: Recurrent, input: Tensor, lengths: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> list[Tensor]:
     """Run the whole stack. The arguments and outputs are as described in `Layer`."""
     if reset is not None or (call.proj_size and torch.onnx.is_in_onnx_export()):
@@ -92,25 +92,23 @@ def _run(
 
 def _run_in_layers(
     run: Callable[[Layer], list[Tensor]],
-    call: RecurrentStack,
+    call: Recurrent,
     input: Tensor,
     lengths: Tensor | None,
     reset: Tensor | None,
     state: list[Tensor],
 ) -> list[Tensor]:
-    num_directions, weights, finals = 2 if call.bidirectional else 1, iter(call.weights), []
+    def direction(layer: int, index: int) -> Direction:
+        (weight_ih, weight_hh, *given), weight_hr = call.cell_weights(layer, index)
+        biases = [weight_hh.new_zeros(int(weight_hh.shape[0])) if x is None else x for x in given]
+        return Direction(weight_ih, weight_hh, biases[0], biases[1], weight_hr)
 
-    def next_direction() -> Direction:
-        weight_ih, weight_hh = next(weights), next(weights)
-        biases = [next(weights) if call.bias else weight_hh.new_zeros(int(weight_hh.shape[0])) for _ in range(2)]
-        return Direction(weight_ih, weight_hh, biases[0], biases[1], next(weights) if call.proj_size else None)
-
-    for index in range(call.layers):
-        if index > 0 and call.dropout > 0:
+    finals, count = [], call.directions
+    for layer in range(call.layers):
+        if layer > 0 and call.dropout > 0:
             input = F.dropout(input, call.dropout)
-        layer_state = [x[index * num_directions : (index + 1) * num_directions] for x in state]
-        input, *final = run(
-            Layer(call.cell, input, lengths, reset, layer_state, [next_direction() for _ in range(num_directions)])
-        )
+        layer_state = [x[layer * count : (layer + 1) * count] for x in state]
+        directions = [direction(layer, index) for index in range(count)]
+        input, *final = run(Layer(cells.named(call.cell), input, lengths, reset, layer_state, directions))
         finals.append(final)
     return [input, *(torch.cat(parts) for parts in zip(*finals, strict=True))]

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import nn, tracing
-from fastmc.exporting.cells import gru_cell
+from fastmc import cells, nn, tracing
+from fastmc.cells import CellWeights
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.runtime.arguments import check_choice
 
@@ -258,8 +258,10 @@ class DMN(torch.nn.Module):
 
     def _answer_step(self, input: Tensor, state: Tensor) -> Tensor:
         cell = self.answer_cell
-        if tracing.exporter():
-            return gru_cell(input, state, cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+        if tracing.exporter():  # One exporter cannot always translate torch's cell, and the other fixes its batch size.
+            return cells.named("gru").apply(
+                CellWeights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh), input, [state]
+            )[0]
         next_state: Tensor = cell(input, state)
         return next_state
 

@@ -13,6 +13,9 @@ from fastmc.models import decoding
 from fastmc.models.ids import check_ids, check_sizes
 from fastmc.unpadded import RowAttention, Rows, attention_obstacle, dropped, multihead, with_zero_padding
 
+# How a layer attends: on gathered rows, or with these options for `MultiheadAttention`.
+Route = RowAttention | dict[str, Any]
+
 
 class BlockCaches(NamedTuple):
     """The cached keys and values of one response block's two attention layers."""
@@ -106,10 +109,17 @@ class ReCoSa(torch.nn.Module):
         """
         tokens = self._decoder_input(context, response)
         kept = _up_to_the_last_token(response) if self.skip_padding else None
+        rows = turn_rows = None
         if kept is not None and self._can_skip_padding(context, response):
-            return self._logits_on_rows(context, tokens, Rows(kept))
-        logits: Tensor = self.output(self._decode(tokens, *self._encode_context(context))[0])
-        return logits if kept is None else with_zero_padding(logits, kept)
+            rows, turn_rows = Rows(kept), Rows((context != 0).any(2))
+        turns, padding = self._encode_context(context, turn_rows)
+        routes = (
+            self._padded_routes(tokens, padding)
+            if rows is None or turn_rows is None
+            else [(RowAttention(rows, rows, is_causal=True), RowAttention(rows, turn_rows))] * len(self.response_blocks)
+        )
+        logits: Tensor = self.output(self._decode(tokens, turns, routes, rows=rows)[0])
+        return rows.scatter(logits) if rows else logits if kept is None else with_zero_padding(logits, kept)
 
     def relevance(self, context: Tensor, response: Tensor) -> Tensor:
         """Measure how much a response attends to each turn of its context.
@@ -131,7 +141,10 @@ class ReCoSa(torch.nn.Module):
             [[True, True, False]]
         """
         tokens = self._decoder_input(context, response)
-        weights = torch.stack(self._decode(tokens, *self._encode_context(context), need_weights=True)[1]).mean(0)
+        turns, padding = self._encode_context(context)
+        weights = torch.stack(
+            self._decode(tokens, turns, self._padded_routes(tokens, padding, need_weights=True))[1]
+        ).mean(0)
         kept = (response != 0)[:, :, None]
         return (weights * kept).sum(1) / kept.sum(1).clamp(min=1)
 
@@ -187,7 +200,8 @@ class ReCoSa(torch.nn.Module):
 
         def step(tokens: Tensor) -> Tensor:
             offset = tokens.shape[1] - 1 if cache else 0
-            logits: Tensor = self.output(self._decode(tokens[:, offset:], turns, padding, offset, caches)[0][:, -1])
+            routes = self._padded_routes(tokens, None if offset else padding, caches)
+            logits: Tensor = self.output(self._decode(tokens[:, offset:], turns, routes, offset)[0][:, -1])
             return logits.index_fill_(1, banned, -torch.inf)
 
         def reorder(parents: Tensor) -> None:
@@ -203,20 +217,18 @@ class ReCoSa(torch.nn.Module):
         embedded: Tensor = self.embedding(ids)
         return embedded * math.sqrt(self.embedding.embedding_dim)
 
-    def _encode_turns(self, turns: Tensor) -> Tensor:
-        """Return the LSTM's final state [N,hidden_size] for each row of `turns` [N,words]."""
-        _, (h_n, _) = self.turn_rnn(self._embed(turns), mask=turns != 0)
-        final_state: Tensor = h_n[0]
-        return final_state
-
-    def _encode_context(self, context: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the encoded turns [B,turns,hidden_size], and a mask [B,turns] that is True for padding."""
+    def _encode_context(self, context: Tensor, rows: Rows | None = None) -> tuple[Tensor, Tensor]:
+        """Return the encoded turns [B,turns,hidden_size], or their `rows`, and a mask [B,turns] of the padding."""
         kept = (context != 0).any(2)
-        turns = self._encode_turns(context.flatten(0, 1)).view(*context.shape[:2], self.embedding.embedding_dim)
-        turns, padding = self.turn_norm(turns) + _sinusoids(_turn_positions(kept), turns), ~kept
+        ids, positions = context.flatten(0, 1), kept.sum(1, keepdim=True) - kept.long().cumsum(1)  # The latest is at 0.
+        if rows:
+            ids, positions = rows.gather(context), rows.gather(positions)
+        _, (h_n, _) = self.turn_rnn(self._embed(ids), mask=ids != 0)
+        turns = h_n[0].view(*positions.shape, self.embedding.embedding_dim)
+        turns = self.turn_norm(turns) + _sinusoids(positions, turns)
         for block in self.context_blocks:
-            turns = block(turns, {"key_padding_mask": padding})[0]
-        return self.context_norm(turns), padding
+            turns = block(turns, RowAttention(rows, rows) if rows else {"key_padding_mask": ~kept})[0]
+        return self.context_norm(turns), ~kept
 
     def _decoder_input(self, context: Tensor, response: Tensor) -> Tensor:
         """Check both arguments, and shift the response right by one token, with `end_id` in front."""
@@ -224,37 +236,41 @@ class ReCoSa(torch.nn.Module):
         # Slicing first would make torch.export refuse two tokens, since it assumes that no dynamic size is 1.
         return F.pad(response, (1, 0), value=self.end_id)[:, :-1]
 
+    def _padded_routes(
+        self, tokens: Tensor, padding: Tensor | None, caches: Sequence[BlockCaches] = (), need_weights: bool = False
+    ) -> list[tuple[Route, Route]]:
+        """Return each response block's routes, to the response and to the context."""
+        to_self, to_context = {"is_causal": True}, {"key_padding_mask": padding, "need_weights": need_weights}
+        if caches:
+            return [(to_self | {"cache": x.response}, to_context | {"cache": x.context}) for x in caches]
+        # If a user swaps in torch's attention layer, it needs a mask beside `is_causal`.
+        future = torch.ones(tokens.shape[1], tokens.shape[1], dtype=torch.bool, device=tokens.device).triu(1)
+        return [(to_self | {"attn_mask": future}, to_context)] * len(self.response_blocks)
+
     def _decode(
         self,
         tokens: Tensor,
         turns: Tensor,
-        padding: Tensor,
+        routes: Sequence[tuple[Route, Route]],
         offset: int = 0,
-        caches: Sequence[BlockCaches] | None = None,
-        need_weights: bool = False,
+        rows: Rows | None = None,
     ) -> tuple[Tensor, list[Tensor]]:
-        """Return the decoder's output for `tokens`, and each block's attention to the turns.
+        """Return the decoder's output for `tokens` or their `rows`, and each block's attention to the turns.
 
-        With `caches`, `tokens` holds only the new tokens, and `offset` counts the earlier ones.
+        With caches, `tokens` holds only the new tokens, and `offset` counts the earlier ones.
         """
-        length, x, weights = tokens.shape[1], self._embed(tokens), []
-        x = x + _sinusoids(torch.arange(offset, offset + length, device=x.device), x)
-        for index, block in enumerate(self.response_blocks):
-            self_options: dict[str, Any] = {"is_causal": True}
-            cross_options: dict[str, Any] = {
-                "key_padding_mask": None if offset else padding,
-                "need_weights": need_weights,
-            }
-            if caches:
-                self_options["cache"], cross_options["cache"] = caches[index]
-            else:  # If a user swaps in torch's attention layer, it needs a mask beside `is_causal`.
-                self_options["attn_mask"] = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
-            x, attended = block(x, self_options, turns, cross_options)
+        positions, weights = torch.arange(offset, offset + tokens.shape[1], device=tokens.device), []
+        if rows:
+            tokens, positions = rows.gather(tokens), rows.gather(positions.expand_as(tokens))
+        x = self._embed(tokens)
+        x = x + _sinusoids(positions, x)
+        for block, (to_self, to_context) in zip(self.response_blocks, routes, strict=True):
+            x, attended = block(x, to_self, turns, to_context)
             weights.append(attended)
         return self.response_norm(x), weights
 
     def _can_skip_padding(self, *ids: Tensor) -> bool:
-        """Skipping bypasses the blocks' `forward`, and gives their layers other shapes, so all must be our own."""
+        """Skipping bypasses the attention modules, and gives every layer other shapes, so all must be our own."""
         if not all(map(tracing.can_read_values, ids)):
             return False
         for layer in private.all_modules(self)[1:]:
@@ -262,22 +278,6 @@ class ReCoSa(torch.nn.Module):
             if stock is None or user_code.skipped_code(layer, stock):
                 return False
         return not any(attention_obstacle(x.attention) for x in private.all_modules(self) if isinstance(x, Attention))
-
-    def _logits_on_rows(self, context: Tensor, tokens: Tensor, token_rows: Rows) -> Tensor:
-        """Compute the same logits as the padded path, from the kept turns and tokens alone."""
-        turn_rows = Rows((context != 0).any(2))
-        turns = self._encode_turns(turn_rows.gather(context))
-        turns = self.turn_norm(turns) + _sinusoids(turn_rows.gather(_turn_positions(turn_rows.kept)), turns)
-        block: Any
-        for block in self.context_blocks:
-            turns = block.on_rows(turns, RowAttention(turn_rows, turn_rows))
-        turns, x = self.context_norm(turns), self._embed(token_rows.gather(tokens))
-        x = x + _sinusoids(token_rows.gather(token_rows.kept.cumsum(1) - 1), x)
-        to_response = RowAttention(token_rows, token_rows, is_causal=True)
-        to_context = RowAttention(token_rows, turn_rows)
-        for block in self.response_blocks:
-            x = block.on_rows(x, to_response, turns, to_context)
-        return token_rows.scatter(self.output(self.response_norm(x)))
 
 
 class Attention(torch.nn.Module):
@@ -291,21 +291,14 @@ class Attention(torch.nn.Module):
         self.into = torch.nn.Identity() if inner == size else torch.nn.Linear(size, inner, bias=False)
         self.out_of = torch.nn.Identity() if inner == size else torch.nn.Linear(inner, size, bias=False)
 
-    def forward(
-        self, x: Tensor, source: Tensor | None = None, need_weights: bool = False, **options: Any
-    ) -> tuple[Tensor, Tensor | None]:
+    def forward(self, x: Tensor, route: Route, source: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         query = self.into(self.norm(x))
-        if source is None:
-            source = query
-        elif "cache" in options and options["cache"].steps:
-            source = None  # The first step has already cached the context's keys and values.
-        attended, weights = self.attention(query, source, source, need_weights=need_weights, **options)
+        if isinstance(route, RowAttention):
+            return dropped(self.dropout, self.out_of(multihead(self.attention, route, query, source)), residual=x), None
+        is_cached = source is not None and "cache" in route and route["cache"].steps  # by the first step
+        keys = None if is_cached else query if source is None else source
+        attended, weights = self.attention(query, keys, keys, **{"need_weights": False, **route})
         return x + self.dropout(self.out_of(attended)), weights
-
-    def on_rows(self, x: Tensor, attention: RowAttention, source: Tensor | None = None) -> Tensor:
-        """Do what `forward` does, on the kept rows alone."""
-        attended = multihead(self.attention, attention, self.into(self.norm(x)), source)
-        return dropped(self.dropout, self.out_of(attended), residual=x)
 
 
 class Block(torch.nn.Module):
@@ -326,30 +319,15 @@ class Block(torch.nn.Module):
         )
 
     def forward(
-        self,
-        x: Tensor,
-        self_options: dict[str, Any],
-        context: Tensor | None = None,
-        cross_options: dict[str, Any] | None = None,
+        self, x: Tensor, to_self: Route, context: Tensor | None = None, to_context: Route | None = None
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the block's output, and the weights of its last attention layer if that layer's options ask."""
-        x, weights = self.self_attention(x, **self_options)
+        """Return the block's output, and the weights of its last attention layer if that layer's route asks."""
+        x, weights = self.self_attention(x, to_self)
         if self.context_attention is not None:
-            x, weights = self.context_attention(x, context, **cross_options or {})
-        return x + self.feed_forward(x), weights
-
-    def on_rows(
-        self, x: Tensor, to_self: RowAttention, context: Tensor | None = None, to_context: RowAttention | None = None
-    ) -> Tensor:
-        """Do what `forward` does, on the kept rows alone."""
-        x = self.self_attention.on_rows(x, to_self)
-        if self.context_attention is not None and to_context is not None:
-            x = self.context_attention.on_rows(x, to_context, context)
-        *layers, dropout = self.feed_forward
-        change = x
-        for layer in layers:
-            change = layer(change)
-        return dropped(dropout, change, residual=x)
+            x, weights = self.context_attention(x, to_context, context)
+        if not isinstance(to_self, RowAttention):
+            return x + self.feed_forward(x), weights
+        return dropped(self.feed_forward[-1], self.feed_forward[:-1](x), residual=x), weights
 
 
 _PARTS = {
@@ -362,11 +340,6 @@ _PARTS = {
     torch.nn.LayerNorm,
 }
 _PARTS |= {torch.nn.Dropout, torch.nn.Identity, torch.nn.ModuleList, torch.nn.ReLU, torch.nn.Sequential}
-
-
-def _turn_positions(kept: Tensor) -> Tensor:
-    """Count each turn's position back from the latest, which is at 0 however long the dialogue is."""
-    return kept.sum(1, keepdim=True) - kept.long().cumsum(1)
 
 
 def _up_to_the_last_token(ids: Tensor) -> Tensor:

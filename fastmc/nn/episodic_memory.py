@@ -8,20 +8,19 @@ from torch import Tensor
 
 from fastmc import private, user_code
 from fastmc.backends.calls import MemoryVariant
+from fastmc.cells import CellWeights
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.nn.gated_gru import GatedGRU
 from fastmc.ops.episodic_memory import Linear, episodic_memory
-from fastmc.ops.recurrent import Weights
-from fastmc.reference.episodic_memory import features
-from fastmc.reference.gate_scores import PADDING_SCORE
+from fastmc.reference.episodic_memory import PADDING_SCORE, features
 from fastmc.reference.masks import kept, masked_softmax
 from fastmc.runtime.arguments import Arguments, check_choice, check_positive
 
 VARIANTS = get_args(MemoryVariant)
 
 
-def _cell_weights(cell: torch.nn.GRUCell | GatedGRU) -> Weights:
-    return Weights(weight_ih=cell.weight_ih, weight_hh=cell.weight_hh, bias_ih=cell.bias_ih, bias_hh=cell.bias_hh)
+def _cell_weights(cell: torch.nn.GRUCell | GatedGRU) -> CellWeights:
+    return CellWeights(weight_ih=cell.weight_ih, weight_hh=cell.weight_hh, bias_ih=cell.bias_ih, bias_hh=cell.bias_hh)
 
 
 class EpisodicMemory(torch.nn.Module):
@@ -151,7 +150,7 @@ class EpisodicMemory(torch.nn.Module):
 
     def _run_kernels(self, facts: Tensor, question: Tensor, mask: Tensor | None) -> Sequence[Tensor]:
         update, bilinear = self.update, None
-        update_weights: Weights | Linear
+        update_weights: CellWeights | Linear
         if isinstance(update, torch.nn.ModuleList):
             weights, biases = zip(*[(layer.weight, layer.bias) for layer in update], strict=True)
             update_weights = Linear(torch.cat(weights), torch.cat(biases))

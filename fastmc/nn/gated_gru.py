@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastmc import tracing
+from fastmc import cells, tracing
+from fastmc.backends.packed import steps_and_ranks
+from fastmc.cells import CellWeights
 from fastmc.nn.factory import Device, empty_parameter
 from fastmc.ops.gated_gru import MODES, exported_packed_gated_gru, gated_gru, packed_gated_gru
-from fastmc.ops.recurrent import Weights
+from fastmc.ops.packing import in_batch_order, longest_first
 from fastmc.runtime.arguments import check_choice, check_positive
-from fastmc.runtime.packing import in_batch_order, longest_first, steps_and_ranks
 
 
 class GatedGRU(torch.nn.Module):
@@ -52,7 +53,7 @@ class GatedGRU(torch.nn.Module):
         hidden_size = check_positive("GatedGRU", "hidden_size", hidden_size)
         check_choice("GatedGRU", "mode", mode, MODES)
         self.input_size, self.hidden_size, self.bias, self.mode = input_size, hidden_size, bias, mode
-        rows = (2 if mode == "agru" else 3) * hidden_size
+        rows = cells.named(mode).gates * hidden_size
         self.weight_ih = empty_parameter(rows, input_size, device=device, dtype=dtype)
         self.weight_hh = empty_parameter(rows, hidden_size, device=device, dtype=dtype)
         self.bias_ih = empty_parameter(rows, device=device, dtype=dtype) if bias else None
@@ -141,7 +142,7 @@ class GatedGRU(torch.nn.Module):
             >>> gru(torch.randn(2, 5, 4), torch.rand(2, 5), mask=torch.tensor([5, 3])).shape
             torch.Size([2, 6])
         """
-        weights = Weights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+        weights = CellWeights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
         if not isinstance(input, PackedSequence) and not isinstance(gate, PackedSequence):
             return gated_gru(input, gate, *weights, mask=mask, h0=h0, mode=self.mode, return_states=return_states)
         if not isinstance(input, PackedSequence) or not isinstance(gate, PackedSequence):

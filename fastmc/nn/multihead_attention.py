@@ -11,8 +11,8 @@ from fastmc import private, tracing
 from fastmc.nn import torch_masks
 from fastmc.nn.kv_cache import KVCache
 from fastmc.ops.masked_attention import masked_attention
-from fastmc.ops.self_attention import MAX_INPUT_ELEMENTS, self_attention
-from fastmc.runtime.arguments import Arguments
+from fastmc.ops.self_attention import is_small, self_attention
+from fastmc.runtime.arguments import Arguments, autocast_dtype
 
 _NAME = "MultiheadAttention"
 
@@ -137,14 +137,20 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             (torch.Size([2, 5, 8]), torch.Size([2, 5, 5]))
         """
         parameters = None
-        # Small self-attention in inference runs as one native call, unless that op declines it.
-        if key is query and value is query and attn_mask is None and cache is None and self._suits_fast_path(query):
+        # Small self-attention in inference runs as one op, with its projections.
+        if (
+            key is query
+            and value is query
+            and attn_mask is None
+            and cache is None
+            and self._is_small(query, key_padding_mask)
+        ):
             parameters = self._read_weights()
             if parameters.in_weight is not None and parameters.bias_k is None:
                 weights = parameters.in_weight, parameters.in_bias, parameters.out_weight, parameters.out_bias
                 options = self.num_heads, self.batch_first, is_causal, need_weights, average_attn_weights
-                if outputs := self_attention(query, key_padding_mask, *weights, *options, self._stands_in_for_torch):
-                    return outputs[0], outputs[1] if need_weights else None
+                outputs = self_attention(query, key_padding_mask, *weights, *options, self._stands_in_for_torch)
+                return outputs[0], outputs[1] if need_weights else None
         check = Arguments(_NAME, "query", query)
         if query.is_nested and cache is None and key is not None and value is not None:
             # Torch's own encoder passes nested tensors in inference, and only torch's own kernel takes those.
@@ -179,12 +185,16 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             [y[: len(like)] for y, like in zip(output, x.unbind(), strict=True)]
         ), weights
 
-    def _suits_fast_path(self, query: Tensor) -> bool:
+    def _is_small(self, query: Tensor, padding: Tensor | None) -> bool:
+        """Whether a call of self-attention suits the op of that name."""
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or private.is_intercepted():
             return False
         if self.add_zero_attn or (self.training and self.dropout > 0) or type(query) is not Tensor:
             return False
-        return query.is_cpu and not query.is_nested and query.dim() == 3 and query.numel() <= MAX_INPUT_ELEMENTS
+        if not query.is_cpu or query.is_nested or query.dim() != 3 or autocast_dtype(query):
+            return False
+        is_bool = padding is None or (isinstance(padding, Tensor) and padding.dtype == torch.bool)
+        return is_bool and query.shape[2] == self.embed_dim and is_small(query)
 
     def _attend(
         self,

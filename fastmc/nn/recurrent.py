@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from fastmc import private
+from fastmc import cells, private
 from fastmc.nn.factory import Device
-from fastmc.ops.recurrent_stack import check_input, check_state, recurrent_stack
+from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
+from fastmc.ops.recurrent import check_input, check_state, recurrent
 from fastmc.runtime.arguments import Arguments
-from fastmc.runtime.packing import check_exporter_packs, in_batch_order, longest_first
 
 
 def _list_weight_names(layers: int, bidirectional: bool, bias: bool, projected: bool) -> tuple[str, ...]:
@@ -47,11 +47,19 @@ class _Recurrent(torch.nn.RNNBase):
                 )
             check_exporter_packs(self.mode)
             h0, c0 = longest_first(h0, input, dim=1), longest_first(c0, input, dim=1)
-            rows, *final = recurrent_stack(self, self._read_weights(), input.data, h0, c0, packing=input)
+            rows, *final = self._call_op(input.data, None, None, input.batch_sizes, h0, c0)
             return PackedSequence(rows, *input[1:]), *(in_batch_order(x, input, dim=1) for x in final)
         if isinstance(input, Tensor) and input.dim() == 2:
             return self._run_unbatched(input, h0, c0, mask, reset)
-        return recurrent_stack(self, self._read_weights(), input, h0, c0, mask, reset, None, self._stands_in_for_torch)
+        return self._call_op(input, mask, reset, None, h0, c0)
+
+    def _call_op(self, input: Tensor, mask: Any, reset: Any, batch_sizes: Any, h0: Any, c0: Any) -> Sequence[Tensor]:
+        return recurrent(
+            *(input, mask, reset, batch_sizes, h0, c0, self._read_weights()),
+            *(0 if batch_sizes is None else int(batch_sizes[0]), self._stands_in_for_torch),
+            *(self.mode, self.input_size, self.hidden_size, self.proj_size, self.num_layers, self.bidirectional),
+            *(self.bias, self.dropout, self.training, self.batch_first),
+        )
 
     def _run_unbatched(
         self, input: Tensor, h0: Tensor | None, c0: Tensor | None, mask: Tensor | None, reset: Tensor | None
@@ -59,14 +67,14 @@ class _Recurrent(torch.nn.RNNBase):
         """Run a [T,I] input as a batch of one. It is checked first, so that errors show the caller's own shapes."""
         check, count = Arguments(self.mode, "input", input), self.num_layers * (2 if self.bidirectional else 1)
         check_input(check, input, self.input_size, packed=False, rank=2)
-        check_state(check, self.mode.lower(), h0, c0, (count,), self.hidden_size, self.proj_size)
+        check_state(check, cells.named(self.mode.lower()), h0, c0, (count,), self.hidden_size, self.proj_size)
         if isinstance(mask, Tensor):
             mask = check.shaped("mask", mask, input.shape[: min(mask.dim(), 1)], "flags or one length").unsqueeze(0)
         if isinstance(reset, Tensor):
             reset = check.shaped("reset", reset, tuple(input.shape[:1]), "a flag for each step").unsqueeze(0)
         batch_dim = 0 if self.batch_first else 1
         h0, c0 = (None if x is None else x.unsqueeze(1) for x in (h0, c0))
-        output, *final = recurrent_stack(self, self._read_weights(), input.unsqueeze(batch_dim), h0, c0, mask, reset)
+        output, *final = self._call_op(input.unsqueeze(batch_dim), mask, reset, None, h0, c0)
         return [output.squeeze(batch_dim), *(x.squeeze(1) for x in final)]
 
     def _read_weights(self) -> tuple[Tensor, ...]:

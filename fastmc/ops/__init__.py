@@ -1,8 +1,7 @@
 """The five fused ops, which `fastmc` exports too."""
 
 # Each op's file checks the op's arguments and builds its call: the record of those arguments that a backend receives.
-# From there all ops share one path. `planning.py` chooses a backend and caches the outcome, and `fused.py` runs the
-# call with autograd.
+# It also has the record (`runtime/record.py`) through which all ops share one path from there.
 
 from fastmc.ops.bi_attention import bi_attention
 from fastmc.ops.gated_gru import gated_gru

@@ -1,13 +1,19 @@
 """Attention from a context to a query and back, as in BiDAF and QANet."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Literal, get_args, overload
 
 from torch import Tensor
 
+from fastmc import reference
+from fastmc.backends import stock
 from fastmc.backends.calls import BiAttention, BiAttentionMode
+from fastmc.ops import cases
 from fastmc.ops.trilinear_similarity import check_operands
 from fastmc.runtime.arguments import Arguments, check_choice
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 MODES = get_args(BiAttentionMode)
 
@@ -64,7 +70,26 @@ def _build(
     return call, check
 
 
-_OP = FusedOp("bi_attention", BiAttention, _build, shapes=_shapes, flops=_flops)
+def _cases() -> Iterator[Case]:
+    for mode in MODES:
+        yield Case(
+            mode, partial(bi_attention, mode=mode, need_weights=True), (*cases.flow(), cases.mask(45), cases.mask(11))
+        )
+
+
+_OP = Op(
+    OpRecord(
+        "bi_attention",
+        BiAttention,
+        _build,
+        reference=reference.bi_attention,
+        stock=stock.bi_attention,
+        exported=stock.bi_attention,
+        cases=_cases,
+        shapes=_shapes,
+        flops=_flops,
+    )
+)
 
 
 @overload

@@ -4,13 +4,18 @@ On a CPU, most of the time of torch's dropout goes into drawing the mask. This o
 counter-based generator, which is cheaper, and computes it again in backward instead of saving it.
 """
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastmc import reference
+from fastmc.backends import stock
 from fastmc.backends.calls import Dropout
 from fastmc.runtime.arguments import Arguments, check_probability
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 
 def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool) -> tuple[Dropout, Arguments]:
@@ -24,7 +29,23 @@ def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool)
     return Dropout(input=input, residual=residual, seed=seed, dropout_p=dropout_p, relu=relu), check
 
 
-_OP = FusedOp("dropout", Dropout, _build, shapes=lambda call: [tuple(call.input.shape)], flops=lambda call: 0)
+def _cases() -> Iterator[Case]:
+    yield Case("", _OP, (*torch.randn(2, 45, 40), 0.1, True))
+
+
+_OP = Op(
+    OpRecord(
+        "dropout",
+        Dropout,
+        _build,
+        reference=reference.dropout,
+        stock=stock.dropout,
+        exported=stock.dropout,
+        cases=_cases,
+        shapes=lambda call: [tuple(call.input.shape)],
+        flops=lambda call: 0,
+    )
+)
 
 
 def dropout(

@@ -1,14 +1,21 @@
 """The internal op behind `nn.EpisodicMemory`, which runs all the passes over the facts in one call."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from fastmc import reference
+from fastmc.backends import stock
 from fastmc.backends.calls import EpisodicMemory, MemoryVariant
-from fastmc.ops.recurrent import Weights
+from fastmc.cells import CellWeights
+from fastmc.exporting.gated_gru import gated_gru as exported_episode
+from fastmc.ops import cases
 from fastmc.runtime.arguments import Arguments
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 
 class Linear(NamedTuple):
@@ -85,7 +92,30 @@ def _build(
     return call, check
 
 
-_OP = FusedOp("episodic_memory", EpisodicMemory, _build, shapes=_shapes, flops=_flops)
+def _cases() -> Iterator[Case]:
+    def memories(*arguments: Any) -> Tensor:
+        return _OP(*arguments)[0]  # The logits are left out, since the -1e4 in their padding would widen the bound.
+
+    inputs, out = (torch.randn(4, 9, 36), torch.randn(4, 36), cases.mask(9)), cases.linear(1, 36)
+    layers = *cases.linear(36, 7 * 36 + 2), *out, torch.randn(36, 36) / 36, *cases.cell(3, 36, 36)
+    yield Case("dmn", memories, (*inputs, *layers, *cases.cell(3, 36, 36), 2, "dmn"))
+    layers, (weight, bias) = (*cases.linear(36, 4 * 36), *out), cases.linear(2 * 36, 3 * 36)
+    yield Case("dmn+", memories, (*inputs, *layers, None, *cases.cell(2, 36, 36), weight, None, bias, None, 2, "dmn+"))
+
+
+_OP = Op(
+    OpRecord(
+        "episodic_memory",
+        EpisodicMemory,
+        _build,
+        reference=reference.episodic_memory,
+        stock=stock.episodic_memory,
+        exported=partial(stock.episodic_memory, run_episode=exported_episode),
+        cases=_cases,
+        shapes=_shapes,
+        flops=_flops,
+    )
+)
 
 
 def episodic_memory(
@@ -97,8 +127,8 @@ def episodic_memory(
     passes: int,
     gate_hidden: Linear,
     gate_out: Linear,
-    episode: Weights,
-    update: Weights | Linear,
+    episode: CellWeights,
+    update: CellWeights | Linear,
     bilinear: Tensor | None = None,
 ) -> Sequence[Tensor]:
     """Return the memory after each pass [B,passes,H], and the gates' logits [B,passes,T].
@@ -107,5 +137,5 @@ def episodic_memory(
     concatenated along their rows. `nn.EpisodicMemory` gives the formulas.
     """
     # The call has four fields for the update's parameters, of which a linear layer fills two.
-    update_fields = update if isinstance(update, Weights) else (update.weight, None, update.bias, None)
+    update_fields = update if isinstance(update, CellWeights) else (update.weight, None, update.bias, None)
     return _OP(facts, question, mask, *gate_hidden, *gate_out, bilinear, *episode, *update_fields, passes, variant)

@@ -1,17 +1,22 @@
 """The attention-gated GRU of Dynamic Memory Networks and DIEN."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, get_args, overload
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from fastmc import cells, reference
+from fastmc.backends import stock
 from fastmc.backends.calls import GatedGRU, GatedMode
-from fastmc.ops.recurrent import Weights
+from fastmc.cells import CellWeights
+from fastmc.exporting.gated_gru import gated_gru as exported
+from fastmc.ops import cases
+from fastmc.ops.packing import check_exporter_packs, longest_first
 from fastmc.runtime.arguments import Arguments, check_choice
-from fastmc.runtime.op import FusedOp
-from fastmc.runtime.packing import check_exporter_packs, longest_first
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 MODES = get_args(GatedMode)
 
@@ -51,13 +56,14 @@ def _build(
     weight_hh = check.mixed("weight_hh", weight_hh)
     batch, steps, width = packed_batch or input.shape[0], input.shape[-2], input.shape[-1]
     rows, size = weight_hh.shape if weight_hh.dim() == 2 else (0, 0)
-    if size == 0 or (rows != 3 * size and (mode != "agru" or rows != 2 * size)):
-        expected = "[3H,H] or [2H,H]" if mode == "agru" else "[3H,H]"
+    gates = cells.named(mode).gates  # A cell with no update gate also takes a GRU's weights, and drops that block.
+    if size == 0 or rows not in (3 * size, gates * size):
+        expected = " or ".join(f"[{count}H,H]" for count in dict.fromkeys([3, gates]))
         raise ValueError(f"gated_gru: weight_hh has shape {tuple(weight_hh.shape)}, but mode {mode!r} needs {expected}")
     weight_ih = check.required("weight_ih", weight_ih, (rows, width), "a row for each row of weight_hh")
     bias_ih = check.optional("bias_ih", bias_ih, (rows,), "an entry for each row of weight_hh")
     bias_hh = check.optional("bias_hh", bias_hh, (rows,), "an entry for each row of weight_hh")
-    if mode == "agru" and rows == 3 * size:
+    if rows != gates * size:
         weight_ih = check.convert("weight_ih", weight_ih, _without_update_gate)
         weight_hh = check.convert("weight_hh", weight_hh, _without_update_gate)
         bias_ih = None if bias_ih is None else check.convert("bias_ih", bias_ih, _without_update_gate)
@@ -79,7 +85,25 @@ def _build(
     return call, check
 
 
-_OP = FusedOp("gated_gru", GatedGRU, _build, shapes=_shapes, flops=_flops)
+def _cases() -> Iterator[Case]:
+    for mode in MODES:
+        inputs = torch.randn(4, 9, 36), torch.rand(4, 9), *cases.cell(cells.named(mode).gates, 36, 36), cases.mask(9)
+        yield Case(mode, _OP, (*inputs, None, mode, True, None, 0))
+
+
+_OP = Op(
+    OpRecord(
+        "gated_gru",
+        GatedGRU,
+        _build,
+        reference=reference.gated_gru,
+        stock=stock.gated_gru,
+        exported=exported,
+        cases=_cases,
+        shapes=_shapes,
+        flops=_flops,
+    )
+)
 
 
 @overload
@@ -183,7 +207,7 @@ def gated_gru(
 
 
 def packed_gated_gru(
-    input: PackedSequence, gate: Tensor, weights: Weights, h0: Tensor | None, mode: str, return_states: bool
+    input: PackedSequence, gate: Tensor, weights: CellWeights, h0: Tensor | None, mode: str, return_states: bool
 ) -> Sequence[Tensor]:
     """Run `gated_gru` on packed input. Return the last state and, with `return_states`, the packed rows of the states.
 
@@ -194,7 +218,7 @@ def packed_gated_gru(
 
 
 def exported_packed_gated_gru(
-    input: PackedSequence, gate: PackedSequence, weights: Weights, h0: Tensor | None, mode: str
+    input: PackedSequence, gate: PackedSequence, weights: CellWeights, h0: Tensor | None, mode: str
 ) -> tuple[PackedSequence, Tensor]:
     """Run `gated_gru` on packed input while an exporter is recording. Return the packed states and the last state.
 

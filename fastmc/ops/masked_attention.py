@@ -1,17 +1,22 @@
 """Scaled dot-product attention with padding masks."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal, overload
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
-from fastmc import tracing
+from fastmc import reference, tracing
+from fastmc.backends import stock
 from fastmc.backends.calls import Align, MaskedAttention
+from fastmc.ops import cases
 from fastmc.ops.sdpa_forms import LeadingDimensions, broadcasts, causal_bias_as_options
 from fastmc.runtime.arguments import Arguments, as_number, check_choice, check_probability, check_window
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.layouts import layout_like
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 ALIGNMENTS = ("top_left", "bottom_right")
 
@@ -159,15 +164,31 @@ def _build(
     return call, check
 
 
-_OP = FusedOp(
-    "masked_attention",
-    MaskedAttention,
-    _build,
-    shapes=_shapes,
-    flops=_flops,
-    follow_layout=True,
-    # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
-    needs_second_order=lambda call: not call.need_weights and call.dropout_p == 0,
+def _cases() -> Iterator[Case]:
+    def causal(keep: Tensor, *args: Any, **options: Any) -> Any:
+        return masked_attention(*args, is_causal=True, key_mask=keep, **options)  # type: ignore[misc]
+
+    (query, key, value), keep = torch.randn(3, 4, 2, 70, 32), cases.mask(70)
+    yield Case("dropout", causal, (keep, query, key, value, torch.randn(70, 70), 0.1))
+    yield Case("decode", partial(causal, align="bottom_right"), (keep, query[:, :, :1], key, value))
+    yield Case("window", partial(causal, window_size=(20, 0)), (keep, query, key, value))
+
+
+_OP = Op(
+    OpRecord(
+        "masked_attention",
+        MaskedAttention,
+        _build,
+        reference=reference.masked_attention,
+        stock=stock.masked_attention,
+        exported=stock.masked_attention,
+        cases=_cases,
+        shapes=_shapes,
+        flops=_flops,
+        first_layout=lambda call, shape: layout_like(call.query, shape),
+        # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
+        needs_second_order=lambda call: not call.need_weights and call.dropout_p == 0,
+    )
 )
 
 

@@ -1,10 +1,17 @@
 """BiDAF's score for every pair of a context position and a query position."""
 
+from collections.abc import Iterator
+
+import torch
 from torch import Tensor
 
+from fastmc import reference
+from fastmc.backends import stock
 from fastmc.backends.calls import TrilinearSimilarity
+from fastmc.ops import cases
 from fastmc.runtime.arguments import Arguments
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 
 def check_operands(check: Arguments, context: Tensor, query: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -30,12 +37,22 @@ def _build(
     return call, check
 
 
-_OP = FusedOp(
-    "trilinear_similarity",
-    TrilinearSimilarity,
-    _build,
-    shapes=lambda call: [(call.context.shape[0], call.context.shape[1], call.query.shape[1])],
-    flops=lambda call: 2 * call.context.numel() * call.query.shape[1],
+def _cases() -> Iterator[Case]:
+    yield Case("", trilinear_similarity, (*cases.flow(), torch.randn(1)))
+
+
+_OP = Op(
+    OpRecord(
+        "trilinear_similarity",
+        TrilinearSimilarity,
+        _build,
+        reference=reference.trilinear_similarity,
+        stock=stock.trilinear_similarity,
+        exported=stock.trilinear_similarity,
+        cases=_cases,
+        shapes=lambda call: [(call.context.shape[0], call.context.shape[1], call.query.shape[1])],
+        flops=lambda call: 2 * call.context.numel() * call.query.shape[1],
+    )
 )
 
 

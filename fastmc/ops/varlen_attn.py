@@ -1,16 +1,20 @@
 """Attention for a batch whose samples are concatenated without padding, and delimited by offsets."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fastmc import tracing
+from fastmc import reference, tracing
+from fastmc.backends import stock
 from fastmc.backends.calls import VarlenAttn
+from fastmc.exporting.varlen_attn import varlen_attn as exported
 from fastmc.runtime.arguments import Arguments, as_number, check_integer, check_probability, check_window
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime.planning import Op
+from fastmc.runtime.record import Case, OpRecord
 
 _NAME = "varlen_attn"
 
@@ -85,14 +89,25 @@ def _build(
     return call, check
 
 
-_OP = FusedOp(
-    _NAME,
-    VarlenAttn,
-    _build,
-    shapes=lambda call: [(*call.query.shape[:2], call.value.shape[2])],
-    flops=_flops,
-    # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
-    needs_second_order=lambda call: call.dropout_p == 0,
+def _cases() -> Iterator[Case]:
+    offsets = torch.tensor([0, 70, 70, 71, 90], dtype=torch.int32)
+    yield Case("", partial(varlen_attn, window_size=(-1, 0)), (*torch.randn(3, 90, 2, 32), offsets, offsets, 70, 70))
+
+
+_OP = Op(
+    OpRecord(
+        "varlen_attn",
+        VarlenAttn,
+        _build,
+        reference=reference.varlen_attn,
+        stock=stock.varlen_attn,
+        exported=exported,
+        cases=_cases,
+        shapes=lambda call: [(*call.query.shape[:2], call.value.shape[2])],
+        flops=_flops,
+        # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
+        needs_second_order=lambda call: call.dropout_p == 0,
+    )
 )
 
 

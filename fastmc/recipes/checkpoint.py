@@ -5,10 +5,12 @@ the index switches to a new checkpoint atomically.
 """
 
 import dataclasses
+import errno
 import fcntl
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,7 +23,7 @@ from torch import Tensor
 
 from fastmc import __version__
 from fastmc.recipes.catalog import RECIPES
-from fastmc.recipes.output import PARTIAL_NAME, replacing
+from fastmc.recipes.output import PARTIAL_NAME, renamed_to, replacing
 from fastmc.recipes.readers.json_file import Node, read_json
 from fastmc.recipes.recipe import Recipe
 
@@ -102,7 +104,7 @@ def prune(folder: Path, files: Mapping[str, str]) -> None:
     for path in [*folder.iterdir()]:
         is_unfinished = (found := PARTIAL_NAME.fullmatch(path.name)) and _is_run_name(found[1])
         if is_unfinished or (_TENSOR_FILE.fullmatch(path.name) and path.name not in files.values()):
-            path.unlink()
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def is_run_file(path: Path) -> bool:
@@ -132,21 +134,13 @@ def _write(path: Path, content: bytes) -> None:
 
 
 def _write_tensors(path: Path, tensors: Mapping[str, Tensor], like: Path) -> None:
-    """Write float32 tensors in the safetensors format, one at a time, in a file with the permissions of `like`.
-
-    The library's `save` copies all the tensors twice, and aborts the process if memory runs out. Its `save_file`
-    makes a file that only the owner can read.
-    """
-    header, end = {}, 0
-    for name, value in tensors.items():
-        start, end = end, end + 4 * value.numel()
-        header[name] = {"dtype": "F32", "shape": value.shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)  # This aligns the tensors' data to 8 bytes.
-    with replacing(path, like) as stream:
-        stream.write(len(text).to_bytes(8, "little") + text)
-        for value in tensors.values():
-            stream.write(value.detach().to("cpu", torch.float32).contiguous().numpy().data)
+    """Write float32 tensors, in a file with the permissions of `like`."""
+    on_cpu = {name: x.detach().to("cpu", torch.float32).contiguous() for name, x in tensors.items()}
+    with renamed_to(path, like) as partial:
+        try:
+            safetensors.torch.save_file(on_cpu, partial)
+        except SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from None
 
 
 def _tensor_files(folder: Path) -> list[Path]:

@@ -2,53 +2,56 @@
 
 import os
 import re
-import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import IO
 
-PARTIAL_NAME = re.compile(r"\.(.+?)(?:\.[0-9a-f]{8})?\.partial")  # an unfinished file; the group is its final name
+PARTIAL_NAME = re.compile(r"\.(.+?)(?:\.\w{8})?\.partial")  # an unfinished write; the group is its final name
 _STREAM_FOLDER = re.compile(r"/dev|/proc/\d+/fd")  # /dev/stdout and /dev/fd/1 are streams, even if they lead to a file.
 
 
 @contextmanager
-def replacing(path: Path, like: Path | None = None) -> Iterator[IO[bytes]]:
+def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Open a stream whose content replaces `path` once the block ends without an error.
 
-    The new file gets the permissions of `like`, which by default is the file that it replaces. A pipe, a device or an
-    open stream cannot be replaced, so it is appended to. An OSError names `path`, not the temporary file.
+    A pipe, a device or an open stream cannot be replaced, so it is appended to.
     """
-    try:
-        is_stream = _STREAM_FOLDER.fullmatch(os.path.realpath(path.parent)) or (path.exists() and not path.is_file())
-        with path.open("ab") if is_stream else _renamed_to(Path(os.path.realpath(path)), like or path) as stream:
-            yield stream
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
+    is_stream = _STREAM_FOLDER.fullmatch(os.path.realpath(path.parent)) or (path.exists() and not path.is_file())
+    with nullcontext(path) if is_stream else renamed_to(path, path) as target, target.open("ab") as stream:
+        yield stream
 
 
 @contextmanager
-def _renamed_to(path: Path, like: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")  # Two writers must not share a file.
-    inherits = like.exists()
-    mode = 0o600 if inherits else 0o666  # Nobody else may open the file before it has its permissions.
+def renamed_to(path: Path, like: Path) -> Iterator[Path]:
+    """Yield an empty file that replaces `path` once the block ends without an error.
+
+    It then has the permissions of `like`, or the usual ones if that does not exist. An OSError names `path`.
+    """
+    target = Path(os.path.realpath(path))
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as stream:
-            if inherits:
-                _copy_permissions(like, partial)
-            yield stream
-            stream.flush()
-            os.fsync(stream.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        # A folder of its own hides the file until it has its permissions, and holds a library's temporary files too.
+        with TemporaryDirectory(".partial", f".{target.name}.", target.parent) as folder:
+            (usual := Path(folder, "usual")).touch()
+            (partial := Path(folder, "new")).touch()
+            yield partial
+            _sync(partial)
+            _copy_permissions(like if like.exists() else usual, partial)
+            partial.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
     with suppress(OSError):  # Not every file system can sync a folder.
-        handle = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(handle)
-        finally:
-            os.close(handle)
+        _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
+    handle = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(handle)
+    finally:
+        os.close(handle)
 
 
 def _copy_permissions(source: Path, target: Path) -> None:
@@ -58,3 +61,4 @@ def _copy_permissions(source: Path, target: Path) -> None:
         os.chown(target, status.st_uid, -1)
     with suppress(OSError):  # Some file systems have no permissions.
         shutil.copystat(source, target)  # Unlike `copymode`, this also copies an access control list.
+        os.utime(target)

@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from fastmc.backends.calls import Dropout
+
 _LOW_32_BITS = 0xFFFFFFFF
 
 
@@ -34,6 +36,6 @@ def drop_entries(weights: Tensor, probability: float, seed: Tensor, row: Tensor 
     return weights * survives * (1 / (1 - probability) if probability < 1 else 0.0)
 
 
-def dropout(input: Tensor, residual: Tensor | None, seed: Tensor, dropout_p: float, relu: bool) -> list[Tensor]:
-    output = drop_entries(input.relu() if relu else input, dropout_p, seed)
-    return [output if residual is None else residual + output]
+def dropout(call: Dropout) -> list[Tensor]:
+    output = drop_entries(call.input.relu() if call.relu else call.input, call.dropout_p, call.seed)
+    return [output if call.residual is None else call.residual + output]

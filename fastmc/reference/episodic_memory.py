@@ -9,9 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc.reference.gate_scores import PADDING_SCORE
-from fastmc.reference.gated_gru import gated_gru
+from fastmc import cells
+from fastmc.backends.calls import EpisodicMemory
+from fastmc.cells import CellWeights
+from fastmc.cells.loop import run_cell
 from fastmc.reference.masks import kept, masked_softmax
+
+PADDING_SCORE = -1e4  # This stands for -inf, which would make a loss on the gates infinite.
 
 
 def features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor | None) -> Tensor:
@@ -25,42 +29,27 @@ def features(facts: Tensor, question: Tensor, memory: Tensor, bilinear: Tensor |
     return torch.cat([facts, memory, question, *pairs, *matches], 2)
 
 
-def episodic_memory(
-    facts: Tensor,
-    question: Tensor,
-    mask: Tensor | None,
-    gate_weight: Tensor,
-    gate_bias: Tensor,
-    out_weight: Tensor,
-    out_bias: Tensor,
-    bilinear: Tensor | None,
-    weight_ih: Tensor,
-    weight_hh: Tensor,
-    bias_ih: Tensor,
-    bias_hh: Tensor,
-    update_weight_ih: Tensor,
-    update_weight_hh: Tensor | None,
-    update_bias_ih: Tensor,
-    update_bias_hh: Tensor | None,
-    passes: int,
-    variant: str,
-) -> list[Tensor]:
-    keep = kept(mask, facts, "EpisodicMemory: mask")
-    facts, gru = torch.where(keep.unsqueeze(2), facts, 0), (weight_ih, weight_hh, bias_ih, bias_hh)
-    memory, memories, logits = question, [], []
-    for index in range(passes):
-        hidden = F.linear(features(facts, question, memory, bilinear), gate_weight, gate_bias).tanh()
-        scores = torch.where(keep, F.linear(hidden, out_weight, out_bias).squeeze(2), PADDING_SCORE)
-        if variant == "dmn+":
-            [episode] = gated_gru(facts, masked_softmax(scores, keep, 1), *gru, keep, None, "agru", False)
-            layer = update_weight_ih.chunk(passes)[index], update_bias_ih.chunk(passes)[index]
-            memory = F.linear(torch.cat([memory, episode, question], 1), *layer).relu()
-        else:
-            [episode] = gated_gru(facts, scores.sigmoid(), *gru, keep, None, "dmn", False)
-            assert update_weight_hh is not None
-            cell = update_weight_ih, update_weight_hh, update_bias_ih, update_bias_hh
-            step = episode.unsqueeze(1)  # One step of the gated GRU with a gate of 1 is a plain GRU cell.
-            [memory] = gated_gru(step, torch.ones_like(step[..., 0]), *cell, None, memory, "dmn", False)
+def update_memory(call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor) -> Tensor:
+    if call.update_weight_hh is None:
+        weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
+        return F.linear(torch.cat([memory, episode, call.question], 1), weight, bias).relu()
+    weights = CellWeights(call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh)
+    return cells.named("gru").apply(weights, episode, [memory])[0]
+
+
+def episodic_memory(call: EpisodicMemory) -> list[Tensor]:
+    keep, is_dmn = kept(call.mask, call.facts, "EpisodicMemory: mask"), call.variant == "dmn"
+    facts, cell = torch.where(keep.unsqueeze(2), call.facts, 0), cells.named("dmn" if is_dmn else "agru")
+    weights = CellWeights(call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)
+    memory, memories, logits = call.question, [], []
+    for index in range(call.passes):
+        hidden = F.linear(
+            features(facts, call.question, memory, call.bilinear), call.gate_weight, call.gate_bias
+        ).tanh()
+        scores = torch.where(keep, F.linear(hidden, call.out_weight, call.out_bias).squeeze(2), PADDING_SCORE)
+        gate = scores.sigmoid() if is_dmn else masked_softmax(scores, keep, 1)
+        _, [episode] = run_cell(cell, weights, facts, [torch.zeros_like(memory)], gate=gate, keep=keep)
+        memory = update_memory(call, index, memory, episode)
         memories.append(memory)
         logits.append(scores)
     return [torch.stack(memories, 1), torch.stack(logits, 1)]

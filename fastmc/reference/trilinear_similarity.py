@@ -5,8 +5,10 @@ The sum is regrouped as c . (w_product * q + w_context) + w_query . q, which is 
 
 from torch import Tensor
 
+from fastmc.backends.calls import TrilinearSimilarity
 
-def trilinear_similarity(context: Tensor, query: Tensor, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    w_context, w_query, w_product = weight.reshape(3, context.shape[2])
-    scores = context @ (query * w_product + w_context).mT + (query @ w_query).unsqueeze(1)
-    return [scores if bias is None else scores + bias]
+
+def trilinear_similarity(call: TrilinearSimilarity) -> list[Tensor]:
+    w_context, w_query, w_product = call.weight.reshape(3, call.context.shape[2])
+    scores = call.context @ (call.query * w_product + w_context).mT + (call.query @ w_query).unsqueeze(1)
+    return [scores if call.bias is None else scores + call.bias]

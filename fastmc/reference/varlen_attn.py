@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastmc import tracing
+from fastmc.backends.calls import MaskedAttention, VarlenAttn
 from fastmc.reference.masked_attention import masked_attention
 
 # Offsets are checked inside a registered op, because a compiled graph cannot branch on values.
@@ -62,39 +63,22 @@ class PaddedSamples(NamedTuple):
         return packed.index_put((self.rows,), padded.transpose(1, 2))[:-1].clone()
 
 
-def varlen_attn(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    cu_seq_q: Tensor,
-    cu_seq_k: Tensor,
-    seed: Tensor | None,
-    max_q: int,
-    max_k: int,
-    dropout_p: float,
-    scale: float,
-    window_left: int,
-    window_right: int,
-) -> list[Tensor]:
-    row_count, heads, _ = query.shape
-    queries = PaddedSamples.of(cu_seq_q, row_count, max_q, "q")
-    keys = PaddedSamples.of(cu_seq_k, key.shape[0], max_k, "k")
-    head = torch.arange(heads, device=query.device)[:, None, None]
-    [output] = masked_attention(
-        query=queries.pad(query),
-        key=keys.pad(key),
-        value=keys.pad(value),
-        attn_mask=None,
-        key_mask=keys.kept,
-        query_mask=queries.kept,
-        seed=seed,
-        dropout_p=dropout_p,
-        scale=scale,
-        causal="none",
-        need_weights=False,
-        align="bottom_right",
-        window_left=window_left,
-        window_right=window_right,
-        dropout_rows=head * row_count + queries.rows[:, None, :, None],
-    )
+def as_batch(call: VarlenAttn, *tensors: Tensor | None) -> MaskedAttention:
+    """Return a call with the options of `call`. `tensors` are its query, key, value, key_mask and query_mask."""
+    options = call.seed, call.dropout_p, call.scale, "none", False, "bottom_right", call.window_left, call.window_right
+    return MaskedAttention._make((*tensors[:3], None, *tensors[3:], *options))
+
+
+def as_padded(call: VarlenAttn) -> tuple[MaskedAttention, PaddedSamples]:
+    """Return the same call on a padded copy, and the indices of its queries."""
+    queries = PaddedSamples.of(call.cu_seq_q, call.query.shape[0], call.max_q, "q")
+    keys = PaddedSamples.of(call.cu_seq_k, call.key.shape[0], call.max_k, "k")
+    tensors = queries.pad(call.query), keys.pad(call.key), keys.pad(call.value), keys.kept, queries.kept
+    return as_batch(call, *tensors), queries
+
+
+def varlen_attn(call: VarlenAttn) -> list[Tensor]:
+    (padded, queries), (row_count, heads, _) = as_padded(call), call.query.shape
+    head = torch.arange(heads, device=call.query.device)[:, None, None]
+    [output] = masked_attention(padded, dropout_rows=head * row_count + queries.rows[:, None, :, None])
     return [queries.pack(output, row_count)]

@@ -195,7 +195,7 @@ class Arguments:
             self.tensor(name, mask)
         elif move:
             device = self.device
-            mask = self.convert(name, mask, lambda mask: _copy_lengths_to(mask, device))
+            mask = self.convert(name, mask, lambda mask: copy_lengths_to(mask, device))
         dtype = mask.dtype
         if dtype != torch.bool and dtype not in _INTEGERS:
             raise TypeError(
@@ -249,7 +249,7 @@ class Arguments:
         return TypeError(f"{self.op}: {name} is a {type(x).__name__}, but must be a tensor")
 
 
-def _copy_lengths_to(lengths: Tensor, device: torch.device) -> Tensor:
+def copy_lengths_to(lengths: Tensor, device: torch.device) -> Tensor:
     """Copy lengths to a GPU without waiting for it.
 
     The caller's tensor may be pinned, and may change after the call. A clone is in pageable memory, which the copy has

@@ -1,7 +1,7 @@
 """Allocates a call's outputs and gradients, and passes them to the backend's launcher to fill."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,42 +9,11 @@ from torch import Tensor
 from fastmc import backends, private
 from fastmc.backends.calls import dtype_of
 from fastmc.reference.masks import unexpanded
-
-if TYPE_CHECKING:
-    from fastmc.runtime.op import FusedOp
-
-Layout = tuple[tuple[int, ...], tuple[int, ...]]  # sizes and strides
+from fastmc.runtime.layouts import Layout, contiguous, layout_like
+from fastmc.runtime.record import OpRecord
 
 
-def contiguous(shape: Sequence[int]) -> Layout:
-    strides, stride = [], 1
-    for size in shape[::-1]:
-        strides.append(stride)
-        stride = stride * size
-    return tuple(shape), tuple(strides[::-1])
-
-
-def transposed(shape: Sequence[int]) -> Layout:
-    """Return the layout of a [B,T,D] tensor that is time-major in memory."""
-    batch, _, width = shape
-    return tuple(shape), (width, batch * width, 1)
-
-
-def _layout_like(like: Tensor, shape: Sequence[int]) -> Layout:
-    """Return a dense layout for `shape`, with its two dimensions before the last in the same memory order as in `like`.
-
-    Those two are swapped in memory for a time-major [B,T,D] tensor, and for a [B,heads,L,d] view of [B,L,heads,d]. A
-    result with the same order can be transposed back without a copy. Any other `like` gives a contiguous layout.
-    """
-    strides = like.stride()
-    if len(shape) >= 3 and shape[-3] > 1 and shape[-2] > 1 and 0 < strides[-3] < strides[-2]:
-        *outer, first, second, width = shape
-        inner = (width, first * width, 1)
-        return tuple(shape), (first * second * width, *inner) if outer else inner
-    return contiguous(shape)
-
-
-def allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
+def _allocator(device: torch.device) -> Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]:
     """Return the fastest function that makes an empty tensor on `device` from its sizes, strides and dtype.
 
     Only plain calls may use it, because a tracer cannot see the fast function for the CPU.
@@ -61,17 +30,17 @@ class Launch:
     calls' tensors are ordinary ones and that nothing is intercepting torch.
     """
 
-    def __init__(self, op: "FusedOp", backend: str, call: Any, *, plain: bool = False) -> None:
+    def __init__(self, op: OpRecord, backend: str, call: Any, *, plain: bool = False) -> None:
         self.op, self.backend, self._launcher = op, backend, backends.launcher(backend, op.name)
         main, *others = op.shapes(call)
-        self.outputs = [_layout_like(call[0], main) if op.follow_layout else contiguous(main), *map(contiguous, others)]
+        self.outputs = [op.first_layout(call, main), *map(contiguous, others)]
         self._dtype = dtype_of(call)
         # Comparing symbolic sizes would add guards to a compiled graph, so only concrete ones are compared.
         is_concrete = type(call[0].numel()) is int
         self._like_input = (
             is_concrete and self.outputs == [(call[0].shape, call[0].stride())] and self._dtype == call[0].dtype
         )
-        self._empty_cpu = allocator(call[0].device) if plain and call[0].is_cpu else None
+        self._empty_cpu = _allocator(call[0].device) if plain and call[0].is_cpu else None
         self._grad_layouts: list[Layout | None] | None = None
 
     def infer(self, call: Any) -> list[Tensor]:
@@ -108,11 +77,12 @@ class Launch:
         return [*saved, *outputs] if self._launcher.NEEDS_OUTPUTS else [*saved]
 
     def allocate_grads(self, call: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+        tensors = self.op.tensors(call)
         if self._grad_layouts is None:
-            self._grad_layouts = [None if x is None else _layout_like(x, x.shape) for x in call[: self.op.tensor_count]]
+            self._grad_layouts = [None if x is None else layout_like(x, x.shape) for x in tensors]
         return [
             self._empty(x, layout, x.dtype) if want and layout else None
-            for x, layout, want in zip(call, self._grad_layouts, wanted, strict=False)
+            for x, layout, want in zip(tensors, self._grad_layouts, wanted, strict=True)
         ]
 
     def backward(
@@ -121,8 +91,7 @@ class Launch:
         """Return the gradient of each of the call's tensors, or None where `wanted` is false."""
         grads = self.allocate_grads(call, wanted)
         # The launcher receives the gradients as a call of the same type, so that it can read them by name.
-        grad_call = tuple.__new__(self.op.call_type, (*grads, *[None] * (len(call) - len(grads))))
-        self._launcher.backward(call, saved, output_grads, grad_call)
+        self._launcher.backward(call, saved, output_grads, self.op.call_of(grads, self.op.options(call)))
         return grads
 
 

@@ -6,7 +6,6 @@ a *plan*. A plan holds no tensor, so weights and masks are read afresh on every 
 """
 
 import inspect
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -14,15 +13,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastmc import backends, exporting, private, tracing
+from fastmc import exporting, private, tracing
 from fastmc.backends.signature import SignatureCache, signature
+from fastmc.runtime import autograd, choosing
 from fastmc.runtime.arguments import Arguments, Conversion, autocast_dtype
-
-# A runner takes a call and returns its outputs.
-Runner = Callable[[Any], Sequence[Tensor]]
-# A builder takes an op's arguments, and returns the checked call and the `Arguments` that checked it. A parameter that
-# becomes a tensor field of the call must have that field's name.
-Builder = Callable[..., tuple[Any, Arguments]]
+from fastmc.runtime.record import OpRecord, Runner
+from fastmc.runtime.registration import RegisteredOp
+from fastmc.runtime.routes import runner
 
 
 class _Plan(NamedTuple):
@@ -39,34 +36,28 @@ def _has_tensor(value: object) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_has_tensor, value)))
 
 
-class PlannedOp(ABC):
+class Op:
     """An op that caches a plan for each signature.
 
-    Call it with the arguments of its builder, by position. It returns a sequence of outputs.
+    Call it with the arguments of its record's builder, by position. It returns a sequence of outputs.
     """
 
-    def __init__(self, name: str, call_type: Any, build: Builder) -> None:
-        self.name, self.call_type, self.build = name, call_type, build
-        self.label = f"fastmc::{name}"
-        self._positions = {parameter: index for index, parameter in enumerate(inspect.signature(build).parameters)}
+    def __init__(self, record: OpRecord) -> None:
+        self.record, self.call_type = record, record.call_type
+        self._positions = {name: index for index, name in enumerate(inspect.signature(record.build).parameters)}
         # False marks a signature that has been seen, but has no plan.
         self._plans: SignatureCache[_Plan | Literal[False]] = SignatureCache()
-
-    @abstractmethod
-    def runner(self, call: Any, backend: str, plain: bool) -> Runner:
-        """Return a function that runs calls with the same signature as `call` on `backend`.
-
-        `plain` means that their tensors are known to be ordinary ones, and that nothing is intercepting torch.
-        """
+        if record.has_backward:
+            autograd.make_differentiable(RegisteredOp(record))
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or private.is_intercepted():  # a tracer must see the builder's conversions
-            call, _ = self.build(*arguments)
+            call, _ = self.record.build(*arguments)
             if tracing.exporter():
-                return exporting.run(self.name, call)
-            return self.runner(call, backends.choose(self.name, call).backend, False)(call)
+                return exporting.run(self.record.name, self.record.exported, call)
+            return runner(self.record, call, choosing.choose(self.record.name, call).backend, False)(call)
 
-        settings = backends.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
+        settings = choosing.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
         key = signature(arguments, settings)
         plan = self._plans.get(key)
         if not plan or plan.autocast is not autocast_dtype(arguments[0]):
@@ -80,7 +71,7 @@ class PlannedOp(ABC):
             # `tuple.__new__` is faster than the named tuple's own constructor, which is Python code.
             call, run = tuple.__new__(self.call_type, fields), plan.run
         if private.is_profiling():
-            with torch.profiler.record_function(self.label):
+            with torch.profiler.record_function(self.record.label):
                 return run(call)
         return run(call)
 
@@ -90,8 +81,10 @@ class PlannedOp(ABC):
         A plan is made only on the second call with a signature. The first call is just noted, because many signatures
         never come again: a decoder's key length grows with every step.
         """
-        call, check = self.build(*arguments)
-        run = self.runner(call, backends.choose(self.name, call, explain=not is_repeat).backend, key is not None)
+        call, check = self.record.build(*arguments)
+        run = runner(
+            self.record, call, choosing.choose(self.record.name, call, explain=not is_repeat).backend, key is not None
+        )
         plan = self._make_plan(arguments, call, check, run) if is_repeat else None
         self._plans.keep(key, plan or False)
         return call, run

@@ -8,7 +8,7 @@ arguments.
 import json
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
@@ -17,17 +17,17 @@ from fastmc import backends, private
 from fastmc.backends.signature import SignatureCache, signature
 from fastmc.runtime import released
 from fastmc.runtime.launching import Launch
+from fastmc.runtime.record import OpRecord
 
-if TYPE_CHECKING:
-    from fastmc.runtime.op import FusedOp
-
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float"}
+_SCHEMA_TYPES: dict[Any, str] = {Tensor: "Tensor", Tensor | None: "Tensor?", bool: "bool", int: "int", float: "float"}
+_SCHEMA_TYPES[tuple[Tensor, ...]] = "Tensor[]"
 # These lengths change with every batch. Declaring them as SymInt lets one compiled graph serve all their values.
 _SYMBOLIC_FIELDS = ("max_q", "max_k")
 _FORWARD_EXTRAS = ("str backend", "bool training")
 _BACKWARD_EXTRAS = ("str backend", "Tensor[] saved", "Tensor?[] output_grads", "bool[] wanted")
 _FORWARD_EXTRA_COUNT, _BACKWARD_EXTRA_COUNT = len(_FORWARD_EXTRAS), len(_BACKWARD_EXTRAS)
 _FLOP_FORMULAS: dict[Any, Callable[..., int]] = {}
+REGISTERED: dict[str, "RegisteredOp"] = {}
 Grads = Sequence[Tensor | None]
 
 
@@ -41,7 +41,7 @@ def _register(name: str, parameters: Sequence[str], body: Callable[..., list[Ten
 
 
 class RegisteredOp:
-    """The registered forward and backward ops of one `FusedOp`.
+    """The registered forward and backward ops of one record.
 
     Stored graphs pass arguments by position, so each schema has three parts, in this order:
 
@@ -51,10 +51,10 @@ class RegisteredOp:
     - the fields that were added later, each with a default.
     """
 
-    def __init__(self, op: "FusedOp") -> None:
+    def __init__(self, op: OpRecord) -> None:
         hints = get_type_hints(op.call_type)
         optional = {field: None for field, hint in hints.items() if hint == Tensor | None}
-        self._op, self._defaults = op, optional | op.call_type._field_defaults
+        self.op, self._defaults = op, optional | op.call_type._field_defaults
         self._implied = released.IMPLIED.get(op.name, {})
         required = [field for field in op.fields if field not in self._implied and field not in self._defaults]
         self._released_fields = released.FIELDS[op.name].split() if op.name in released.FIELDS else op.fields
@@ -69,28 +69,32 @@ class RegisteredOp:
         types |= {field: "SymInt" for field in _SYMBOLIC_FIELDS if field in types}
         leading = [f"{types[field]} {field}" for field in self._released_fields]
         trailing = [f"{types[field]} {field}={_schema_literal(self._defaults[field])}" for field in self._newer_fields]
-        self.forward_op = _register(op.name, [*leading, *_FORWARD_EXTRAS, *trailing], self._forward)
-        self.backward_op = _register(f"{op.name}_backward", [*leading, *_BACKWARD_EXTRAS, *trailing], self._backward)
-        torch.library.register_autograd(
-            self.forward_op, self._differentiate, setup_context=self._setup_context, lib=released.library
-        )
+        self.argument_names = [*self._released_fields, "backend", "training", *self._newer_fields]
+        name = released.RENAMED.get(op.name, op.name)
+        self.forward_op = _register(name, [*leading, *_FORWARD_EXTRAS, *trailing], self._forward)
+        self.backward_op = _register(f"{name}_backward", [*leading, *_BACKWARD_EXTRAS, *trailing], self._backward)
+        REGISTERED[op.name] = self
         _FLOP_FORMULAS[self.forward_op.overloadpacket] = self._forward_flops
         _FLOP_FORMULAS[self.backward_op.overloadpacket] = self._backward_flops
 
+    def register_autograd(self, backward: Callable[..., Any], set_up: Callable[..., None]) -> None:
+        torch.library.register_autograd(self.forward_op, backward, setup_context=set_up, lib=released.library)
+
+    def parse_forward(self, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+        return self._parse(arguments, _FORWARD_EXTRA_COUNT)
+
     def _forward_flops(self, *arguments: Any, **_: Any) -> int:
-        return self._op.flops(self._parse(arguments, _FORWARD_EXTRA_COUNT)[0])
+        return self.op.flops(self.parse_forward(arguments)[0])
 
     def _backward_flops(self, *arguments: Any, **_: Any) -> int:
         """Each matrix product in forward needs two in backward, one for each operand."""
-        return 2 * self._op.flops(self._parse(arguments, _BACKWARD_EXTRA_COUNT)[0])
+        return 2 * self.op.flops(self._parse(arguments, _BACKWARD_EXTRA_COUNT)[0])
 
     def arguments(self, call: Any, *extras: Any) -> list[Any]:
         """Return the positional arguments of either op, for a call and that op's extra arguments."""
-        return [
-            *(getattr(call, name) for name in self._released_fields),
-            *extras,
-            *(getattr(call, name) for name in self._newer_fields),
-        ]
+        leading = [getattr(call, name) for name in self._released_fields]
+        leading = [list(x) if isinstance(x, tuple) else x for x in leading]
+        return [*leading, *extras, *(getattr(call, name) for name in self._newer_fields)]
 
     def _parse(self, arguments: Sequence[Any], extra_count: int) -> tuple[Any, Sequence[Any]]:
         """Split an op's positional arguments into the call and the extra arguments. This is the inverse of `arguments`.
@@ -100,10 +104,11 @@ class RegisteredOp:
         count = len(self._released_fields)
         fields = self._defaults | dict(zip(self._released_fields, arguments, strict=False))
         fields.update(zip(self._newer_fields, arguments[count + extra_count :], strict=False))
+        fields = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
         implied = {name: infer(fields) for name, infer in self._implied.items()}
-        return self._op.call_type(**fields, **implied), arguments[count : count + extra_count]
+        return self.op.call_type(**fields, **implied), arguments[count : count + extra_count]
 
-    # `FusedOp` calls these methods, which go through the dispatcher.
+    # These methods go through the dispatcher.
 
     def forward(self, call: Any, backend: str, training: bool) -> Sequence[Tensor]:
         """Return the outputs, followed by the tensors saved for backward."""
@@ -114,7 +119,7 @@ class RegisteredOp:
 
     def run(self, call: Any, backend: str, training: bool) -> Sequence[Tensor]:
         """Return the outputs alone."""
-        return self.forward(call, backend, training)[: len(self._op.shapes(call))]
+        return self.forward(call, backend, training)[: len(self.op.shapes(call))]
 
     def backward(
         self, call: Any, backend: str, saved: Sequence[Tensor], output_grads: Grads, wanted: Sequence[bool]
@@ -130,13 +135,15 @@ class RegisteredOp:
         key = signature(call, backend)
         if (launch := self._launches.get(key)) is None:
             # A stored graph may be run on another device than the one that it was traced for.
-            if reason := backends.refusal(backend, call[0].device):
-                raise ValueError(f"{self._op.name}: this graph was traced for the {backend!r} backend, but {reason}")
-            self._launches.keep(key, launch := Launch(self._op, backend, call))
+            if decline := backends.KERNELS[backend].declines(call[0].device):
+                raise ValueError(
+                    f"{self.op.name}: this graph was traced for the {backend!r} backend, but {decline.reason}"
+                )
+            self._launches.keep(key, launch := Launch(self.op, backend, call))
         return launch
 
     def _forward(self, *arguments: Any, run: bool) -> list[Tensor]:
-        call, (backend, training) = self._parse(arguments, _FORWARD_EXTRA_COUNT)
+        call, (backend, training) = self.parse_forward(arguments)
         if run:
             # The saved tensors are results of this op, so tools such as `opcheck` compare them. The kernels leave their
             # padding unwritten, so they are zeroed first. On a GPU that costs launches, so it is done only in
@@ -144,7 +151,7 @@ class RegisteredOp:
             clear = backend == "cpu" or torch.are_deterministic_algorithms_enabled()
             outputs, saved = self._launch(call, backend).forward(call, training, clear=clear)
         else:
-            outputs, saved = Launch(self._op, backend, call).allocate(call, training)
+            outputs, saved = Launch(self.op, backend, call).allocate(call, training)
         return outputs + saved
 
     def _backward(self, *arguments: Any, run: bool) -> list[Tensor]:
@@ -154,25 +161,8 @@ class RegisteredOp:
             output_grads = [None if x is None or private.is_lazy_zero(x) else x.resolve_neg() for x in output_grads]
             grads = self._launch(call, backend).backward(call, saved, output_grads, wanted)
         else:
-            grads = Launch(self._op, backend, call).allocate_grads(call, wanted)
+            grads = Launch(self.op, backend, call).allocate_grads(call, wanted)
         return [grad for grad in grads if grad is not None]
-
-    def _setup_context(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        call, (backend, ctx.was_training) = self._parse(inputs, _FORWARD_EXTRA_COUNT)
-        launch = Launch(self._op, backend, call)
-        count = len(launch.outputs)
-        ctx.mark_non_differentiable(*output[count:])
-        self._op.save_for_backward(ctx, launch, call, output[:count], output[count:])
-
-    def _differentiate(self, ctx: Any, output_grads: Grads) -> tuple[Tensor | None, ...]:
-        """Return a gradient for each argument of the schema, whose order differs from that of the call's fields."""
-        names = [*self._released_fields, "backend", "training", *self._newer_fields][: len(ctx.needs_input_grad)]
-        needed = dict(zip(names, ctx.needs_input_grad, strict=True))
-        tensor_fields = self._op.fields[: self._op.tensor_count]
-        wanted = [needed.get(field, False) for field in tensor_fields]
-        grads = self._op.differentiate(ctx, output_grads[: len(ctx.launch.outputs)], wanted, ctx.was_training)
-        by_name = dict(zip(tensor_fields, grads, strict=True))
-        return tuple(by_name.get(name) for name in names)
 
 
 def _schema_literal(value: object) -> str:

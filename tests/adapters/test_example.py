@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 import fastmc
 from fastmc.adapters.adapter import adapter_of
 from fastmc.adapters.trial import example as example_module
-from fastmc.adapters.trial import replay, timing
+from fastmc.adapters.trial import replay
 from fastmc.adapters.trial.state import SavedState
+from fastmc.runtime import timing
 from tests.adapters import weight_drop
 from tests.adapters.look_alikes import AttentionGRU
 from tests.nn.comparing import assert_close

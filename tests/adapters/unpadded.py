@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastmc
+from fastmc.runtime import choosing
 
 # True marks the padding.
 PADDINGS = {
@@ -33,7 +34,7 @@ class _RowCounter(TorchDispatchMode):
         self.seen = []
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        is_probe = fastmc.backends.request.name == "reference"
+        is_probe = choosing.request.name == "reference"
         if func in (torch.ops.aten.native_layer_norm.default, torch.ops.aten.layer_norm.default) and not is_probe:
             self.seen.append(args[0].shape[:-1].numel())
         return func(*args, **kwargs or {})

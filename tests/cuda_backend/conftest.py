@@ -1,8 +1,10 @@
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from unittest import mock
 
 import pytest
 
+from fastmc import backends
 from tests.emulator import build, device
 from tests.targets import Target
 
@@ -25,3 +27,9 @@ def emulate(toolkit):
 @pytest.fixture
 def emulator(toolkit):
     return device.load()
+
+
+@contextmanager
+def cuda_chosen_for_cpu_tensors():
+    with mock.patch.object(backends.cuda, "DEVICE_TYPE", "cpu"), mock.patch.object(backends.cpu, "DEVICE_TYPE", ""):
+        yield

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import fastmc
-from fastmc import backends
 from fastmc.backends import cuda
 from fastmc.backends.cuda import runtime
+from tests.cuda_backend.conftest import cuda_chosen_for_cpu_tensors
 from tests.emulator import device
 from tests.ops.checking import assert_same_bits, evaluate
 from tests.ops.examples import example
@@ -21,7 +21,7 @@ INSUFFICIENT_DRIVER = 35  # a cudaError_t
 
 @pytest.fixture(autouse=True)
 def cpu_tensors_count_as_cuda():
-    with mock.patch.dict(backends._FOR_DEVICE, cpu=("cuda",)), mock.patch.object(runtime, "DEVICE_TYPE", "cpu"):
+    with cuda_chosen_for_cpu_tensors(), mock.patch.object(runtime, "DEVICE_TYPE", "cpu"):
         device.forget_devices()
         yield
     device.forget_devices()
@@ -77,5 +77,5 @@ class TestWithTheExtension:
         with device.emulated() as emulator:
             evaluate(*example("masked_attention"))
             assert cuda.describe().endswith("ready")
-            assert "these are on meta" in cuda.refusal(torch.device("meta"))
+            assert "these are on meta" in cuda.why_unusable(torch.device("meta"))
         assert len(emulator.launches()) == 3

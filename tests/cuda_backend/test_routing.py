@@ -10,15 +10,17 @@ import torch
 import fastmc
 from fastmc import backends
 from fastmc.backends.cuda import routing, runtime
+from fastmc.runtime import choosing
+from tests.cuda_backend.conftest import cuda_chosen_for_cpu_tensors
 from tests.emulator import device
 from tests.ops.checking import evaluate
 
 
 @pytest.fixture(autouse=True)
 def cpu_tensors_count_as_cuda():
-    with mock.patch.dict(backends._FOR_DEVICE, cpu=("cuda",)):
+    with cuda_chosen_for_cpu_tensors():
         yield
-    backends.forget_choices()
+    choosing.forget_choices()
 
 
 class Chosen(Exception):
@@ -35,15 +37,15 @@ def route(architecture, dtype, rows, columns=None, *, padded=False, biased=False
         x, offsets = query[0].transpose(0, 1), torch.tensor([0, rows])
         attend = partial(fastmc.varlen_attn, x, x, x, offsets, offsets, rows, rows)
 
-    def choose(*args, real=backends.choose, **_):
+    def choose(*args, real=choosing.choose, **_):
         raise Chosen(real(*args))
 
-    backends.forget_choices()
+    choosing.forget_choices()
     card = {"probe": lambda _: SimpleNamespace(architecture=architecture), "index_of": lambda _: 0}
     with (
         mock.patch.multiple(runtime, **card),
-        mock.patch.object(backends.cuda, "refusal", return_value=None),
-        mock.patch.object(backends, "choose", choose),
+        mock.patch.object(backends.cuda, "why_unusable", return_value=None),
+        mock.patch.object(choosing, "choose", choose),
         pytest.raises(Chosen) as chosen,
     ):
         attend()

@@ -8,8 +8,8 @@ import os
 from contextlib import contextmanager, nullcontext
 from unittest import mock
 
-from fastmc import backends
 from fastmc.backends.cuda import runtime
+from fastmc.runtime import choosing
 from tests.emulator.build import build
 
 SM_75 = {"architecture": 75, "shared_limit": 64 * 1024}
@@ -61,7 +61,7 @@ def load():
 
 def forget_devices():
     runtime.probe.cache_clear()
-    backends.forget_choices()
+    choosing.forget_choices()
 
 
 @contextmanager

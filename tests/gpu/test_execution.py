@@ -5,10 +5,11 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 from fastmc import backends
+from fastmc.runtime import choosing
 from tests.ops.checking import assert_same_bits, evaluate, on
 from tests.ops.examples import example
 
-pytestmark = pytest.mark.parametrize("op", [*backends.OPS["triton"], *backends.OPS["cuda"]])
+pytestmark = pytest.mark.parametrize("op", [*backends.triton.OPS, *backends.cuda.OPS])
 each_arithmetic = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
 
 
@@ -27,7 +28,7 @@ def train(function, args, options):
 def test_default_backend_is_the_gpus_own(card, op):
     function, args, options = call_on(card, op)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backends.request, "name", "")
+        patch.setattr(choosing.request, "name", "")
         train(function, args, options)
     assert card.launches[op, "backward"] == 1
 

@@ -8,6 +8,7 @@ from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fastmc
+from fastmc.runtime import choosing
 from tests.nn.comparing import assert_close, assert_same_results, assert_trained_fused, needs_gpu, results, twins
 from tests.ops.checking import holes
 
@@ -141,7 +142,7 @@ def test_bad_reset_names_its_cause():
 
 @each_kind
 def test_all_layers_go_in_one_native_call(kind):
-    module, launcher = pair(kind, num_layers=3)[0], fastmc.backends.launcher("cpu", "recurrent_stack")
+    module, launcher = pair(kind, num_layers=3)[0], fastmc.backends.launcher("cpu", "recurrent")
     with mock.patch.multiple(
         launcher, forward=mock.Mock(wraps=launcher.forward), backward=mock.Mock(wraps=launcher.backward)
     ):
@@ -206,7 +207,7 @@ def test_unbatched_mask_is_flags_or_one_length():
     ],
 )
 def test_handover_to_torch_gives_the_same_results(launches, monkeypatch, kind, options):
-    monkeypatch.setattr(fastmc.backends.request, "name", "torch")
+    monkeypatch.setattr(choosing.request, "name", "torch")
     ours, theirs = pair(kind, batch_first=True, dtype=torch.float64, **DEEP, **options)
     x, hx = torch.randn(4, 6, 5).to(ours.weight_hh_l0), state_for(ours, 4)
     assert_same_results(ours, theirs, x, hx)

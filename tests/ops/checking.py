@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fastmc
-from fastmc.runtime import op as fused
+from fastmc.runtime import forms
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda dtype: str(dtype).removeprefix("torch."))
@@ -109,7 +109,7 @@ def agrees(target, function, *args, dtype=torch.float32, wide=(), neighbours=0, 
         if torch.is_tensor(now):
             torch.testing.assert_close(now, then, rtol=0, atol=0, equal_nan=True, msg="an input was written")
 
-    with fastmc.use_backend("reference"), mock.patch.object(fused, "_HALVES", ()):
+    with fastmc.use_backend("reference"), mock.patch.object(forms, "_HALVES", ()):
         exact = evaluate(function, *tree_map(convert(torch.float64), inputs))
         plain = evaluate(function, *tree_map(convert(dtype), inputs))
         generator = torch.Generator().manual_seed(0)

@@ -6,8 +6,9 @@ import torch
 from torch import randn
 
 import fastmc
+from fastmc.cells import CellWeights
 from fastmc.ops.episodic_memory import Linear, episodic_memory
-from fastmc.ops.recurrent import Weights, recurrent
+from fastmc.ops.recurrent import recurrent
 from tests.ops.checking import holes
 
 
@@ -41,13 +42,13 @@ def remember(facts, question, *weights, mask=None, passes=2):
     """Run the episodic memory. Returns the memories, and the logits with the padding's -1e4 replaced by 0."""
     layers = {"gate_hidden": Linear(*weights[:2]), "gate_out": Linear(*weights[2:4])}
     if len(weights) == 10:
-        layers |= {"variant": "dmn+", "episode": Weights(*weights[4:8]), "update": Linear(*weights[8:])}
+        layers |= {"variant": "dmn+", "episode": CellWeights(*weights[4:8]), "update": Linear(*weights[8:])}
     else:
         layers |= {
             "variant": "dmn",
             "bilinear": weights[4],
-            "episode": Weights(*weights[5:9]),
-            "update": Weights(*weights[9:]),
+            "episode": CellWeights(*weights[5:9]),
+            "update": CellWeights(*weights[9:]),
         }
     memories, logits = episodic_memory(facts, question, mask, passes=passes, **layers)
     return memories, logits.masked_fill(logits < -9000, 0)
@@ -55,7 +56,9 @@ def remember(facts, question, *weights, mask=None, passes=2):
 
 def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None, reset=None):
     """Run one GRU or LSTM layer, which has four weights for each direction."""
-    return recurrent(cell, input, [weights[i : i + 4] for i in range(0, len(weights), 4)], mask, h0, c0, reset=reset)
+    given, bidirectional = tuple(x for x in weights if x is not None), len(weights) == 8
+    module = cell.upper(), weights[0].shape[1], weights[1].shape[1], 0, 1, bidirectional, weights[2] is not None
+    return recurrent(input, mask, reset, None, h0, c0, given, 0, False, *module, 0.0, True, True)
 
 
 def attend_in_samples(query, key, value, **options):

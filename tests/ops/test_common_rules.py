@@ -5,7 +5,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 import fastmc
-from fastmc import backends
+from fastmc.runtime import choosing
 from tests.ops.checking import agrees, assert_same_bits, each_dtype, evaluate, lengths, on, upstream
 from tests.ops.examples import MASKED_OPS, OPS, example
 
@@ -138,7 +138,7 @@ def test_repeated_calls_read_their_own_tensors(target, op):
         function(*aliased, **options)
     repeated = [(evaluate(*call), function(*call[1], **call[2])) for call in calls[1:]]
     for call, got in zip(calls[1:], repeated, strict=True):
-        backends.forget_choices()
+        choosing.forget_choices()
         assert_same_bits(got, (evaluate(*call), function(*call[1], **call[2])))
 
 

@@ -123,7 +123,11 @@ def recurrent(d):
     batch, steps, inputs, size = d.batch(), d.length(), d.width(), d.width()
     cell, directions = d.one_of("gru", "lstm"), d.one_of(1, 2)
     weights = [w for _ in range(directions) for w in drawn_weights(d, inputs, size, 4 if cell == "lstm" else 3)]
+    if any(w is None for w in weights):  # A module has all its biases or none.
+        weights = [w if index % 4 < 2 else None for index, w in enumerate(weights)]
     state = {name: d.optional(torch.randn(directions, batch, size)) for name in ("h0", "c0")[: 1 + (cell == "lstm")]}
+    if any(x is None for x in state.values()):  # It takes both parts of a state or neither.
+        state = {}
     return run_layer, [d.data(batch, steps, inputs), *weights], {"cell": cell, "mask": d.mask(batch, steps), **state}
 
 
@@ -180,6 +184,8 @@ def test_drawn_calls(target, op):
     @hypothesis.settings(
         max_examples=examples,
         derandomize=True,
+        # Shrinking a failure takes minutes, so only a run that asks for a number of examples does it.
+        phases=list(hypothesis.Phase) if "FASTMC_TEST_EXAMPLES" in os.environ else [hypothesis.Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),

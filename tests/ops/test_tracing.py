@@ -8,7 +8,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 from fastmc import masked_attention
-from fastmc.runtime.op import FusedOp
+from fastmc.runtime import planning
+from fastmc.runtime.registration import REGISTERED
 from tests.ops.checking import assert_same_bits, each_dtype, evaluate, is_float, on
 from tests.ops.examples import OPS, example
 
@@ -26,11 +27,12 @@ def test_opcheck(target, op, dtype):
     function, args, options = on(target, *example(op, long=3, short=2), dtype=dtype)
     # opcheck sees wrong strides only with transposed inputs.
     args[0] = args[0].transpose(-2, -3).contiguous().transpose(-2, -3)
-    with mock.patch.object(FusedOp, "runner", autospec=True, side_effect=FusedOp.runner) as spy:
+    with mock.patch.object(planning, "runner", wraps=planning.runner) as spy:
         function(*args, **options)
-    fused, call, *_ = spy.call_args.args
-    call = call._make(x.detach().requires_grad_() if is_float(x) else x for x in call)
-    torch.library.opcheck(fused.registered.forward_op, tuple(fused.registered.arguments(call, target.backend, True)))
+    record, call, *_ = spy.call_args.args
+    tensors = [x.detach().requires_grad_() if is_float(x) else x for x in record.tensors(call)]
+    registered, call = REGISTERED[record.name], record.call_of(tensors, record.options(call))
+    torch.library.opcheck(registered.forward_op, tuple(registered.arguments(call, target.backend, True)))
     assert target.launches[op, "backward"]
 
 

@@ -89,7 +89,7 @@ def test_two_writers_do_not_mix_and_their_unfinished_files_are_private(write, tm
     with replacing(out) as first, replacing(out) as second:
         first.write(b"first")
         second.write(b"the second")
-        assert [mode(path) for path in tmp_path.iterdir()] == [0o600] * 3
+        assert sorted(mode(path) for path in tmp_path.iterdir()) == [0o600, 0o700, 0o700]
     assert out.read_text() == "first"
 
 

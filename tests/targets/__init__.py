@@ -7,12 +7,14 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from unittest import mock
 
 import torch
 
 import fastmc
 from fastmc import backends
+from fastmc.runtime import choosing
 
 
 @dataclass
@@ -29,34 +31,27 @@ class Target:
         return self.backend != "cpu" and self.device == "cpu"
 
     def implements(self, op):
-        return op in backends.OPS[self.backend]
+        return op in backends.KERNELS[self.backend].OPS
 
     @contextmanager
     def active(self):
         """Force the backend, count its launches, and fill every fresh tensor with NaN."""
         self.launches.clear()
-        backends.forget_choices()
+        choosing.forget_choices()
         with ExitStack() as stack:
             stack.enter_context(self.prepare())
             stack.enter_context(fastmc.use_backend(self.backend))
             stack.enter_context(poisoned_allocations())
-            for op in backends.OPS[self.backend]:
+            for op in backends.KERNELS[self.backend].OPS:
                 launcher = backends.launcher(self.backend, op)
-                for direction in ("forward", "backward"):
+                for direction in filter(partial(getattr, launcher), ("forward", "backward")):
                     counted = self._counted(op, direction, getattr(launcher, direction))
                     stack.enter_context(mock.patch.object(launcher, direction, counted))
-            if self.backend in backends.TAKE_WHOLE_STACKS:
-                launcher = backends.launcher(self.backend, "recurrent_stack")
-                for direction in ("forward", "backward"):
-                    counted = self._counted("recurrent", direction, getattr(launcher, direction))
-                    stack.enter_context(mock.patch.object(launcher, direction, counted))
-            if self.backend == "cpu":
-                launcher = backends.launcher("cpu", "self_attention")
-                counted = self._counted("masked_attention", "forward", launcher.forward)
-                stack.enter_context(mock.patch.object(launcher, "forward", counted))
             yield self
 
     def _counted(self, op, direction, function):
+        op = "masked_attention" if op == "self_attention" else op  # A module chooses between the two by size.
+
         def counted(call, *args):
             self.launches[op, direction] += getattr(call, "layers", 1)
             return function(call, *args)

@@ -17,7 +17,7 @@ def obstacle(backend):
         return "torch sees no GPU"
     if os.environ.get("TRITON_INTERPRET", "0") != "0":
         return "TRITON_INTERPRET is set"
-    return backends.backend(backend).refusal(torch.device("cuda", torch.cuda.current_device()))
+    return backends.KERNELS[backend].why_unusable(torch.device("cuda", torch.cuda.current_device()))
 
 
 def targets():

@@ -17,6 +17,7 @@ from triton.runtime.jit import JITFunction
 import fastmc
 from fastmc import backends
 from fastmc.backends.triton import launch
+from fastmc.runtime import choosing
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
@@ -91,16 +92,16 @@ def fake_gpu(arch, tf32=False):
         torch.backends.cuda.matmul.fp32_precision,
         "tf32" if tf32 else "ieee",
     )
-    backends.forget_choices()
+    choosing.forget_choices()
     try:
         with (
             mock.patch.object(triton.runtime.driver, "_active", Driver(arch)),
             mock.patch.object(JITFunction, "run", recorded),
             mock.patch.object(launch, "shared_memory", return_value=SHARED_MEMORY[arch]),
-            mock.patch.object(backends.backend("triton"), "refusal", return_value=None),
+            mock.patch.object(backends.KERNELS["triton"], "why_unusable", return_value=None),
             fastmc.use_backend("triton"),
         ):
             yield launches
     finally:
         torch.backends.cuda.matmul.fp32_precision = previous
-        backends.forget_choices()
+        choosing.forget_choices()

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fastmc import backends
+from fastmc.runtime import choosing
 from tests.ops.checking import assert_same_bits
 
 
@@ -13,7 +13,7 @@ from tests.ops.checking import assert_same_bits
 def replay():
     from fastmc.backends.triton import replay
 
-    backends.forget_choices()
+    choosing.forget_choices()
     return replay
 
 

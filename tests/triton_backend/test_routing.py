@@ -7,6 +7,7 @@ import torch
 
 import fastmc
 from fastmc import backends
+from fastmc.runtime import choosing
 
 
 class Chosen(Exception):
@@ -16,20 +17,21 @@ class Chosen(Exception):
 def route(module, *args, dtype=torch.bfloat16, **options):
     """The backend for a call, which is not run. CPU tensors stand for an H100's."""
 
-    def choose(*args, real=backends.choose, **_):
+    def choose(*args, real=choosing.choose, **_):
         raise Chosen(real(*args).backend)
 
-    backends.forget_choices()
+    choosing.forget_choices()
     try:
         with (
-            mock.patch.dict(backends._FOR_DEVICE, cpu=("triton",)),
-            mock.patch.object(backends.triton, "refusal", return_value=None),
-            mock.patch.object(backends, "choose", choose),
+            mock.patch.object(backends.triton, "DEVICE_TYPE", "cpu"),
+            mock.patch.object(backends.cpu, "OPS", ()),
+            mock.patch.object(backends.triton, "why_unusable", return_value=None),
+            mock.patch.object(choosing, "choose", choose),
             pytest.raises(Chosen) as chosen,
         ):
             module.to(dtype)(*[x.to(dtype) for x in args], **options)
     finally:
-        backends.forget_choices()
+        choosing.forget_choices()
     return chosen.value.args[0]
 
 

@@ -11,7 +11,7 @@
 // keys outside a causal band or a window cost nothing. A tile with many keys is taken in blocks that stay in the cache.
 //
 // A variable-length call runs on the same code: its samples are ranges of rows in one long sample. Calls with very few
-// queries (masked_attention_decode.cpp) or at most one key (masked_attention_single_key.cpp) have their own kernels.
+// queries (decode.cpp) or at most one key (single_key.cpp) have their own kernels.
 #pragma once
 
 #include <initializer_list>

@@ -101,7 +101,8 @@ void run(const SelfAttention& call, const Sizes& size, const AttentionOutputs& o
 
 }  // namespace
 
-void self_attention(const SelfAttention& call, const Tensors& outputs) {
+template <>
+void forward(const SelfAttention& call, const Tensors& outputs, const Tensors&) {
   const Sizes size(call);
   // Reading a weight takes about as long as multiplying 4 rows by it.
   const double work = (size.rows + 4.) * size.width * (4 * size.width + 2 * (size.length + 8));

@@ -6,7 +6,7 @@
 //   max          [1,T]: softmax over the context of each row's maximum   the summary, for every context position
 //   coattention  [J,T]: softmax of S^T over the context                  weights summary
 //
-// bi_attention_backward.cpp has the backward formulas.
+// backward.cpp has the backward formulas.
 //
 // A task takes one sample. It holds the scores transposed, as softmax.h describes, and they never leave the cache. So
 // the context is read from memory once, the output is written once, and backward can afford to recompute everything. In

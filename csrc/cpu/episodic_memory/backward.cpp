@@ -1,5 +1,5 @@
 // The backward pass of the episodic memory, in the notation of episodic_memory.h. A group's passes are recomputed, and
-// then taken in reverse. Each linear layer follows linear.h, and each GRU cell follows cells.h. Between them:
+// then taken in reverse. Each linear layer follows linear.h, and each GRU cell follows cells/gru.h. Between them:
 //
 //   d score = d gate * gate * (1 - gate), or for DMN+ the softmax's backward; plus the returned scores' gradient
 //   d terms = d hidden * (1 - hidden^2)
@@ -51,13 +51,8 @@ class GroupBackward {
       read({grad_outputs.memories, group_.samples[m]}, index, hidden_size_, episode_grad[m]);
     }
     add(memory_grad_, episode_grad, sample_count_, hidden_size_);
-    if (is_dmn_) {
-      backward_update_cell(pass, episode_grad);
-      backward_episode<GruCell<Cell::kDmn>>(pass, episode_grad, gate_grads);
-    } else {
-      backward_update_relu(index, pass, next, episode_grad);
-      backward_episode<GruCell<Cell::kAgru>>(pass, episode_grad, gate_grads);
-    }
+    is_dmn_ ? backward_update_cell(pass, episode_grad) : backward_update_relu(index, pass, next, episode_grad);
+    backward_episode(pass, episode_grad, gate_grads);
     const Matrix terms_grad = backward_gates(index, pass, gate_grads, grad_outputs.logits, scratch);
     add(fixed_terms_grad_, terms_grad, rows_, hidden_size_);
     backward_terms(pass.memory, terms_grad, memory_grad_);
@@ -96,10 +91,7 @@ class GroupBackward {
     Scratch scratch;
     const Matrix dx = new_projections(sample_count_, 3 * hidden_size_, scratch);
     const Matrix du = new_projections(sample_count_, 3 * hidden_size_, scratch);
-    for (int64_t m = 0; m < sample_count_; ++m) {
-      GruCell<Cell::kDmn>::backward({hidden_size_, round_to_vectors(hidden_size_), pass.update_records[m],
-                                     memory_grad_[m], nullptr, dx[m], du[m], 1});
-    }
+    find_cell("gru").backward({hidden_size_, pass.update_records, memory_grad_, {}, dx, du}, 0, sample_count_, nullptr);
     backward_layer(kUpdateInput, sample_count_, pass.episode, dx, episode_grad);
     backward_layer(kUpdateHidden, sample_count_, pass.memory.value, du, memory_grad_, memory_grad_);
   }
@@ -119,17 +111,16 @@ class GroupBackward {
   }
 
   // Backpropagates from the episode to the gates and the projected facts. It overwrites `state_grad`.
-  template <class CellType>
   void backward_episode(const Pass& pass, Matrix state_grad, Matrix gate_grads) {
     Scratch scratch;
     const Matrix dx = new_projections(rows_, projection_size_, scratch);
     const Matrix du = new_projections(rows_, projection_size_, scratch);
-    run_steps_backward<CellType>(
+    run_steps_backward(
         group_, group_.all_steps(), layers_[kGruHidden], {state_grad, {}}, {}, {dx, du, pass.records},
         [&](int64_t m, int64_t t) { return pass.gates[m][t]; },
-        [&](int64_t m, int64_t t, Vec gate_terms) {
+        [&](int64_t m, int64_t t, float gate_grad) {
           const int64_t row = group_.first_row[t] + m;
-          gate_grads[m][t] = reduce_sum(gate_terms);
+          gate_grads[m][t] = gate_grad;
           add(input_proj_grad_.from_row(row), dx.from_row(row), 1, projection_size_);
         });
     layers_[kGruHidden].accumulate(part_, rows_, pass.records, du);

@@ -23,7 +23,8 @@ enum GateBlock {
 EpisodicProblem::EpisodicProblem(const EpisodicMemory& call, Scratch& scratch)
     : call(call),
       is_dmn(call.variant == MemoryVariant::kDmn),
-      inputs(call),
+      inputs{
+          find_cell(is_dmn ? "dmn" : "agru"), "EpisodicMemory: mask", call.facts, call.mask, {cell_weights(call), {}}},
       scan(inputs, View(), false, scratch),
       hidden_size(scan.hidden_size),
       layer_count(kUpdate + (is_dmn ? 2 : kUpdateOperands * call.passes)),
@@ -157,12 +158,11 @@ void GroupForward::compute_fact_gates(const Pass& pass) const {
   }
 }
 
-template <class CellType>
 void GroupForward::compute_episode(const Pass& pass, bool for_backward) const {
   Scratch scratch;
   const ChunkBuffers buffers{input_proj_, new_projections(sample_count, problem.scan.projection_size, scratch),
                              pass.records, for_backward};
-  run_steps<CellType>(
+  run_steps(
       group, group.all_steps(), problem.layers[kGruHidden], {pass.episode, {}}, buffers,
       [&](int64_t m, int64_t t) { return pass.gates[m][t]; }, [](int64_t, int64_t) {});
 }
@@ -186,18 +186,7 @@ void GroupForward::update_memory(int64_t index, const Pass& pass, Matrix next) c
   input_layer.apply(sample_count, pass.episode, input_proj, input_layer.bias);
   hidden_layer.apply(sample_count, memory, hidden_proj, hidden_layer.bias);
   read(memory, first_rows(sample_count), hidden_size, next);
-  for (int64_t m = 0; m < sample_count; ++m) {
-    const CellStep step{hidden_size,
-                        round_to_vectors(hidden_size),
-                        pass.update_records[m],
-                        next[m],
-                        nullptr,
-                        input_proj[m],
-                        hidden_proj[m],
-                        1};
-    GruCell<Cell::kDmn>::compute_gates(step);
-    GruCell<Cell::kDmn>::update_state(step);
-  }
+  find_cell("gru").forward({hidden_size, pass.update_records, next, {}, input_proj, hidden_proj}, 0, sample_count);
 }
 
 Pass GroupForward::run_pass(int64_t index, Matrix memory, Matrix next, bool for_backward, Scratch& scratch) const {
@@ -209,8 +198,7 @@ Pass GroupForward::run_pass(int64_t index, Matrix memory, Matrix next, bool for_
                   zero_matrix(sample_count, hidden_size, scratch),
                   new_matrix(sample_count, problem.scan.record_size, scratch)};
   compute_fact_gates(pass);
-  problem.is_dmn ? compute_episode<GruCell<Cell::kDmn>>(pass, for_backward)
-                 : compute_episode<GruCell<Cell::kAgru>>(pass, for_backward);
+  compute_episode(pass, for_backward);
   update_memory(index, pass, next);
   return pass;
 }

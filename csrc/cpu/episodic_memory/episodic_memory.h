@@ -11,12 +11,12 @@
 // concatenated features are never built. The variants differ as follows:
 //
 //   Variant  Gates               GRU cell  update                                       Layers that it lacks
-//   DMN      sigmoid(score)      kDmn      a GRU cell
-//   DMN+     softmax over facts  kAgru     relu(W [m; episode; q] + b), W for each pass  facts, vector, match, bilinear
+//   DMN      sigmoid(score)      dmn       a GRU cell
+//   DMN+     softmax over facts  agru      relu(W [m; episode; q] + b), W for each pass  facts, vector, match, bilinear
 //
-// Samples never interact, so a thread takes one group of them (see scan.h) through all the passes while its rows are in
-// the cache. What no pass changes is computed once: the GRU's input projection, and the terms without m. Backward
-// recomputes a group's passes, so nothing is saved. episodic_memory_backward.cpp has its formulas.
+// Samples never interact, so a thread takes one group of them (see recurrent/layout.h) through all the passes while its
+// rows are in the cache. What no pass changes is computed once: the GRU's input projection, and the terms without m.
+// Backward recomputes a group's passes, so nothing is saved. backward.cpp has its formulas.
 #pragma once
 
 #include "cpu/recurrent/time_loop.h"
@@ -126,7 +126,6 @@ class GroupForward {
   // to = terms(c, p) + addend
   void add_terms(const Comparand& comparand, Matrix addend, Matrix to) const;
   void compute_fact_gates(const Pass& pass) const;
-  template <class CellType>
   void compute_episode(const Pass& pass, bool for_backward) const;
   void update_memory(int64_t index, const Pass& pass, Matrix next) const;
 

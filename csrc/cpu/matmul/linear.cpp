@@ -1,22 +1,18 @@
 #include "cpu/matmul/linear.h"
 
-#include "cpu/matmul/dot_rows.h"
-
 namespace fastmc::FASTMC_ISA {
 namespace {
 
 constexpr int64_t kRecentRows = 2048;  // see LinearBackward::Sums
-constexpr int64_t kFewRows = 4;        // a product of at most this many rows is bound by memory
 
-// Returns one thread's share of `count` columns. Shares end on cache lines, so no two threads write the same line.
-Positions share_of_columns(Share share, int64_t count) {
-  constexpr int64_t kLineFloats = 16;
-  const int64_t lines = ceil_div(count, kLineFloats), first = smaller(share.begin(lines) * kLineFloats, count);
-  return first_rows(count).slice(first, share.end(lines) * kLineFloats - first);
+// Chooses a weight's format.
+const Weight* prepare(const View& weight, Side side, const WeightUse& use, Scratch& scratch) {
+  return float32_weight(weight, side, use, scratch);
 }
 
-// Whether `rows` rows, laid across the lanes, need at least two vectors and fill at least three quarters of them.
-bool fills_vectors(int64_t rows) { return rows > kLanes && 4 * rows >= 3 * round_to_vectors(rows); }
+void multiply(const Weight& weight, int64_t elements, const Product& product) {
+  for_each_share(shares_for_product(product.rows, elements), [&](Share share) { weight.multiply(product, share); });
+}
 
 // Writes the rows `band` of dW = dy^T x, for at most kFewRows rows of x. That is bound by memory, so each row of dW is
 // written once, from start to end.
@@ -33,51 +29,21 @@ void outer_products(const Plane& to, const Positions& band, int64_t width, int64
   }
 }
 
-Matrix from_column(Matrix matrix, int64_t column) { return matrix.data ? matrix.from_column(column) : matrix; }
-
-// Cuts `all` into pieces of `size` positions and calls visit(piece) for each, last to first if `backwards`.
-template <class Visit>
-FASTMC_INLINE void for_each_piece(const Positions& all, int64_t size, bool backwards, Visit visit) {
-  const int64_t count = ceil_div(all.count, size);
-  for (int64_t i = 0; i < count; ++i) visit(all.slice((backwards ? count - 1 - i : i) * size, size));
-}
-
 }  // namespace
 
 Linear::Linear(const View& weight, const View& bias, const WeightUse& use, Scratch& scratch)
     : bias{gather(bias, first_rows(1), weight.size[0], scratch).data, 0},
-      weight_(weight),
-      out_features_(weight.size[0]),
-      in_features_(weight.size[1]),
-      weight_is_left_(weight_.has_float_rows() && fills_vectors(use.rows / (use.products ? use.products : 1))) {
-  // Packing also converts a weight to contiguous float32, which should happen once and not in every product.
-  const bool converts_often = !weight_.has_float_rows() && use.products > 1;
-  if (converts_often || repays_packing_transposed(in_features_, use)) {
-    packed_ = pack_transposed(weight, in_features_, out_features_, scratch);
-  }
-}
+      weight_(prepare(weight, Side::kForward, use, scratch)),
+      elements_(weight.size[0] * weight.size[1]) {}
 
 void Linear::apply(int64_t rows, Matrix x, Matrix y, Matrix addend, int64_t step) const {
-  for_each_share(shares_for_product(rows, out_features_ * in_features_), [=](Share share) {
-    if (packed_.packed) return gemm_share({rows, out_features_, in_features_}, x, packed_, y, addend, share, step % 2);
-    const Positions columns = share_of_columns(share, out_features_);
-    if (rows > 0 && columns.count > 0 && weight_is_left_) {
-      const Matrix weight{reinterpret_cast<float*>(weight_.row(columns.first)), weight_.row_bytes / 4};
-      return gemm_weight_left({rows, columns.count, in_features_}, x, weight, y.from_column(columns.first),
-                              from_column(addend, columns.first));
-    }
-    // A weight that exceeds the cache is taken in pieces, so that odd steps can reverse their order.
-    const bool alternates = rows <= kFewRows && exceeds_cache(columns.count * in_features_);
-    for_each_piece(columns, alternates ? 64 : out_features_, step % 2, [&](const Positions& piece) {
-      dot_rows({rows, piece.count, in_features_}, x, weight_, piece, y.from_column(piece.first),
-               from_column(addend, piece.first));
-    });
-  });
+  multiply(*weight_, elements_, {rows, x, y, addend, step % 2 == 1});
 }
 
 LinearBackward::LinearBackward(const View& weight, const View& weight_grad, const View& bias_grad, const WeightUse& use,
                                int64_t parts, Scratch& scratch)
-    : out_features_(weight.size[0]),
+    : weight_(prepare(weight, Side::kBackward, use, scratch)),
+      out_features_(weight.size[0]),
       in_features_(weight.size[1]),
       parts_(parts),
       weight_grad_(weight_grad),
@@ -85,9 +51,6 @@ LinearBackward::LinearBackward(const View& weight, const View& weight_grad, cons
       writes_directly_(weight_grad_ && weight_grad_.has_float_rows() && parts == 1 && use.rows <= kRecentRows),
       summed_features_(weight_grad_ && !writes_directly_ ? in_features_ : 0),
       sums_(scratch.allocate<Sums>(parts)) {
-  const bool reads_in_place = !repays_packing(use) && Plane(weight).has_float_rows() && in_features_ >= kLanes;
-  weight_ = reads_in_place ? RightOperand(view_or_copy_exact(weight, first_rows(out_features_), in_features_, scratch))
-                           : pack(weight, out_features_, in_features_, scratch);
   const auto new_sums = [&] { return new_matrix(summed_features_ + 1, out_features_, scratch); };
   for (int64_t part = 0; part < parts; ++part) {
     sums_[part] = {new_sums(), use.rows > kRecentRows ? new_sums() : Matrix{}, 0, false};
@@ -95,13 +58,7 @@ LinearBackward::LinearBackward(const View& weight, const View& weight_grad, cons
 }
 
 void LinearBackward::input_gradient(int64_t rows, Matrix grad_y, Matrix grad_x, Matrix addend, int64_t step) const {
-  for_each_share(shares_for_product(rows, out_features_ * in_features_), [=](Share share) {
-    if (weight_.packed) {
-      return gemm_share({rows, in_features_, out_features_}, grad_y, weight_, grad_x, addend, share, step % 2);
-    }
-    gemm_streamed({rows, in_features_, out_features_}, grad_y, weight_.matrix, share_of_columns(share, in_features_),
-                  grad_x, addend);
-  });
+  multiply(*weight_, out_features_ * in_features_, {rows, grad_y, grad_x, addend, step % 2 == 1});
 }
 
 void LinearBackward::clear(Matrix sums) const { write_zeros(sums, first_rows(summed_features_ + 1), sums.stride); }

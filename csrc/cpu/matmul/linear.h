@@ -3,18 +3,16 @@
 //   Forward    y = x W^T + b
 //   Backward   dx = dy W,   dW = dy^T x,   db = the sum of the rows of dy
 //
-// The weight is packed or read in place, as division.h decides. When a team's leader calls these methods, the team
-// shares each product by columns.
+// The weight's format (see weight.h) is chosen once, for the whole call. When a team's leader calls these methods, the
+// team shares each product by columns.
 #pragma once
 
 #include "cpu/matmul/gemm.h"
-#include "cpu/runtime/division.h"
+#include "cpu/matmul/weight.h"
 
 namespace fastmc::FASTMC_ISA {
 
-// In both classes, `step` is the time step of a recurrent product. Odd steps go through the weight from its end. If the
-// weight does not fit the cache, each product then starts on the part that the previous one left there. The direction
-// does not change the results.
+// In both classes, `step` is the time step of a recurrent product.
 
 class Linear {
  public:
@@ -28,12 +26,8 @@ class Linear {
   Matrix bias;  // one row, with a stride of 0
 
  private:
-  Plane weight_;
-  int64_t out_features_, in_features_;
-  // Whether an unpacked weight uses gemm_weight_left rather than dot_rows. This is fixed for the whole call, so that no
-  // result depends on how the rows are divided among threads.
-  bool weight_is_left_;
-  RightOperand packed_;
+  const Weight* weight_;
+  int64_t elements_;
 };
 
 // The backward pass of a Linear. The call's rows are divided into `parts`, each of which one thread takes. A part calls
@@ -69,7 +63,7 @@ class LinearBackward {
   void clear(Matrix sums) const;
   void write_directly(int64_t rows, Matrix x, Matrix grad_y, bool accumulates) const;
 
-  RightOperand weight_;
+  const Weight* weight_;
   int64_t out_features_, in_features_, parts_;
   Plane weight_grad_, bias_grad_;
   bool writes_directly_;     // whether a single part writes dW straight to the tensor, with no sums to clear or add

@@ -5,7 +5,6 @@
 //   dW_hh += du^T h,   dW_ih += dx^T input,   d input = dx W_ih
 //
 // Here h is each step's previous state, from the saved records. The biases' gradients are the column sums of du and dx.
-#include "cpu/entries.h"
 #include "cpu/recurrent/time_loop.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -31,7 +30,6 @@ void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix dx, con
 }
 
 // If `deferred_grad` is not empty, the input's gradient goes there, by the group's rows, instead of into the tensor.
-template <class CellType>
 void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& layers, Matrix records,
                const ScanOutputs& grad_outputs, const ScanInputs& grads, Matrix deferred_grad) {
   const ScanProblem& problem = group.problem;
@@ -42,11 +40,12 @@ void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& laye
     return gather({grad, group.direction}, group.samples, hidden_size, scratch);
   };
   const State state_grad{read_final_grad(grad_outputs.last_h),
-                         problem.call.cell == Cell::kLstm ? read_final_grad(grad_outputs.last_c) : Matrix{}};
+                         problem.call.cell.has_cell_state ? read_final_grad(grad_outputs.last_c) : Matrix{}};
   const Matrix inputs = new_matrix(max_rows, problem.input_size, scratch);
   const Matrix grad_states = grad_outputs.states.present() ? new_matrix(max_rows, hidden_size, scratch) : Matrix{};
   const Matrix du = new_matrix(max_rows, problem.projection_size + kLanes, scratch);
-  const Matrix dx = CellType::kAddsProjections ? du : new_matrix(max_rows, problem.projection_size + kLanes, scratch);
+  const Matrix dx =
+      problem.call.cell.adds_projections ? du : new_matrix(max_rows, problem.projection_size + kLanes, scratch);
   const Plane gate(problem.call.gate), gate_grad(grads.gate);
 
   for (Chunk chunk{group.steps, 0, 0, 0}; chunk.begin > 0;) {
@@ -57,11 +56,11 @@ void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& laye
       });
     }
     const ChunkBuffers rows{dx, du, records.from_row(chunk.first_row)};
-    run_steps_backward<CellType>(
+    run_steps_backward(
         group, chunk, layers.hidden_layer, state_grad, grad_states, rows,
         [&](int64_t m, int64_t t) { return gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1; },
-        [&](int64_t m, int64_t t, Vec terms) {
-          if (gate_grad) write_one(gate_grad, group.samples[m], group.position(m, t), reduce_sum(terms));
+        [&](int64_t m, int64_t t, float grad) {
+          if (gate_grad) write_one(gate_grad, group.samples[m], group.position(m, t), grad);
         });
     layers.hidden_layer.accumulate(part, chunk.rows, rows.records, du);
     group.read_inputs(chunk, inputs);
@@ -112,9 +111,7 @@ void run_parts(const ScanProblem& problem, const ScanOutputs& grad_outputs, cons
     layers[direction].input_layer.start_part(part);
     layers[direction].hidden_layer.start_part(part);
     for_each_group(problem, part, direction, [&](const ScanGroup& group, Matrix records) {
-      with_cell(call.cell, [&](auto cell) {
-        run_group<decltype(cell)>(group, part, layers[direction], records, grad_outputs, grads, rows);
-      });
+      run_group(group, part, layers[direction], records, grad_outputs, grads, rows);
       if (rows.data) rows = rows.from_row(group.first_row[group.steps]);
     });
   };
@@ -134,23 +131,14 @@ void run_parts(const ScanProblem& problem, const ScanOutputs& grad_outputs, cons
   }
 }
 
-void scan(const ScanInputs& call, const View& saved, const ScanOutputs& grad_outputs, const ScanInputs& grads) {
+}  // namespace
+
+void scan_backward(const ScanInputs& call, const View& saved, const ScanOutputs& grad_outputs,
+                   const ScanInputs& grads) {
   Scratch shared_scratch;
   ScanProblem problem(call, saved, true, shared_scratch);
   problem.needs_initial_grad = grads.h0.present();
   problem.run([&] { run_parts(problem, grad_outputs, grads); });
-}
-
-}  // namespace
-
-template <>
-void backward(const GatedGRU& call, const Tensors& saved, const Tensors& grad_outputs, const GatedGRU& grads) {
-  scan(ScanInputs(call, call), saved.only(), {call, grad_outputs}, ScanInputs(call, grads));
-}
-
-template <>
-void backward(const Recurrent& call, const Tensors& saved, const Tensors& grad_outputs, const Recurrent& grads) {
-  scan(ScanInputs(call, call), saved.only(), {call, grad_outputs}, ScanInputs(call, grads));
 }
 
 }  // namespace fastmc::FASTMC_ISA

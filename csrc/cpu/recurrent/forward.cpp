@@ -1,6 +1,5 @@
 // The forward pass of gated_gru and of one GRU or LSTM layer. A task takes one part in one direction. For each chunk,
 // it computes the input projection x = input W_ih^T + b_ih as one product, and then runs the time loop.
-#include "cpu/entries.h"
 #include "cpu/recurrent/time_loop.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -10,7 +9,6 @@ struct DirectionLayers {
   Linear input_layer, hidden_layer;
 };
 
-template <class CellType>
 void run_group(const ScanGroup& group, const DirectionLayers& layers, Matrix records, const ScanOutputs& outputs) {
   const ScanProblem& problem = group.problem;
   const ScanInputs& call = problem.call;
@@ -20,7 +18,7 @@ void run_group(const ScanGroup& group, const DirectionLayers& layers, Matrix rec
   Scratch scratch;
   const State state{
       gather({call.h0, group.direction}, group.samples, hidden_size, scratch),
-      call.cell == Cell::kLstm ? gather({call.c0, group.direction}, group.samples, hidden_size, scratch) : Matrix{}};
+      call.cell.has_cell_state ? gather({call.c0, group.direction}, group.samples, hidden_size, scratch) : Matrix{}};
   const Matrix inputs = new_matrix(max_rows, problem.input_size, scratch);
   ChunkBuffers rows{new_projections(max_rows, problem.projection_size, scratch),
                     new_projections(members, problem.projection_size, scratch),
@@ -33,7 +31,7 @@ void run_group(const ScanGroup& group, const DirectionLayers& layers, Matrix rec
     group.read_inputs(chunk, inputs);
     layers.input_layer.apply(chunk.rows, inputs, rows.input_proj, layers.input_layer.bias);
     if (records.data) rows.records = records.from_row(chunk.first_row);
-    run_steps<CellType>(
+    run_steps(
         group, chunk, layers.hidden_layer, state, rows,
         [&](int64_t m, int64_t t) { return gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1; },
         [&](int64_t m, int64_t t) {
@@ -47,7 +45,9 @@ void run_group(const ScanGroup& group, const DirectionLayers& layers, Matrix rec
   write({outputs.last_c, group.direction}, group.samples, hidden_size, state.cell_state);
 }
 
-void scan(const ScanInputs& call, const ScanOutputs& outputs, const View& saved) {
+}  // namespace
+
+void scan_forward(const ScanInputs& call, const ScanOutputs& outputs, const View& saved) {
   Scratch shared_scratch;
   const ScanProblem problem(call, saved, false, shared_scratch);
   problem.run([&] {
@@ -59,30 +59,17 @@ void scan(const ScanInputs& call, const ScanOutputs& outputs, const View& saved)
           layers[direction] = {{weights.weight_ih, weights.bias_ih, problem.input_weight_use(), scratch},
                                {weights.weight_hh, weights.bias_hh, problem.hidden_weight_use(), scratch}};
       // An LSTM uses only the sum of its two projections, so both biases are added with the input's.
-      if (call.cell == Cell::kLstm) {
+      if (call.cell.adds_projections) {
         add(direction_layers.input_layer.bias, direction_layers.hidden_layer.bias, 1, problem.projection_size);
       }
     }
     const int64_t parts = problem.division.parts;
     parallel(parts * problem.directions, problem.division.workers, [&](int64_t task, Scratch&) {
       for_each_group(problem, task % parts, int(task / parts), [&](const ScanGroup& group, Matrix records) {
-        with_cell(call.cell,
-                  [&](auto cell) { run_group<decltype(cell)>(group, layers[group.direction], records, outputs); });
+        run_group(group, layers[group.direction], records, outputs);
       });
     });
   });
-}
-
-}  // namespace
-
-template <>
-void forward(const GatedGRU& call, const Tensors& outputs, const Tensors& saved) {
-  scan(ScanInputs(call, call), {call, outputs}, saved.only());
-}
-
-template <>
-void forward(const Recurrent& call, const Tensors& outputs, const Tensors& saved) {
-  scan(ScanInputs(call, call), {call, outputs}, saved.only());
 }
 
 }  // namespace fastmc::FASTMC_ISA

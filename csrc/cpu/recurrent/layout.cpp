@@ -14,7 +14,7 @@ ScanProblem::ScanProblem(const ScanInputs& call, const View& saved, bool is_back
       projection_size(call.weights[0].weight_hh.size[0]),
       directions(call.directions),
       saved_(static_cast<float*>(saved.data)) {
-  with_cell(call.cell, [&](auto cell) { record_size = decltype(cell)::kSlots * padded_size; });
+  record_size = call.cell.record_slots * padded_size;
   layouts = call.batch_sizes.present() ? read_packing(call.batch_sizes, batch, call.input.size[1], scratch)
                                        : read_padding(call.mask, batch, call.input.size[1], call.mask_name, scratch);
   rows = total_kept(layouts, batch);

@@ -1,5 +1,5 @@
 // How the recurrent ops lay out their samples and steps. It serves gated_gru, GRU and LSTM layers, and the episodic
-// memory, for padded and packed input alike. cells.h has the formulas, and time_loop.h takes the steps.
+// memory, for padded and packed input alike. cells/ has the formulas, and time_loop.h takes the steps.
 //
 //   Part    A list of samples that one task takes. division.h decides how many parts there are.
 //   Group   Samples of one part that take their steps together, so that a step is one matrix product. They are sorted
@@ -32,52 +32,24 @@ inline View as_batch(View rows, int64_t packed_batch) {
   return rows;
 }
 
-// The inputs that the recurrent ops have in common. The options come from `call`, and the views from `tensors`, which
-// is either the call itself or its gradients.
+// The inputs of one recurrent layer, or their gradients.
 struct ScanInputs {
-  ScanInputs(const GatedGRU& call, const GatedGRU& tensors)
-      : input(as_batch(tensors.input, call.packed_batch)),
-        gate(as_batch(tensors.gate, call.packed_batch)),
-        mask(tensors.mask),
-        batch_sizes(tensors.batch_sizes),
-        h0(tensors.h0),
-        weights{cell_weights(tensors), {}},
-        cell(call.mode),
-        mask_name("gated_gru: mask") {}
-  ScanInputs(const Recurrent& call, const Recurrent& tensors)
-      : input(as_batch(tensors.input, call.packed_batch)),
-        mask(tensors.mask),
-        reset(tensors.reset),
-        batch_sizes(tensors.batch_sizes),
-        h0(tensors.h0),
-        c0(tensors.c0),
-        weights{cell_weights(tensors), reverse_weights(tensors)},
-        directions(call.bidirectional ? 2 : 1),
-        cell(call.cell),
-        mask_name(cell == Cell::kGru ? "GRU: mask" : "LSTM: mask") {}
-  explicit ScanInputs(const EpisodicMemory& call)
-      : input(call.facts),
-        mask(call.mask),
-        weights{cell_weights(call), {}},
-        cell(call.variant == MemoryVariant::kDmn ? Cell::kDmn : Cell::kAgru),
-        mask_name("EpisodicMemory: mask") {}
-
-  View input, gate, mask, reset, batch_sizes, h0, c0;
-  CellWeights weights[2];  // by direction
+  const Cell& cell;
+  const char* mask_name;  // for an error message
+  View input, mask;
+  CellWeights weights[2] = {};  // by direction
+  View gate{}, reset{}, batch_sizes{}, h0{}, c0{};
   int directions = 1;
-  Cell cell;
-  const char* mask_name;
 };
 
-// The outputs that the recurrent ops have in common, or their gradients.
+// The outputs of one recurrent layer, or their gradients.
 struct ScanOutputs {
-  ScanOutputs(const GatedGRU& call, const Tensors& all)
-      : states(as_batch(all.at[1], call.packed_batch)), last_h(all.at[0]) {}
-  ScanOutputs(const Recurrent& call, const Tensors& all)
-      : states(as_batch(all.at[0], call.packed_batch)), last_h(all.at[1]), last_c(all.at[2]) {}
-
   View states, last_h, last_c;
 };
+
+// These run one layer. `saved` holds its records, and is absent in inference.
+void scan_forward(const ScanInputs& call, const ScanOutputs& outputs, const View& saved);
+void scan_backward(const ScanInputs& call, const View& saved, const ScanOutputs& grad_outputs, const ScanInputs& grads);
 
 // The sizes, padding and division of one call.
 class ScanProblem {

@@ -1,8 +1,9 @@
-// The table of function pointers through which module.cpp reaches the kernels. Everything in cpu/kernels is compiled
-// once for each instruction set, in a namespace of that name, and each of those namespaces defines one table.
+// The table of function pointers through which module.cpp reaches the kernels. Everything outside cpu/runtime is
+// compiled once for each instruction set, in a namespace of that name, and each of those namespaces defines one table.
 #pragma once
 
 #include "common/calls.h"
+#include "cpu/runtime/records.h"
 
 namespace fastmc {
 
@@ -21,7 +22,8 @@ struct KernelTable {
   Kernel<MaskedAttention> masked_attention;
   Kernel<VarlenAttn> varlen_attn;
   Kernel<Dropout> dropout;
-  void (*self_attention)(const SelfAttention& call, const Tensors& outputs);
+  Kernel<SelfAttention> self_attention;         // It has no backward pass.
+  CellSummary (*summarise_cell)(size_t index);  // The name is null past the last cell.
 };
 
 namespace baseline {

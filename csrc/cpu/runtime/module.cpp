@@ -11,7 +11,6 @@
 #include "cpu/runtime/kernel_table.h"
 #include "cpu/runtime/records.h"
 #include "cpu/runtime/signature.h"
-#include "cpu/runtime/stack.h"
 #include "cpu/runtime/threads.h"
 
 namespace py = pybind11;
@@ -53,35 +52,28 @@ void use_instruction_set(const std::string& name) {
   throw std::invalid_argument("the instruction set '" + name + "' is not one that this processor runs: " + names);
 }
 
-// Defines the Python functions `<op>_forward` and `<op>_backward`. They read their arguments, release the GIL, and call
-// forward(table, call, outputs, saved) or backward(table, call, saved, grad_outputs, grads).
-template <class Call, class Forward, class Backward>
-void bind(py::module_& module, const std::string& op, Forward forward, Backward backward) {
-  module.def((op + "_forward").c_str(), [forward](py::handle fields, py::handle output_list, py::handle saved_list) {
+// Defines the Python functions `<op>_forward` and, if the op has one, `<op>_backward`. They read their arguments,
+// release the GIL, and call the active instruction set's kernel.
+template <class Call>
+void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
+  module.def((op + "_forward").c_str(), [kernel](py::handle fields, py::handle output_list, py::handle saved_list) {
     HeldMemory held;
     const Call call = Reader::call<Call>(fields, &held);
     const Tensors outputs = Reader::tensors(output_list), saved = Reader::tensors(saved_list);
     const py::gil_scoped_release without_gil;
     for (const View& tensor : outputs.at) ask_for_huge_pages(tensor);
     for (const View& tensor : saved.at) ask_for_huge_pages(tensor);
-    forward(*active.load()->kernels, call, outputs, saved);
+    (active.load()->kernels->*kernel).forward(call, outputs, saved);
   });
+  if (!(baseline::kKernels.*kernel).backward) return;
   module.def((op + "_backward").c_str(),
-             [backward](py::handle fields, py::handle saved_list, py::handle grad_output_list, py::handle grad_fields) {
+             [kernel](py::handle fields, py::handle saved_list, py::handle grad_output_list, py::handle grad_fields) {
                HeldMemory held;
                const Call call = Reader::call<Call>(fields, &held), grads = Reader::call<Call>(grad_fields);
                const Tensors saved = Reader::tensors(saved_list), grad_outputs = Reader::tensors(grad_output_list);
                const py::gil_scoped_release without_gil;
-               backward(*active.load()->kernels, call, saved, grad_outputs, grads);
+               (active.load()->kernels->*kernel).backward(call, saved, grad_outputs, grads);
              });
-}
-
-// Binds an op that has its own entry in the kernel table.
-template <class Call>
-void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::* kernel) {
-  bind<Call>(
-      module, op, [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).forward(args...); },
-      [kernel](const KernelTable& table, const auto&... args) { (table.*kernel).backward(args...); });
 }
 
 }  // namespace
@@ -89,12 +81,12 @@ void bind(py::module_& module, const std::string& op, Kernel<Call> KernelTable::
 
 PYBIND11_MODULE(_fastmc_cpu, module) {
   using namespace fastmc;
-  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, RecurrentStack, EpisodicMemory,
-                   MaskedAttention, VarlenAttn, Dropout, SelfAttention>(module);
+  export_interface<TrilinearSimilarity, BiAttention, GatedGRU, Recurrent, EpisodicMemory, MaskedAttention, VarlenAttn,
+                   Dropout, SelfAttention>(module);
   export_signature(module);
   py::dict slots;
-  for (size_t cell = 0; cell < std::size(names_of(Cell())); ++cell) {
-    slots[names_of(Cell())[cell]] = record_slots(Cell(cell));
+  for (size_t index = 0; const char* name = baseline::kKernels.summarise_cell(index).name; ++index) {
+    slots[name] = baseline::kKernels.summarise_cell(index).record_slots;
   }
   module.attr("RECORD_SLOTS") = slots;
   module.attr("RECORD_LINE") = kRecordLine;
@@ -118,19 +110,9 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   bind(module, "bi_attention", &KernelTable::bi_attention);
   bind(module, "gated_gru", &KernelTable::gated_gru);
   bind(module, "recurrent", &KernelTable::recurrent);
-  bind<RecurrentStack>(
-      module, "recurrent_stack",
-      [](const KernelTable& table, const auto&... args) { stack_forward(table.recurrent, args...); },
-      [](const KernelTable& table, const auto&... args) { stack_backward(table.recurrent, args...); });
   bind(module, "episodic_memory", &KernelTable::episodic_memory);
   bind(module, "masked_attention", &KernelTable::masked_attention);
   bind(module, "varlen_attn", &KernelTable::varlen_attn);
   bind(module, "dropout", &KernelTable::dropout);
-  module.def("self_attention_forward", [](py::handle fields, py::handle output_list) {
-    HeldMemory held;
-    const SelfAttention call = Reader::call<SelfAttention>(fields, &held);
-    const Tensors outputs = Reader::tensors(output_list);
-    const py::gil_scoped_release without_gil;
-    active.load()->kernels->self_attention(call, outputs);
-  });
+  bind(module, "self_attention", &KernelTable::self_attention);
 }

@@ -1,10 +1,10 @@
 // The size of the records that the recurrent time loop saves for backward, one for each kept step. Python allocates the
-// saved tensor from these numbers, and kernels/cells.h says what a record holds.
+// saved tensor from these numbers, and recurrent/cell.h says what a record holds.
 #pragma once
 
-#include <cstdint>
+#include <stddef.h>
 
-#include "common/calls.h"
+#include <cstdint>
 
 namespace fastmc {
 
@@ -12,7 +12,9 @@ namespace fastmc {
 // line. Python rounds each slot up to whole lines, which is enough for every instruction set.
 constexpr int64_t kRecordLine = 16;
 
-// The number of slots in a cell's record. A slot holds one float for each hidden unit.
-constexpr int record_slots(Cell cell) { return cell == Cell::kLstm ? 6 : cell == Cell::kAgru ? 4 : 5; }
+struct CellSummary {
+  const char* name = nullptr;
+  int record_slots = 0;  // A slot holds one float for each hidden unit.
+};
 
 }  // namespace fastmc

@@ -16,8 +16,8 @@ from fastmc import tracing
 from fastmc.adapters.adapter import Arguments, OutsideAdapter
 from fastmc.adapters.families.shapes import has_shape, shape_at
 from fastmc.adapters.probe.inputs import BATCH, ProbeInputs
+from fastmc.cells import CellWeights
 from fastmc.ops.gated_gru import exported_packed_gated_gru, packed_gated_gru
-from fastmc.ops.recurrent import Weights
 
 
 class PackedGatedGRU(OutsideAdapter):
@@ -31,7 +31,7 @@ class PackedGatedGRU(OutsideAdapter):
         self.name, self.mode = f"{family} ({mode.upper()})", mode
 
     @abstractmethod
-    def weights(self, module: Any) -> Weights:
+    def weights(self, module: Any) -> CellWeights:
         """The module's weights, with their blocks of rows in the op's order: reset, update, new."""
 
     def recognises(self, module: Any) -> bool:
@@ -69,9 +69,9 @@ class _DeepCTR(PackedGatedGRU):
     def recognises(self, module: Any) -> bool:
         return super().recognises(module) and type(module.rnn) is not torch.nn.GRUCell
 
-    def weights(self, module: Any) -> Weights:
+    def weights(self, module: Any) -> CellWeights:
         cell = module.rnn
-        return Weights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
+        return CellWeights(cell.weight_ih, cell.weight_hh, cell.bias_ih, cell.bias_hh)
 
     def run(self, module: Any, args: Arguments) -> PackedSequence:
         return self.scan(module, args, args[0].data.dtype)[0]
@@ -81,10 +81,10 @@ class _FuxiCTR(PackedGatedGRU):
     matrices = ("gru_cell.x2h.weight", "gru_cell.h2h.weight")
     linears = ("gru_cell.x2h", "gru_cell.h2h")
 
-    def weights(self, module: Any) -> Weights:
+    def weights(self, module: Any) -> CellWeights:
         layers = module.gru_cell.x2h, module.gru_cell.h2h
         bias_ih, bias_hh = (None if layer.bias is None else _reset_first(layer.bias) for layer in layers)
-        return Weights(_reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh)
+        return CellWeights(_reset_first(layers[0].weight), _reset_first(layers[1].weight), bias_ih, bias_hh)
 
     def covers(self, module: Any, args: Arguments) -> bool:
         # For an input that was already sorted, the original indexes its last state with None, which adds a dimension.

@@ -22,8 +22,9 @@ from fastmc.adapters.probe.copying import Snapshot, random_copy
 from fastmc.adapters.probe.inputs import ProbeInputs
 from fastmc.adapters.probe.sizes import small_sizes
 from fastmc.adapters.trial.state import preserved_random_state
-from fastmc.backends import use_backend
 from fastmc.private import TreeSpec, tree_flatten, tree_leaves, tree_map_only
+from fastmc.runtime.choosing import use_backend
+from fastmc.runtime.comparing import worst_error
 
 
 class _InputSize(NamedTuple):
@@ -164,18 +165,12 @@ def _difference(old: _Outcome, new: _Outcome, tolerance: float) -> str | None:
         ("outputs", old.outputs, new.outputs),
         ("gradients", old.gradients, new.gradients),
     ):
-        # A gradient that cancels exactly comes out as rounding noise, in proportion to the other gradients.
-        floor = 0.01 * max((_largest(x) for x in new_values if _is_float(x)), default=0.0)
-        for x, y in zip(old_values, new_values, strict=True):
-            if not isinstance(x, Tensor) or not isinstance(y, Tensor):
-                if x is not y:
-                    return f"its {what} differ"
-            elif x.shape != y.shape:
-                return f"its {what} differ in shape"
-            elif not (error := _largest(x - y)) <= tolerance * max(_largest(y), floor):
-                return f"its {what} differ by {error:.2g}"
+        pairs: list[Any] = [(x, y) for x, y in zip(old_values, new_values, strict=True) if x is not y]
+        if not all(isinstance(x, Tensor) and isinstance(y, Tensor) for x, y in pairs):
+            return f"its {what} differ"
+        if any(x.shape != y.shape for x, y in pairs):
+            return f"its {what} differ in shape"
+        error = worst_error([x for x, _ in pairs], [y for _, y in pairs], pooled=True)
+        if error.relative > tolerance:
+            return f"its {what} differ by {error.absolute:.2g}"
     return None
-
-
-def _largest(x: Tensor) -> float:
-    return float(x.detach().abs().max()) if x.numel() else 0.0

@@ -16,6 +16,7 @@ from torch.nn import Module
 from fastmc import private, user_code
 from fastmc.adapters.probe.copying import Snapshot, random_copy
 from fastmc.adapters.probe.probe import describe, isolated
+from fastmc.runtime.comparing import worst_error
 from fastmc.unpadded import Rows
 
 _CPU = torch.device("cpu")
@@ -116,7 +117,7 @@ class LayerKind(ABC):
 
 
 def _is_close(got: Tensor, expected: Tensor) -> bool:
-    return bool((got - expected).abs().max() <= _TOLERANCE * expected.abs().max())
+    return worst_error([got], [expected]).relative <= _TOLERANCE
 
 
 def _gradient(output: Tensor, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastmc.private import tree_leaves
+from fastmc.runtime.comparing import worst_error
 
 
 class Tolerance(NamedTuple):
@@ -78,10 +79,9 @@ def values_differ(old: list[Any], new: list[Any], masks: Sequence[Tensor], toler
         return "differ in shape, type or text"
     for expected, got in zip(old, new, strict=True):
         if isinstance(expected, Tensor) and expected.numel():
-            error, size = _errors(without_padding(expected, masks), without_padding(got, masks))
-            allowed = tolerance.values * size.max() if expected.is_floating_point() or expected.is_complex() else 0
-            if not error.max() <= allowed:
-                return f"differ by {float(error.max()):.2g}"
+            error = worst_error([without_padding(got, masks)], [without_padding(expected, masks)])
+            if error.relative > (tolerance.values if expected.is_floating_point() or expected.is_complex() else 0):
+                return f"differ by {error.absolute:.2g}"
     return None
 
 
@@ -92,27 +92,15 @@ def gradients_differ(
 
     A missing gradient counts as zeros. A gradient whose norm is below `floor` gets the tolerance of one of that norm.
     """
-    norms = []
-    for pair in zip(old, new, strict=True):
-        if present := [dense(x) for x in pair if x is not None]:
-            expected = torch.zeros_like(present[0]) if pair[0] is None else present[0]
-            got = torch.zeros_like(expected) if pair[1] is None else present[-1]
-            norms.append([float(x.norm()) for x in _errors(expected, got)])
-    # A gradient that cancels exactly comes out as rounding noise, in proportion to the other gradients.
-    floor = max([floor, *(0.01 * size for _, size in norms)])
-    for error, size in norms:
-        if not error <= tolerance.gradients * max(size, floor):
-            return f"differ by {error:.2g} in norm"
-    return None
+    pairs: list[Any] = [(x, y) for x, y in zip(old, new, strict=True) if x is not None or y is not None]
+    expected, got = (
+        [torch.zeros_like(dense(y)) if x is None else dense(x) for x, y in side]
+        for side in (pairs, [x[::-1] for x in pairs])
+    )
+    error = worst_error(got, expected, norm=2, floor=floor, pooled=True)
+    return f"differ by {error.absolute:.2g} in norm" if error.relative > tolerance.gradients else None
 
 
 def _description(x: Any) -> Any:
     """What must be exactly equal in two results: a tensor's shape, dtype and device, or the whole of a string."""
     return (x.shape, x.dtype, x.device) if isinstance(x, Tensor) else x
-
-
-def _errors(expected: Tensor, got: Tensor) -> tuple[Tensor, Tensor]:
-    """The absolute error and the magnitude of each entry. Where the original gives NaN, any value is accepted."""
-    excused = (expected == got) | expected.isnan()
-    expected, got = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in (expected, got))
-    return (expected - got).abs().masked_fill(excused, 0), expected.abs().nan_to_num(0, 0)

@@ -21,7 +21,7 @@ from fastmc.adapters.probe.probe import describe
 from fastmc.adapters.trial.comparison import FULL, gradients_differ, values_differ, values_in
 from fastmc.adapters.trial.recording import RecordedCall, Recorder
 from fastmc.adapters.trial.state import SavedState, Watcher, devices_of, preserved_random_state, schedulers_and_scalers
-from fastmc.adapters.trial.timing import Seconds, clock
+from fastmc.runtime.timing import Seconds, clock
 
 _RETURNS_PADDING = (
     "the example's results differ in their padding, which now holds zeros. "

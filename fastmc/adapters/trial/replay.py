@@ -13,7 +13,7 @@ from fastmc.adapters.probe.probe import describe
 from fastmc.adapters.trial.comparison import gradients_differ, values_differ, values_in, without_padding
 from fastmc.adapters.trial.recording import RecordedCall, tensors_in
 from fastmc.adapters.trial.state import SavedState, preserved_random_state
-from fastmc.adapters.trial.timing import Seconds, clock, time_alternately
+from fastmc.runtime.timing import Seconds, clock, fastest
 
 
 class Timing(NamedTuple):
@@ -110,7 +110,7 @@ def measure(group: list[Candidate], calls: Collection[RecordedCall], devices: Co
         for call in calls:
             replay = _Replay(call, group, state, devices)
             for version, (forward, backward) in enumerate(
-                time_alternately(partial(replay.seconds, []), partial(replay.seconds, group))
+                fastest(partial(replay.seconds, []), partial(replay.seconds, group))
             ):
                 with_backward[version] += call.count * (forward + backward)
                 in_example[version] += call.count * (forward + backward * bool(call.differentiated))

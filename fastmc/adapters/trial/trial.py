@@ -16,7 +16,7 @@ from torch.nn import Module
 from fastmc.adapters.candidates import Candidate
 from fastmc.adapters.trial.example import Example
 from fastmc.adapters.trial.replay import Timing, measure
-from fastmc.adapters.trial.timing import time_alternately
+from fastmc.runtime.timing import fastest
 
 _CLEARLY_SLOWER = 1.15  # A smaller ratio between two times of the whole example may be only noise.
 
@@ -61,7 +61,7 @@ class _Trial:
         return before, after if self._accepted else before
 
     def _time_example(self, old: list[Candidate], new: list[Candidate]) -> tuple[float, float]:
-        (before,), (after,) = time_alternately(partial(self._example.seconds, old), partial(self._example.seconds, new))
+        (before,), (after,) = fastest(partial(self._example.seconds, old), partial(self._example.seconds, new))
         return before, after
 
     def _slowdown(self, together: list[Candidate]) -> str | None:

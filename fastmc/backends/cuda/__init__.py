@@ -1,11 +1,17 @@
 """The backend that runs attention on the CUDA C++ extension, `_fastmc_cuda`. `docs/cuda.md` describes it."""
 
+from typing import Any
+
 import torch
 
-from fastmc.backends.cuda import runtime
-from fastmc.backends.cuda.routing import handover, limit
+from fastmc import private
+from fastmc.backends.cuda import routing, runtime
+from fastmc.backends.cuda.launching import AttentionLauncher
+from fastmc.backends.interface import Decline
 
-__all__ = ["describe", "handover", "limit", "refusal"]
+OPS = ("masked_attention", "varlen_attn")
+DEVICE_TYPE, READS_PACKED_ROWS, TAKES_STACKS = "cuda", False, False
+launcher = AttentionLauncher
 
 
 def _describe_build() -> str:
@@ -22,11 +28,18 @@ def describe() -> str:
         return f"unavailable: {error}"
     if not runtime.device_count():
         return f"{build}; no device is present"
-    reason = refusal(torch.device(runtime.DEVICE_TYPE))
+    reason = why_unusable(torch.device(runtime.DEVICE_TYPE))
     return f"unavailable: {reason}" if reason else f"{build}; ready"
 
 
-def refusal(device: torch.device) -> str | None:
+def declines(device: torch.device, call: Any = None) -> Decline | None:
+    if reason := (call is not None and routing.why_too_wide(call)) or why_unusable(device):
+        return Decline(reason)
+    return Decline(reason, is_able=True) if call is not None and (reason := routing.why_slower(call)) else None
+
+
+@private.constant_while_compiling
+def why_unusable(device: torch.device) -> str | None:
     """Return the reason why the kernels cannot run on `device`, or None if they can."""
     if device.type != runtime.DEVICE_TYPE:
         return f"the CUDA kernels take CUDA tensors, and these are on {device.type}"

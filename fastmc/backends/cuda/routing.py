@@ -51,7 +51,7 @@ CROSSOVERS = {
 # fmt: on
 
 
-def limit(call: MaskedAttention | VarlenAttn) -> str | None:
+def why_too_wide(call: MaskedAttention | VarlenAttn) -> str | None:
     """Return the reason why the kernels cannot serve this call, or None if they can."""
     if call.query.shape[-1] > MAX_WIDTH or call.value.shape[-1] > MAX_WIDTH:
         op = "varlen_attn" if isinstance(call, VarlenAttn) else "masked_attention"
@@ -68,7 +68,7 @@ def _architecture(device: torch.device) -> int:
     return 90 if 90 <= architecture < 120 else 80  # sm_120 has the tensor cores of sm_89
 
 
-def handover(call: MaskedAttention | VarlenAttn) -> str | None:
+def why_slower(call: MaskedAttention | VarlenAttn) -> str | None:
     """Return the reason why stock torch is the faster choice for this call, or None to use our kernels."""
     # SDPA would need a padded copy for variable lengths, and an [L,S] mask for any window but the causal (-1, 0).
     if isinstance(call, VarlenAttn) or call.window_left >= 0 or call.window_right > 0:

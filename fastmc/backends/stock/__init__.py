@@ -13,7 +13,7 @@ from fastmc.backends.stock.dropout import dropout
 from fastmc.backends.stock.episodic_memory import episodic_memory
 from fastmc.backends.stock.gated_gru import gated_gru
 from fastmc.backends.stock.masked_attention import masked_attention
-from fastmc.backends.stock.recurrent import recurrent, recurrent_stack
+from fastmc.backends.stock.recurrent import recurrent
 from fastmc.backends.stock.varlen_attn import varlen_attn
 
 __all__ = [
@@ -23,7 +23,6 @@ __all__ = [
     "gated_gru",
     "masked_attention",
     "recurrent",
-    "recurrent_stack",
     "trilinear_similarity",
     "varlen_attn",
 ]

@@ -13,7 +13,7 @@ from fastmc.backends.calls import EpisodicMemory, GatedGRU
 from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.backends.stock.gated_gru import gated_gru
 from fastmc.backends.stock.padding import flags, softmax, zeroed
-from fastmc.reference.gate_scores import PADDING_SCORE
+from fastmc.reference.episodic_memory import PADDING_SCORE, update_memory
 
 
 def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Tensor]:
@@ -41,23 +41,8 @@ def _hidden_layer(call: EpisodicMemory, facts: Tensor) -> Callable[[Tensor], Ten
     return lambda memory: (fixed + terms(memory, 1)).tanh()
 
 
-def _update_memory(
-    call: EpisodicMemory, index: int, memory: Tensor, episode: Tensor, gru_cell: Callable[..., Tensor]
-) -> Tensor:
-    if call.variant == "dmn+":
-        weight, bias = (x.chunk(call.passes)[index] for x in (call.update_weight_ih, call.update_bias_ih))
-        return F.linear(torch.cat([memory, episode, call.question], 1), weight, bias).relu()
-    assert call.update_weight_hh is not None
-    cell = call.update_weight_ih, call.update_weight_hh, call.update_bias_ih, call.update_bias_hh
-    return gru_cell(episode, memory, *cell)
-
-
-def episodic_memory(
-    call: EpisodicMemory,
-    run_episode: Callable[[GatedGRU], list[Tensor]] = gated_gru,
-    gru_cell: Callable[..., Tensor] = torch.gru_cell,
-) -> list[Tensor]:
-    """Run all the passes. An exporter passes its own `run_episode` and `gru_cell`, which it can record."""
+def episodic_memory(call: EpisodicMemory, run_episode: Callable[[GatedGRU], list[Tensor]] = gated_gru) -> list[Tensor]:
+    """Run all the passes. An exporter passes its own `run_episode`, which it can record."""
     original = call.variant == "dmn"
     call = in_one_dtype(call)
     keep = flags(call.mask, call.facts, "EpisodicMemory: mask")
@@ -78,7 +63,7 @@ def episodic_memory(
             mode="dmn" if original else "agru",
             return_states=False,
         )
-        memory = _update_memory(call, index, memory, run_episode(episode_call)[0], gru_cell)
+        memory = update_memory(call, index, memory, run_episode(episode_call)[0])
         memories.append(memory)
         logits.append(scores if keep is None else torch.where(keep, scores, PADDING_SCORE))
     return [torch.stack(memories, 1), torch.stack(logits, 1)]

@@ -13,30 +13,29 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fastmc import reference
-from fastmc.backends.calls import Recurrent, RecurrentStack
+from fastmc import cells, reference
+from fastmc.backends.calls import Recurrent
 from fastmc.backends.stock.dtypes import in_one_dtype
 from fastmc.reference.masks import kept
 
 
-def run_kernel(call: RecurrentStack, input: Tensor, sizes: Tensor | None, state: list[Tensor]) -> list[Tensor]:
+def run_kernel(call: Recurrent, input: Tensor, sizes: Tensor | None, state: list[Tensor]) -> list[Tensor]:
     """Return the output and the final state's tensors. With `sizes`, the input is the rows of a PackedSequence."""
-    kernel: Any = torch.lstm if call.cell == "lstm" else torch.gru
-    options = call.bias, call.layers, call.dropout, call.training, call.bidirectional
-    initial = state if call.cell == "lstm" else state[0]
+    kernel: Any = cells.named(call.cell).torch_kernel
+    options = call.bias, call.layers, call.dropout, call.is_training, call.bidirectional
+    initial = state if len(state) > 1 else state[0]
     if sizes is None:
         return list(kernel(input, initial, call.weights, *options, call.batch_first))
     return list(kernel(input, sizes, initial, call.weights, *options))
 
 
-def initial_state(call: RecurrentStack, batch: Any) -> list[Tensor]:
+def initial_state(call: Recurrent, batch: Any) -> list[Tensor]:
     """Return the call's initial state, or zeros. Under `torch.jit.trace`, `batch` is a tensor and not an integer."""
-    given = [call.h0, call.c0][: 2 if call.cell == "lstm" else 1]
-    count = call.layers * (2 if call.bidirectional else 1)
-    sizes = call.proj_size or call.hidden_size, call.hidden_size
     return [
-        call.input.new_zeros((count, batch, size)) if x is None else x.to(call.input.dtype).contiguous()
-        for x, size in zip(given, sizes, strict=False)
+        call.input.new_zeros((call.layers * call.directions, batch, int(width)))
+        if x is None
+        else x.to(call.input.dtype).contiguous()
+        for x, width in zip((call.h0, call.c0), call.state_widths, strict=False)
     ]
 
 
@@ -53,7 +52,7 @@ class _Pieces(NamedTuple):
     final: Tensor  # [N * B]: each sample's final state, as an index into [the pieces' final states; the given states]
 
 
-def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
+def _pieces(call: Recurrent, batch: int, steps: int) -> _Pieces:
     """Compute the indices on the CPU. This waits for a GPU only if `mask` or `reset` is on it."""
     mask = None if call.mask is None else call.mask.cpu()
     if mask is not None and mask.dim() == 1 and not call.input.is_cpu:
@@ -92,10 +91,10 @@ def _pieces(call: RecurrentStack, batch: int, steps: int) -> _Pieces:
     return _Pieces(torch.from_numpy(batch_sizes), *indices.split([rows.size, initial.size, final.size]))
 
 
-def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]:
+def _run_in_pieces(call: Recurrent, batch: int, steps: int) -> list[Tensor]:
     """One gather packs the kept steps, and one scatter puts their states back."""
     pieces, rows, initial = _pieces(call, batch, steps), call.input.flatten(0, 1), initial_state(call, batch)
-    state_count, directions = len(initial[0]), 2 if call.bidirectional else 1
+    state_count, directions = len(initial[0]), call.directions
     count = len(pieces.initial) // directions
 
     def gather_states(index: Tensor, samples: int, *sources: Tensor) -> Tensor:
@@ -124,49 +123,20 @@ def _run_in_pieces(call: RecurrentStack, batch: int, steps: int) -> list[Tensor]
     return [states.view(*call.input.shape[:2], output.shape[1]), *final]
 
 
-def recurrent_stack(call: RecurrentStack) -> list[Tensor]:
-    steps = call.input.shape[1 if call.batch_first else 0]
-    if call.packed or (call.mask is None and call.reset is None and steps > 0):
-        return run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch))
-    if call.proj_size and torch.compiler.is_exporting():
+def recurrent(call: Recurrent) -> list[Tensor]:
+    """Run a stack under the caller's autocast, which lets cuDNN keep the weights in one buffer."""
+    dtype, steps = call.input.dtype, call.input.shape[1 if call.batch_first else 0]
+    if not torch.is_autocast_enabled(call.input.device.type):
+        call = in_one_dtype(call)
+    if call.packed_batch or (call.mask is None and call.reset is None and steps > 0):
+        results = run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch))
+    elif call.proj_size and torch.compiler.is_exporting():
         raise NotImplementedError(
             "LSTM: torch.export cannot record `mask` or `reset` beside proj_size, which has no kernel of ours: "
             "use torch.onnx.export or torch.jit.trace"
         )
-    return _run_in_pieces(call, call.batch, steps)
-
-
-def recurrent(call: Recurrent) -> list[Tensor]:
-    """Run one layer, as a stack of one."""
-    call = in_one_dtype(call)
-    if torch.compiler.is_compiling():  # Packing depends on the mask's values, which a compiled graph cannot read.
-        fields = zip(Recurrent._fields, call, strict=True)
-        return reference.recurrent(**{name: x for name, x in fields if name not in ("batch_sizes", "packed_batch")})  # type: ignore[arg-type]
-    directions = [(call.weight_ih, call.weight_hh, call.bias_ih, call.bias_hh)]
-    if call.bidirectional:
-        assert call.reverse_weight_ih is not None
-        assert call.reverse_weight_hh is not None
-        directions.append((call.reverse_weight_ih, call.reverse_weight_hh, call.reverse_bias_ih, call.reverse_bias_hh))
-    gates, size = call.weight_hh.shape
-    weights = [call.input.new_zeros(gates) if x is None else x for direction in directions for x in direction]
-    stack = RecurrentStack(
-        input=call.input,
-        mask=call.mask,
-        reset=call.reset,
-        batch_sizes=None,
-        h0=call.h0,
-        c0=call.c0,
-        weights=tuple(weights),
-        cell=call.cell,
-        batch=call.input.shape[0],
-        hidden_size=size,
-        proj_size=0,
-        layers=1,
-        bidirectional=call.bidirectional,
-        bias=True,
-        dropout=0.0,
-        training=torch.is_grad_enabled(),
-        batch_first=True,
-        packed=False,
-    )
-    return recurrent_stack(stack)
+    elif call.input.is_cpu and torch.compiler.is_compiling() and not call.proj_size:
+        results = reference.recurrent(call)  # Packing depends on the mask's values, which a compiled graph cannot read.
+    else:
+        results = _run_in_pieces(call, call.batch, steps)
+    return [y.to(dtype) for y in results]

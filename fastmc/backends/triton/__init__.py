@@ -1,18 +1,23 @@
 """The Triton backend. `docs/triton.md` describes it; the kernels are in `fastmc._kernels`."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import os
+from typing import Any
 
 import torch
 
-from fastmc.backends.triton.routing import handover, limit
+from fastmc import private
+from fastmc.backends.interface import Decline
+from fastmc.backends.triton import routing
 
-__all__ = ["describe", "handover", "limit", "refusal"]
-
+OPS = ("trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "episodic_memory")
+DEVICE_TYPE, READS_PACKED_ROWS, TAKES_STACKS = "cuda", False, False
 _OLDEST_CAPABILITY = (8, 0)
 
 
+@functools.cache
 def _installed() -> bool:
     return importlib.util.find_spec("triton") is not None
 
@@ -33,7 +38,20 @@ def describe() -> str:
     return name if torch.cuda.is_available() else f"{name}, but torch sees no GPU"
 
 
-def refusal(device: torch.device) -> str | None:
+def launcher(op: str) -> Any:
+    from fastmc.backends.triton.replay import ReplayingLauncher
+
+    return ReplayingLauncher(importlib.import_module(f"{__name__}.{op}"))
+
+
+def declines(device: torch.device, call: Any = None) -> Decline | None:
+    if reason := (call is not None and routing.why_too_wide(call)) or why_unusable(device):
+        return Decline(reason)
+    return Decline(reason, is_able=True) if call is not None and (reason := routing.why_slower(call)) else None
+
+
+@private.constant_while_compiling
+def why_unusable(device: torch.device) -> str | None:
     """Why the backend cannot run on `device`, or None if it can."""
     if not _installed():
         return "Triton is not installed; it comes with torch's CUDA builds"

@@ -32,7 +32,8 @@ from fastmc.backends.triton.launch import (
 from fastmc.backends.triton.scan_tiles import product_tiles, story_tiles
 from fastmc.backends.triton.sequences import addressable, directions, optional_sequences, padded_rows, sequences
 from fastmc.backends.triton.sums import Reduction, add_up
-from fastmc.reference.gate_scores import PADDING_SCORE
+from fastmc.cells import CellWeights
+from fastmc.reference.episodic_memory import PADDING_SCORE
 
 NEEDS_OUTPUTS = False
 
@@ -148,7 +149,9 @@ def _update_parts(
     size = call.facts.shape[2]
     projection_grads = _slots(vector_grads, story.UPDATE, size, _VARIANTS[call.variant].update_blocks)
     if call.variant == "dmn":
-        cell = scan.Weights(grads.update_weight_ih, grads.update_weight_hh, grads.update_bias_ih, grads.update_bias_hh)
+        cell = CellWeights._make(
+            (grads.update_weight_ih, grads.update_weight_hh, grads.update_bias_ih, grads.update_bias_hh)
+        )
         episodes, memories = (_one_run(_slots(vectors, slot, size)) for slot in (story.EPISODE, story.MEMORY))
         return scan.cell_weight_grads([cell], _one_run(projection_grads), episodes, memories, mask=None, cell="gru")
     if grads.update_weight_ih is None and grads.update_bias_ih is None:
@@ -207,7 +210,7 @@ def backward(
     if grads.facts is not None:
         from_input = projection_grads[..., : len(call.weight_ih)]
         linear.input_gradient(from_input, [call.weight_ih], loop.mask, grads.facts, other_paths=facts_grad)
-    episode = scan.Weights(grads.weight_ih, grads.weight_hh, grads.bias_ih, grads.bias_hh)
+    episode = CellWeights(grads.weight_ih, grads.weight_hh, grads.bias_ih, grads.bias_hh)
     reductions = scan.cell_weight_grads(
         [episode], projection_grads, facts, activations[..., :size], loop.mask, variant.cell
     )

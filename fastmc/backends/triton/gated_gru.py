@@ -17,9 +17,10 @@ def _one_direction(state: Tensor | None) -> Tensor | None:
 
 def _layer(tensors: GatedGRU, mode: str) -> scan.Layer:
     """`tensors` is the call itself, or its gradients."""
-    weights = scan.Weights(tensors.weight_ih, tensors.weight_hh, tensors.bias_ih, tensors.bias_hh)
     h0 = _one_direction(tensors.h0)
-    return scan.Layer(_CELLS[mode], tensors.input, tensors.gate, tensors.mask, h0, c0=None, directions=[weights])
+    return scan.Layer(
+        _CELLS[mode], tensors.input, tensors.gate, tensors.mask, h0, c0=None, directions=[tensors.weights]
+    )
 
 
 def _results(call: GatedGRU, outputs: Sequence[Tensor | None]) -> scan.Results:

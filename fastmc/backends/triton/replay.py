@@ -245,7 +245,7 @@ class ReplayingLauncher:
         tape = self.tapes.get(key)
         with private.autocast_off(groups[0][0].device):
             if isinstance(tape, _Tape):
-                tape.play([x for group in groups for x in group])
+                tape.play(_flattened(groups))
             elif tape is _SEEN_ONCE:
                 self.tapes.keep(key, _record(function, groups))
             else:
@@ -253,10 +253,15 @@ class ReplayingLauncher:
                 self.tapes.keep(key, tape or _SEEN_ONCE)
 
 
+def _flattened(groups: tuple[tuple[Any, ...], ...]) -> list[Any]:
+    """The items of all the groups. One that is itself a tuple, as a stack's weights are, gives its own items."""
+    return [y for group in groups for x in group for y in (x if type(x) is tuple else (x,))]
+
+
 def _record(function: Callable[..., None], groups: tuple[tuple[Any, ...], ...]) -> _Tape | str:
     # Each argument gets its own tensor object, since this call may pass one tensor twice while the next does not.
     groups = _map_nested(groups, Tensor, Tensor.detach)
-    arguments = [x if isinstance(x, Tensor) else None for group in groups for x in group]
+    arguments = [x if isinstance(x, Tensor) else None for x in _flattened(groups)]
     _active.recorder = recorder = _Recorder(arguments)
     try:
         with recorder:

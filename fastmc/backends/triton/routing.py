@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fastmc import private
-from fastmc.backends.calls import BiAttention, EpisodicMemory, GatedGRU, RecurrentStack
+from fastmc.backends.calls import BiAttention, EpisodicMemory, GatedGRU, Recurrent
 from fastmc.backends.triton.scan_tiles import ARCHITECTURES, weights_stay_on_chip
 
 MAX_WIDTH = 1024
@@ -36,7 +36,7 @@ def _width(call: Any) -> int:
     return call.facts.shape[2] if isinstance(call, EpisodicMemory) else 0
 
 
-def limit(call: Any) -> str | None:
+def why_too_wide(call: Any) -> str | None:
     """Why the kernels cannot serve `call`, or None if they can."""
     return f"the Triton kernels take widths up to {MAX_WIDTH}" if _width(call) > MAX_WIDTH else None
 
@@ -50,15 +50,14 @@ def _stays_on_chip(cell: str, size: int, half: bool, device: torch.device) -> bo
     return weights_stay_on_chip(cell, size, "half" if half else "ieee", shared_memory)
 
 
-def handover(call: Any) -> str | None:
+def why_slower(call: Any) -> str | None:
     """Why stock torch should be faster on `call`, or None if it should not."""
     half = call[0].dtype != torch.float32  # a call's first tensor has its dtype
-    if isinstance(call, RecurrentStack) and call.mask is None and call.reset is None:
+    if isinstance(call, Recurrent) and call.mask is None and call.reset is None:
         return "cuDNN takes a recurrence with no mask as it is"
     if torch.compiler.is_exporting():  # a loop in Python would tie the graph to one length
         return None
-    if isinstance(call, RecurrentStack):
-        half = half or torch.is_autocast_enabled(call.input.device.type)
+    if isinstance(call, Recurrent):
         if not _stays_on_chip(call.cell, call.hidden_size, half, call.input.device):
             return (
                 f"the recurrent weights of hidden size {call.hidden_size} do not stay on the chip, so cuDNN is faster"

@@ -31,18 +31,10 @@ from fastmc.backends.triton.sequences import (
     with_common_dtype,
 )
 from fastmc.backends.triton.sums import Reduction, add_up, transposed
+from fastmc.cells import CellWeights
 from fastmc.reference.masks import kept
 
 _REGISTERS_PER_PROGRAM = 65536
-
-
-class Weights(NamedTuple):
-    """One direction's parameters or their gradients, named as in `torch.nn.GRUCell`."""
-
-    weight_ih: Any
-    weight_hh: Any
-    bias_ih: Tensor | None
-    bias_hh: Tensor | None
 
 
 class Layer(NamedTuple):
@@ -54,7 +46,7 @@ class Layer(NamedTuple):
     mask: Tensor | None
     h0: Tensor | None  # [N,B,H]
     c0: Tensor | None
-    directions: Sequence[Weights]
+    directions: Sequence[CellWeights]
     reset: Tensor | None = None  # bool [B,T]
 
 
@@ -102,7 +94,7 @@ def scratch(like: Tensor, runs: int, meta: scan_steps.Meta) -> State:
 
 
 def cell_weight_grads(
-    grads: Sequence[Weights],
+    grads: Sequence[CellWeights],
     projection_grads: Tensor,
     input: Tensor,
     hidden: Tensor,

@@ -8,7 +8,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-GATES = {"gru": 3, "dmn": 3, "augru": 3, "agru": 2, "lstm": 4}
+from fastmc.cells import CELLS
+
+GATES = {name: cell.gates for name, cell in CELLS.items()}
 LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, which uses the whole GPU.
 
 # How many of a thread's 255 registers a one-sample loop can use for weights without spilling.

@@ -1,7 +1,0 @@
-"""Launches `csrc/cpu/kernels/bi_attention*`. Backward recomputes the scores, so nothing is saved."""
-
-from fastmc.backends.cpu import native_passes, nothing_saved
-
-NEEDS_OUTPUTS = False
-allocate_saved = nothing_saved
-forward, backward = native_passes("bi_attention")

@@ -1,0 +1,145 @@
+"""Chooses the backend of each call. No op or module picks one by itself."""
+
+import os
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+
+from fastmc import private
+from fastmc.backends import FUSED_DTYPES, KERNELS, signature
+from fastmc.backends.interface import Decline
+
+NAMES = ("reference", "torch", *KERNELS)  # The first two are written in PyTorch, and can run every call.
+_EXPLAIN = os.environ.get("FASTMC_EXPLAIN", "0") not in ("", "0")
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.name = _FROM_ENVIRONMENT
+
+
+_FROM_ENVIRONMENT = os.environ.get("FASTMC_BACKEND", "")
+request = _Request()  # its `name` is the backend that this thread has forced, or an empty string
+_warned: set[str] = set()
+
+
+@contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Force the backend of the ops that this thread calls inside a `with` block.
+
+    An op that the backend does not implement still chooses automatically. A backward pass always uses the backend of
+    its forward pass. Activation checkpointing runs forward again during backward, so put the `with` block inside the
+    checkpointed function. To force a backend for the whole process, set the environment variable `FASTMC_BACKEND`
+    before importing fastmc.
+
+    Args:
+        name: `"cpu"`, `"triton"` or `"cuda"` for fastmc's kernels; `"torch"` for stock PyTorch's kernels; or
+            `"reference"` for the plain formulas, which are meant for checking results.
+
+    Raises:
+        ValueError: `name` is not a backend. An op inside the block raises it too, if the backend implements the op but
+            cannot run that call.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> x = torch.randn(2, 4, 5, 8)
+        >>> with fastmc.use_backend("reference"):
+        ...     expected = fastmc.masked_attention(x, x, x)
+        >>> torch.allclose(fastmc.masked_attention(x, x, x), expected, atol=1e-4)
+        True
+    """
+    if name not in NAMES:
+        raise ValueError(f"use_backend: name is {name!r}, but must be one of {NAMES}")
+    previous, request.name = request.name, name
+    try:
+        yield
+    finally:
+        request.name = previous
+
+
+class Choice(NamedTuple):
+    """A backend's name, and the reason for choosing it that `FASTMC_EXPLAIN=1` prints."""
+
+    backend: str
+    reason: str
+
+
+def choose(op: str, call: Any, *, explain: bool = True) -> Choice:
+    """Choose one of our backends if it can run the call and stock torch is not faster, and otherwise "torch".
+
+    The choice reads no tensor's values, so it is repeatable and never waits for a GPU.
+    """
+    choice = _choose(op, call)
+    if _EXPLAIN and explain and not torch.compiler.is_compiling():
+        first = call[0]
+        where = f"{op} {tuple(first.shape)} {str(first.dtype).removeprefix('torch.')} on {first.device}"
+        print(f"fastmc: {where} runs on {choice.backend!r}: {choice.reason}", file=sys.stderr)
+    return choice
+
+
+def _choose(op: str, call: Any) -> Choice:
+    device, requested = call[0].device, request.name
+    if requested and requested not in NAMES:
+        raise ValueError(f"FASTMC_BACKEND is {requested!r}, but must be one of {NAMES}")
+    if getattr(call, "proj_size", 0) and requested != "reference":
+        return Choice("torch", "only torch has an LSTM with projections")
+    if requested in KERNELS and op in KERNELS[requested].OPS:
+        if (decline := _decline(requested, call)) and not decline.is_able:
+            raise ValueError(f"{op}: the {requested!r} backend was requested, but {decline.reason}")
+        return Choice(requested, "it was requested")
+    if requested and requested not in KERNELS:
+        return Choice(requested, "it was requested")
+    if device.type == "meta":
+        return Choice("reference", "meta tensors have no values to compute")
+    if call[0].dtype not in FUSED_DTYPES:
+        return Choice("torch", f"no kernel takes {call[0].dtype}")
+    if op == "dropout" and device.type != "cpu":
+        return Choice("torch", "torch's own dropout is slow only on a CPU")
+
+    reason = f"it has no kernels for {device.type} tensors"
+    for name, backend in KERNELS.items():
+        if device.type != backend.DEVICE_TYPE or op not in backend.OPS:
+            continue
+        if not (decline := _decline(name, call)):
+            return Choice(name, "its kernels serve the call")
+        if not decline.is_able:
+            reason = decline.reason
+        elif getattr(call, "dropout_p", 0) > 0:
+            return Choice(name, "only our kernels draw one dropout mask for a seed on every device")
+        elif _is_deterministic():
+            return Choice(name, "deterministic algorithms are on, and our kernels give repeatable bits")
+        else:
+            return Choice("torch", decline.reason)
+    _warn_once(op, reason)
+    return Choice("torch", reason)
+
+
+def _decline(name: str, call: Any) -> Decline | None:
+    if call[0].dtype not in FUSED_DTYPES:
+        return Decline(f"no kernel takes {call[0].dtype}")
+    return KERNELS[name].declines(call[0].device, call)
+
+
+@private.constant_while_compiling
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()  # Dynamo recompiles when this changes
+
+
+@private.constant_while_compiling
+def _warn_once(op: str, reason: str) -> bool:
+    if reason not in _warned:
+        _warned.add(reason)
+        warnings.warn(f"fastmc runs {op} on plain PyTorch: {reason}", RuntimeWarning, stacklevel=7)
+    return True
+
+
+def forget_choices() -> None:
+    """Clear the cached plans and warnings. Tests call this after changing what a backend accepts."""
+    signature.clear_caches()
+    _warned.clear()
