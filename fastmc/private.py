@@ -7,6 +7,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
 from operator import is_, itemgetter
 from typing import Any, TypeVar
 
@@ -126,7 +127,12 @@ def constant_while_compiling(function: _Function) -> _Function:
     The compiler calls a marked function instead of tracing it, so imports and warnings work inside.
     """
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    if _has(_C, "_dynamo.eval_frame._FrameExecStrategy"):  # After a graph break, it would trace the function by itself.
+    return never_compiled_alone(function)
+
+
+def never_compiled_alone(function: _Function) -> _Function:
+    """After a graph break, Dynamo traces each function that is called by itself. This exempts one, and all it calls."""
+    if _has(_C, "_dynamo.eval_frame._FrameExecStrategy"):
         frames = _C._dynamo.eval_frame
         skip = frames._FrameAction.SKIP
         frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -153,6 +159,59 @@ def teach_flop_counters(formulas: Mapping[Any, Callable[..., int]]) -> None:
     else:  # The public function affects only the counters that are made from now on.
         for op in formulas.keys() - module.flop_registry.keys():
             module.register_flop_formula(op, get_raw=True)(formulas[op])
+
+
+# Tensor subclasses, and recording a cell.
+
+_Subclass = TypeVar("_Subclass", bound=Tensor)
+
+
+def parameter_without_memory(cls: type[_Subclass], shape: Sequence[int], dtype: torch.dtype) -> _Subclass:
+    """Make a CPU tensor of a subclass that has `__torch_dispatch__`. It counts as a `Parameter`."""
+    with torch.inference_mode(False):
+        tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
+    tensor._is_param = True  # type: ignore[attr-defined]
+    return tensor
+
+
+# `Module.to` asks this whether it may assign a converted tensor to a parameter's `data`.
+can_assign_data = torch._has_compatible_shallow_copy_type
+without_subclass_functions: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+# As the `__torch_function__` of a subclass, this lets it run at the speed of a plain tensor.
+no_torch_function: Any = _C._disabled_torch_function_impl
+
+
+@contextmanager
+def outside_all_modes() -> Iterator[None]:
+    """Hide the operators in a `with` block from dispatch modes and tracers."""
+    with python_dispatch._disable_current_modes(), tracing_paused() if _C._is_tracing() else nullcontext():
+        yield
+
+
+def composite_kernel(operator: Any) -> Callable[..., Any] | None:
+    """Return the function with which torch breaks an aten operator into simpler ones, if it has one."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    has_one = _C._dispatch_has_kernel_for_dispatch_key(operator.name(), key)
+    return partial(operator._op_dk, key) if has_one else None
+
+
+def named_arguments(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Return all the arguments of an aten operator in the order of its schema, with the defaults filled in."""
+    return {
+        x.name: args[index] if index < len(args) else kwargs.get(x.name, x.default_value)
+        for index, x in enumerate(operator._schema.arguments)
+    }
+
+
+def returns_a_view(operator: Any) -> bool:
+    return bool(operator.is_view)
+
+
+@constant_while_compiling
+def forbids_graph_breaks() -> bool:
+    """Whether Dynamo is tracing for `fullgraph=True` or for an exporter."""
+    tracer = sys.modules["torch._dynamo.symbolic_convert"].InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
 
 
 # Exporting.
@@ -255,6 +314,14 @@ def allows_tf32() -> bool:
     if hasattr(_C, "_get_fp32_precision_getter"):
         return bool(_C._get_fp32_precision_getter("cuda", "matmul") == "tf32")
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+# This returns `torch.backends.mkldnn.matmul.fp32_precision`, several times sooner.
+cpu_float32_precision: Callable[[], str] = (
+    partial(_C._get_fp32_precision_getter, "mkldnn", "matmul")
+    if hasattr(_C, "_get_fp32_precision_getter")
+    else lambda: torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+)
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
@@ -399,7 +466,8 @@ def is_replica(module: Module) -> bool:
     return bool(getattr(module, "_is_replica", False))
 
 
-_HOOK_TABLES = [name for name, value in vars(Module()).items() if "hooks" in name and isinstance(value, dict)]
+_EMPTY_MODULE = Module()
+_HOOK_TABLES = [name for name, value in vars(_EMPTY_MODULE).items() if "hooks" in name and isinstance(value, dict)]
 
 
 _GLOBAL_HOOKS = [
@@ -452,6 +520,21 @@ def copied_state(module: Module, copied: Callable[[Any], Any]) -> dict[str, Any]
     for table in ("_parameters", "_buffers", "_modules"):
         state[table] = {name: copied(value) for name, value in state[table].items()}
     return state | {name: type(state[name])() for name in _HOOK_TABLES}
+
+
+def replace_listed_tensors(module: Module, replacements: Mapping[int, Tensor]) -> None:
+    """Replace tensors by their ids in a module's plain attributes, and in the lists, tuples and dicts among those."""
+    state = vars(module)
+    for name, value in state.items():
+        if name not in vars(_EMPTY_MODULE) and any(id(x) in replacements for x in tree_leaves(value)):
+            state[name] = tree_map(lambda x: replacements.get(id(x), x), value)
+
+
+def module_contents(module: Module) -> tuple[dict[str, Any], list[Any]]:
+    """Return a module's buffers by name, and a list of its children, its forward hooks and its other attributes."""
+    state = vars(module)
+    added = [state[name] for name in state.keys() - vars(_EMPTY_MODULE).keys() if name not in RNN_WEIGHT_LISTS]
+    return module._buffers, [*module._modules.values(), *own_forward_hooks(module), *added]
 
 
 def edit_count(x: Tensor) -> int:

@@ -42,6 +42,9 @@ def pytest_collection_modifyitems(config, items):
         first = next(x for x in config.targets if x.backend == target.backend)
         if item.get_closest_marker("once") and target is not first:
             return False
+        dtype = item.callspec.params.get("dtype", target.dtype if item.originalname == "test_drawn_calls" else None)
+        if target.dtype not in (None, dtype):
+            return False
         if (only := item.get_closest_marker("only")) and only.args[0] != target.backend:
             return False
         return target.implements(op_of(item)) and not (target.simulated and item.get_closest_marker("hardware"))

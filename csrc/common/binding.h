@@ -20,11 +20,25 @@ namespace fastmc {
 // call's fields needs no new version, because the fields are compared one by one.
 constexpr int kInterfaceVersion = 3;
 
+// Returns the view of a FrozenWeight in Python, and sets `capsule` to the object that keeps its memory alive.
+inline const View& frozen_view(PyObject* weight, pybind11::object& capsule) {
+  static PyObject* const name = PyUnicode_InternFromString("_native");
+  capsule = pybind11::reinterpret_steal<pybind11::object>(PyObject_GetAttr(weight, name));
+  const void* view = capsule ? PyCapsule_GetPointer(capsule.ptr(), nullptr) : nullptr;
+  if (!view) throw pybind11::error_already_set();
+  return *static_cast<const View*>(view);
+}
+
 // Keeps the memory of a call's tensors alive. A reference to a tensor is not enough: while a kernel runs without the
 // GIL, another thread may assign to the tensor's `data`, which frees its old memory.
 class HeldMemory {
  public:
   HeldMemory() { storages_.reserve(16); }
+
+  void hold_frozen(pybind11::object weight) {
+    storages_.push_back(std::move(weight));
+    has_frozen_weight = true;
+  }
 
   void hold(pybind11::handle tensor) {
     static PyObject* const name = PyUnicode_InternFromString("untyped_storage");
@@ -32,6 +46,8 @@ class HeldMemory {
     if (!storage) throw pybind11::error_already_set();
     storages_.push_back(pybind11::reinterpret_steal<pybind11::object>(storage));
   }
+
+  bool has_frozen_weight = false;
 
  private:
   std::vector<pybind11::object> storages_;
@@ -89,7 +105,14 @@ class Reader {
     return DType::kInt64;
   }
 
+  void read_frozen(pybind11::handle value, View& view) {
+    pybind11::object capsule;
+    view = frozen_view(value.ptr(), capsule);
+    held_->hold_frozen(std::move(capsule));
+  }
+
   void read(pybind11::handle value, View& view) {
+    if (held_ && Py_TYPE(value.ptr()) == dlpack::torch.frozen_type) return read_frozen(value, view);
     require(PyObject_TypeCheck(value.ptr(), dlpack::torch.tensor_type), "expected a tensor");
     if (held_) held_->hold(value);
     dlpack::Tensor tensor;

@@ -12,8 +12,7 @@
 
 namespace fastmc {
 
-// Each enum is an option that Python passes as a string. `names_of` lists those strings in the order of the values. The
-// C++ kernels never read Autocast, because they go by the dtype of each view.
+// Each enum is an option that Python passes as a string. `names_of` lists those strings in the order of the values.
 enum class Autocast { kOff, kFloat16, kBFloat16 };
 enum class BiAttentionMode { kMax, kCoattention };
 enum class Causal { kNone, kTopLeft, kBottomRight };
@@ -36,6 +35,10 @@ inline const auto& names_of(MemoryVariant) {
   return kNames;
 }
 
+// How far a call lets its matrix products be rounded, in the words of torch.set_float32_matmul_precision. It is not a
+// field of the Python call: the CPU module works it out when the call runs.
+enum class Precision { kHighest, kHigh, kMedium };
+
 // An option whose values only the kernels know, such as the name of a cell.
 struct Name {
   char text[16];
@@ -51,6 +54,7 @@ using Views = std::vector<View>;
   struct Call {                            \
     static constexpr char kName[] = #Call; \
     FIELDS(FASTMC_DECLARE_FIELD)           \
+    Precision precision{};                 \
     template <class Visit>                 \
     void for_each_field(Visit&& visit) {   \
       FIELDS(FASTMC_VISIT_FIELD)           \
@@ -112,8 +116,30 @@ FASTMC_CALL(GatedGRU, FASTMC_GATED_GRU);
   FIELD(double, dropout)        \
   FIELD(bool, is_training)      \
   FIELD(bool, batch_first)      \
-  FIELD(bool, time_major)
+  FIELD(bool, time_major)       \
+  FIELD(bool, may_round)
 FASTMC_CALL(Recurrent, FASTMC_RECURRENT);
+
+#define FASTMC_RECURRENT_CELL(FIELD) \
+  FIELD(View, input)                 \
+  FIELD(View, h0)                    \
+  FIELD(View, c0)                    \
+  FIELD(View, weight_ih)             \
+  FIELD(View, weight_hh)             \
+  FIELD(View, bias_ih)               \
+  FIELD(View, bias_hh)               \
+  FIELD(Name, cell)
+FASTMC_CALL(RecurrentCell, FASTMC_RECURRENT_CELL);
+
+#define FASTMC_COMPILED_SCAN(FIELD) \
+  FIELD(View, state)                \
+  FIELD(View, mask)                 \
+  FIELD(View, reset)                \
+  FIELD(View, code)                 \
+  FIELD(Views, operands)            \
+  FIELD(int64_t, steps)             \
+  FIELD(bool, reverse)
+FASTMC_CALL(CompiledScan, FASTMC_COMPILED_SCAN);
 
 #define FASTMC_EPISODIC_MEMORY(FIELD) \
   FIELD(View, facts)                  \
@@ -167,6 +193,26 @@ FASTMC_CALL(MaskedAttention, FASTMC_MASKED_ATTENTION);
   FIELD(bool, average_weights)       \
   FIELD(bool, time_major)
 FASTMC_CALL(SelfAttention, FASTMC_SELF_ATTENTION);
+
+#define FASTMC_FROZEN_LINEAR(FIELD) \
+  FIELD(View, input)                \
+  FIELD(View, weight)               \
+  FIELD(View, bias)
+FASTMC_CALL(FrozenLinear, FASTMC_FROZEN_LINEAR);
+
+#define FASTMC_ENCODER_LAYER(FIELD) \
+  FIELD(View, input)                \
+  FIELD(View, padding)              \
+  FIELD(Views, weights)             \
+  FIELD(int64_t, heads)             \
+  FIELD(bool, batch_first)          \
+  FIELD(bool, is_causal)            \
+  FIELD(bool, norm_first)           \
+  FIELD(bool, is_gelu)              \
+  FIELD(double, first_eps)          \
+  FIELD(double, second_eps)         \
+  FIELD(bool, skips_padding)
+FASTMC_CALL(EncoderLayer, FASTMC_ENCODER_LAYER);
 
 #define FASTMC_VARLEN_ATTN(FIELD) \
   FIELD(View, query)              \
@@ -228,6 +274,7 @@ constexpr MaskedAttention as_one_sample(const VarlenAttn& call) {
   whole.seed = call.seed;
   whole.dropout_p = call.dropout_p;
   whole.scale = call.scale;
+  whole.precision = call.precision;
   whole.align = Causal::kBottomRight;
   whole.window_left = call.window_left;
   whole.window_right = call.window_right;

@@ -49,6 +49,7 @@ struct ExchangeApi {
 struct Torch {
   PyTypeObject *tensor_type, *parameter_type;
   const ExchangeApi* api;
+  PyTypeObject* frozen_type = nullptr;  // our own FrozenWeight, which Python registers later
 };
 inline Torch torch;
 

@@ -5,7 +5,9 @@
 
 namespace fastmc {
 
-enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kBool, kInt64, kInt32 };
+// kFrozen marks a weight that `fastmc.freeze` has packed, which only the CPU's `Linear` can read. The view's `data` is
+// then a FrozenWeight, its strides are 0, and size[2] and size[3] are the row and the column at which it starts.
+enum class DType : int32_t { kFloat32, kFloat16, kBFloat16, kBool, kInt64, kInt32, kFrozen };
 
 constexpr int kMaxRank = 4;
 
@@ -28,6 +30,7 @@ constexpr int64_t item_size(DType dtype) {
 // Returns `count` entries along one dimension, starting at `first`, as torch.narrow does.
 static inline View narrow(View view, int dim, int64_t first, int64_t count) {
   if (view.data) view.data = static_cast<char*>(view.data) + first * view.stride[dim] * item_size(view.dtype);
+  if (view.dtype == DType::kFrozen) view.size[2 + dim] += first;
   if (view.present()) view.size[dim] = count;
   return view;
 }

@@ -13,7 +13,9 @@ void forward(const Call& call, const Tensors& outputs, const Tensors& saved);
 template <class Call>
 void backward(const Call& call, const Tensors& saved, const Tensors& grad_outputs, const Call& grads);
 
-// This specialisation is declared here because self_attention calls it.
+// These specialisations are declared here because the layers call them.
+template <>
+void forward(const VarlenAttn& call, const Tensors& outputs, const Tensors& saved);
 template <>
 void forward(const MaskedAttention& call, const Tensors& outputs, const Tensors& saved);
 

@@ -15,7 +15,11 @@ const KernelTable kKernels{kKernel<TrilinearSimilarity>,
                            kKernel<MaskedAttention>,
                            kKernel<VarlenAttn>,
                            kKernel<Dropout>,
+                           kKernel<RecurrentCell>,
+                           kKernel<CompiledScan>,
                            {forward<SelfAttention>, nullptr},
+                           {forward<FrozenLinear>, nullptr},
+                           {forward<EncoderLayer>, nullptr},
                            summarise_cell};
 
 }  // namespace fastmc::FASTMC_ISA

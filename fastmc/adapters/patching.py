@@ -10,7 +10,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import type_before_parametrizations
 
-from fastmc import nn, notices
+from fastmc import notices
 from fastmc.adapters.adapter import Adapter, adapter_of, original_class
 from fastmc.adapters.candidates import Candidate, Swap, applied
 from fastmc.adapters.classes import set_class, stored_forward_setters, with_parametrizations
@@ -102,6 +102,17 @@ def patch(
         _check_example(model, example)
     excluded = matched(model, "exclude", exclude)
     included = matched(model, "include", [""] if include is None else include)
+    return swap_selected(model, included, excluded, example, skip_padding)
+
+
+def swap_selected(
+    model: Module,
+    included: set[int],
+    excluded: set[int],
+    example: Callable[[Any], object] | None = None,
+    skip_padding: bool = False,
+) -> PatchReport:
+    """Do the work of `patch`. `included` and `excluded` hold the ids of modules."""
     candidates = {name: Candidate(module) for name, module in model.named_modules()}
     # The swaps are applied only temporarily here, so that an outer module is judged with its inner ones swapped.
     with preserved_random_state(devices_of(model)), ExitStack() as undo:
@@ -237,7 +248,9 @@ def _add_swap(candidate: Candidate, adapters: Sequence[Adapter], *, skips_paddin
 
 
 def _is_fused(module: Module) -> bool:
-    return isinstance(module, (nn.GRU, nn.LSTM, nn.MultiheadAttention)) or adapter_of(module) is not None
+    return (
+        isinstance(module, tuple(adapter.fused for adapter in torch_modules.ADAPTERS)) or adapter_of(module) is not None
+    )
 
 
 def _obstacle(module: Module, adapter: Adapter) -> str | None:

@@ -8,15 +8,9 @@ from fastmc.adapters.transformers import unpadded_bert
 
 NOTHING_FOUND = (
     "it has no recurrent or attention module that fastmc knows. Attention or a loop that is written inline needs an "
-    "edit: see fastmc.masked_attention, fastmc.gated_gru and fastmc.nn"
+    "edit: see fastmc.scan, fastmc.masked_attention and fastmc.nn"
 )
-_REASONS = (
-    (torch.nn.RNN, "there is no fused kernel for torch.nn.RNN, only for GRU and LSTM"),
-    (torch.nn.GRUCell, "a cell sees one step at a time: a loop over it can become fastmc.nn.GRU or gated_gru"),
-    (torch.nn.LSTMCell, "a cell sees one step at a time: a loop over it can become fastmc.nn.LSTM"),
-    (torch.nn.RNNCellBase, "there is no fused kernel for this cell"),
-)
-_SWAPPABLE = ("GRU", "LSTM", "MultiheadAttention")
+_SWAPPABLE = ("GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "RNNCell", "MultiheadAttention")
 
 
 def missing_kernel(module: Module) -> str | None:
@@ -24,8 +18,10 @@ def missing_kernel(module: Module) -> str | None:
     if isinstance(module, torch.jit.ScriptModule) and getattr(module, "original_name", None) in _SWAPPABLE:
         return "it is compiled by TorchScript, which cannot call fastmc: patch the model that it was made from"
     if any(cls.__module__.startswith("torch.ao.nn.") and cls.__name__ in _SWAPPABLE for cls in type(module).__mro__):
-        return "it is quantised by torch, and fastmc reads float weights: patch the model that it was made from"
-    return next((reason for kind, reason in _REASONS if isinstance(module, kind)), None)
+        return (
+            "it is quantised by torch, and fastmc reads float weights: patch or freeze the model that it was made from"
+        )
+    return "a loop over this cell can become fastmc.scan" if isinstance(module, torch.nn.RNNCellBase) else None
 
 
 def advice(module: Module, explained: set[int]) -> str | None:

@@ -15,6 +15,7 @@ These rules hold for every call:
 - If `packed_batch` is above 0, the input is a PackedSequence with that many samples, sorted longest first. Each [B,T,*]
   tensor is then given as its packed rows [R,*], `batch_sizes` is the sequence's own CPU tensor, and there is no mask.
 - Backward receives copies of the masks, `reset` and the offsets, because the caller may change the originals.
+- The weight of a linear map may be a `FrozenWeight`, but only in a plain call on the CPU backend, without gradients.
 - A window lets query i see the keys from i - left to i + right, counted from a diagonal. A side of -1 has no limit.
 - Batch sizes and sequence lengths may be 0. Widths are at least 1.
 """
@@ -110,6 +111,7 @@ class Recurrent(NamedTuple):
     is_training: bool
     batch_first: bool
     time_major: bool  # whether the states are time-major in memory even with `batch_first`
+    may_round: bool = False  # whether autocast lets the products be in bfloat16, even if the results are float32
 
     @property
     def directions(self) -> int:
@@ -133,6 +135,47 @@ class Recurrent(NamedTuple):
         first = (layer * self.directions + direction) * count
         own = self.weights[first : first + count]
         return CellWeights(*own[: 4 if self.bias else 2]), own[-1] if self.proj_size else None
+
+
+class RecurrentCell(NamedTuple):
+    """One step of a cell. The outputs are the parts of the next state, each [B,H]."""
+
+    input: Tensor  # [B,I]
+    h0: Tensor | None  # [B,H], mixed, as are all the tensors below
+    c0: Tensor | None
+    weight_ih: Tensor
+    weight_hh: Tensor
+    bias_ih: Tensor | None
+    bias_hh: Tensor | None
+    cell: str
+
+    @property
+    def weights(self) -> CellWeights:
+        return CellWeights(self.weight_ih, self.weight_hh, self.bias_ih, self.bias_hh)
+
+
+class Scan(NamedTuple):
+    """A traced cell, run over time. The outputs are the first part of the state at each step, and the last state."""
+
+    state: Tensor  # [B,W]: the parts of the initial state, side by side
+    mask: Tensor | None
+    reset: Tensor | None
+    operands: tuple[Tensor, ...]  # inputs [B,T,*], vectors [*] and weights [*,*], each in any of the fused dtypes
+    program: str  # the cell's graph, from `Graph.serialised`
+    steps: int
+    reverse: bool
+
+
+class CompiledScan(NamedTuple):
+    """What the CPU's launcher makes of a `Scan`: see csrc/cpu/runtime/scan_code.h."""
+
+    state: Tensor
+    mask: Tensor | None
+    reset: Tensor | None
+    code: Tensor
+    operands: tuple[Tensor, ...]
+    steps: int
+    reverse: bool
 
 
 class EpisodicMemory(NamedTuple):
@@ -200,6 +243,30 @@ class SelfAttention(NamedTuple):
     need_weights: bool
     average_weights: bool
     time_major: bool  # whether the output is [L,B,E] in memory even with `batch_first`
+
+
+class FrozenLinear(NamedTuple):
+    """`F.linear` without gradients. The output is contiguous."""
+
+    input: Tensor  # [*,I], with one to four dimensions
+    weight: Tensor  # [O,I], mixed
+    bias: Tensor | None  # [O], mixed
+
+
+class EncoderLayer(NamedTuple):
+    """A whole `TransformerEncoderLayer` in evaluation mode, without gradients. The output is contiguous."""
+
+    input: Tensor  # contiguous [B,L,E] with `batch_first`, else [L,B,E]
+    padding: Tensor | None  # bool [B,L], where True hides a key
+    weights: tuple[Tensor, ...]  # mixed: the weight and bias of in_proj, out_proj, linear1, linear2, norm1 and norm2
+    heads: int
+    batch_first: bool
+    is_causal: bool
+    norm_first: bool
+    is_gelu: bool  # The activation is otherwise a ReLU.
+    first_eps: float
+    second_eps: float
+    skips_padding: bool  # whether the output is zeros in the padding
 
 
 class VarlenAttn(NamedTuple):

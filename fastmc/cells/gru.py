@@ -40,7 +40,14 @@ def _agru(x: Tensor, u: Tensor, state: list[Tensor], gate: Tensor) -> list[Tenso
 
 
 CELLS = (
-    Cell("gru", 3, _gru, torch_kernel=torch.gru, onnx=OnnxOperator("GRU", (1, 0, 2), {"linear_before_reset": 1})),
+    Cell(
+        "gru",
+        3,
+        _gru,
+        torch_kernel=torch.gru,
+        torch_step=torch.gru_cell,
+        onnx=OnnxOperator("GRU", (1, 0, 2), {"linear_before_reset": 1}),
+    ),
     Cell("dmn", 3, _dmn, is_gated=True),
     Cell("augru", 3, _augru, is_gated=True),
     Cell("agru", 2, _agru, is_gated=True),

@@ -12,4 +12,14 @@ def _lstm(x: Tensor, u: Tensor, state: list[Tensor], gate: Tensor) -> list[Tenso
     return [output_gate.sigmoid() * c.tanh(), c]
 
 
-CELLS = (Cell("lstm", 4, _lstm, ("h", "c"), torch_kernel=torch.lstm, onnx=OnnxOperator("LSTM", (0, 3, 1, 2), {})),)
+CELLS = (
+    Cell(
+        "lstm",
+        4,
+        _lstm,
+        ("h", "c"),
+        torch_kernel=torch.lstm,
+        torch_step=torch.lstm_cell,
+        onnx=OnnxOperator("LSTM", (0, 3, 1, 2), {}),
+    ),
+)

@@ -36,7 +36,8 @@ class Cell:
     state: tuple[str, ...] = ("h",)
     is_gated: bool = False  # Whether an attention gate scales each step's update. A gate of 0 must change nothing.
     torch_kernel: Callable[..., Any] | None = None  # Torch's function for a whole stack, such as `torch.gru`.
-    onnx: OnnxOperator | None = None
+    torch_step: Callable[..., Any] | None = None  # Torch's function for one step, such as `torch.gru_cell`.
+    onnx: OnnxOperator | None = None  # Without one, an exported file has a loop.
 
     def apply(self, weights: CellWeights, input: Tensor, state: list[Tensor]) -> list[Tensor]:
         """Take one whole step, with its projections, of a cell that has no attention gate."""

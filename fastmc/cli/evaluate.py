@@ -9,6 +9,7 @@ import torch
 
 from fastmc.recipes.predictor import Predictor
 from fastmc.recipes.recipe import Recipe
+from fastmc.weights import FORMATS
 
 _MAX_BEAMS = 100
 
@@ -18,6 +19,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", type=Path, metavar="DIR", help="a folder that `fastmc train` wrote")
     parser.add_argument("--json", action="store_true", help="print the whole result as one JSON object")
     parser.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    parser.add_argument("--weights", choices=FORMATS, help="freeze the model in this format, and run it on the CPU")
     group = parser.add_argument_group("ReCoSa's decoding", "Without these flags, decoding is greedy.")
     method = group.add_mutually_exclusive_group()
     method.add_argument("--beams", type=int, metavar="N", help="use beam search with this many beams")
@@ -42,7 +44,7 @@ def decoding(args: argparse.Namespace, recipe: Recipe[Any, Any]) -> dict[str, An
 
 
 def run(args: argparse.Namespace) -> int:
-    recipe = Predictor(args.folder, args.device).recipe
+    recipe = Predictor(args.folder, args.device, args.weights).recipe
     options, examples = decoding(args, recipe), recipe.read(args.data, recipe.settings)
     scores = {**recipe.evaluate(examples, **options), "examples": len(examples)}
     if args.json:

@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     plots: Any = args.plot and importlib.import_module("fastmc.recipes.plots")
     if plots:
         plots.check_path(args.plot)
-    recipe = Predictor(args.folder, args.device).recipe
+    recipe = Predictor(args.folder, args.device, args.weights).recipe
     options = decoding(args, recipe)
     if args.data:
         examples = recipe.read(args.data, recipe.settings, labelled=False)

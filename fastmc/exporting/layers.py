@@ -40,7 +40,7 @@ class Layer(NamedTuple):
 
 
 def as_onnx_operator(layer: Layer) -> list[Tensor]:
-    """Run a layer as ONNX's `GRU` or `LSTM`. This needs an ONNX exporter, no `reset` and no projection."""
+    """Run a layer as ONNX's `GRU`, `LSTM` or `RNN`. This needs an ONNX exporter, no `reset` and no projection."""
     (steps, batch, _), num_directions, size = layer.input.shape, len(layer.directions), int(layer.state[0].shape[2])
 
     onnx = layer.cell.onnx

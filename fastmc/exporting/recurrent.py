@@ -73,7 +73,8 @@ def _run(
     call: Recurrent, input: Tensor, lengths: Tensor | None, reset: Tensor | None, state: list[Tensor]
 ) -> list[Tensor]:
     """Run the whole stack. The arguments and outputs are as described in `Layer`."""
-    if reset is not None or (call.proj_size and torch.onnx.is_in_onnx_export()):
+    has_operator = not call.proj_size and cells.named(call.cell).onnx is not None
+    if reset is not None or (not has_operator and torch.onnx.is_in_onnx_export()):
         return _run_in_layers(as_loop, call, input, lengths, reset, state)
     if tracing.exporter() == "onnx" or (lengths is not None and torch.onnx.is_in_onnx_export()):
         return _run_in_layers(as_onnx_operator, call, input, lengths, None, state)

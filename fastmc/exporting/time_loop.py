@@ -56,7 +56,7 @@ def time_loop(
 
     The result holds the last state, followed with `return_states` by the state after each step.
     """
-    if tracing.exporter() != "onnx":
+    if torch.jit.is_tracing():  # type: ignore[attr-defined]
         last, history = _scripted(step)(state, projected, control, weights, return_states)
         # The ONNX exporter loses track of shapes in a loop, and some operators after it need them.
         shape = (state.shape[0], int(state.shape[1]))
@@ -67,11 +67,12 @@ def time_loop(
         return [state, state.clone()] if return_states else [state]
 
     # An ONNX file has no gradients, and torch would spend seconds on tracing the loop's backward pass.
-    state, projected, control, *weights = (x.detach() for x in (state, projected, control, *weights))
+    if tracing.exporter():
+        state, projected, control, *weights = (x.detach() for x in (state, projected, control, *weights))
     return private.scan(body, tracing.dense(state), [projected, control], weights)
 
 
-@functools.cache
+@functools.lru_cache(maxsize=32)
 def _scripted(step: Step) -> Callable[[Tensor, Tensor, Tensor, list[Tensor], bool], tuple[Tensor, Tensor]]:
     """Compile a loop over `step`. The tracer copies compiled control flow into its graph, and ONNX gets a `Loop`."""
 

@@ -1,4 +1,4 @@
-"""Replacements for torch's GRU and LSTM, with a `mask` instead of packing and a `reset` between sequences."""
+"""Replacements for torch's GRU, LSTM and RNN, with a `mask` instead of packing and a `reset` between sequences."""
 
 import functools
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from fastmc import cells, private
 from fastmc.nn.factory import Device
 from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
 from fastmc.ops.recurrent import check_input, check_state, recurrent
-from fastmc.runtime.arguments import Arguments
+from fastmc.runtime.arguments import Arguments, check_choice
 
 
 def _list_weight_names(layers: int, bidirectional: bool, bias: bool, projected: bool) -> tuple[str, ...]:
@@ -26,7 +26,7 @@ _weight_names = functools.cache(_list_weight_names)
 
 
 class _Recurrent(torch.nn.RNNBase):
-    """What `GRU` and `LSTM` share. It derives from `RNNBase`, because Dynamo refuses subclasses of torch's own two."""
+    """What the three modules share. It derives from `RNNBase`, because Dynamo refuses subclasses of torch's own."""
 
     _stands_in_for_torch = False  # `patch` sets this, to get torch's strides: time-major even with `batch_first`.
 
@@ -197,7 +197,7 @@ class LSTM(_Recurrent):
         batch_first: Whether the input and output are `[B,T,*]` instead of `[T,B,*]`.
         dropout: The dropout probability between layers, in training.
         bidirectional: Whether each layer also runs in reverse.
-        proj_size: If above 0, the width that `h` is projected to. Such an LSTM runs on torch's kernels.
+        proj_size: If above 0, the width that `h` is projected to.
         device: The device of the parameters.
         dtype: The dtype of the parameters.
 
@@ -283,6 +283,60 @@ class LSTM(_Recurrent):
         h0, c0 = (None, None) if hx is None else hx
         output, h_n, c_n = self._run(input, h0, c0, mask, reset)
         return output, (h_n, c_n)
+
+    if TYPE_CHECKING:
+        __call__ = forward  # torch declares `__call__` as returning Any
+
+
+class RNN(_Recurrent):
+    """A replacement for `torch.nn.RNN` on fused kernels, whose `forward` also takes a `mask` and a `reset`.
+
+    The constructor and the `state_dict` are torch's.
+
+    Args:
+        input_size: The width `I` of the input.
+        hidden_size: The width `H` of the state.
+        num_layers: The number of stacked layers.
+        nonlinearity: `"tanh"` or `"relu"`.
+        bias: Whether the layers have biases.
+        batch_first: Whether the input and output are `[B,T,*]` instead of `[T,B,*]`.
+        dropout: The dropout probability between layers, in training.
+        bidirectional: Whether each layer also runs in reverse.
+        device: The device of the parameters.
+        dtype: The dtype of the parameters.
+
+    Example:
+        >>> import torch
+        >>> import fastmc
+        >>> rnn = fastmc.nn.RNN(4, 6, nonlinearity="relu")
+        >>> rnn.load_state_dict(torch.nn.RNN(4, 6).state_dict())
+        <All keys matched successfully>
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        check_choice("RNN", "nonlinearity", nonlinearity, ("tanh", "relu"))
+        mode, options = f"RNN_{nonlinearity.upper()}", (num_layers, bias, batch_first, dropout, bidirectional)
+        torch.nn.RNNBase.__init__(self, mode, input_size, hidden_size, *options, 0, device, dtype)
+        self.nonlinearity = nonlinearity
+
+    def forward(
+        self, input: Any, hx: Tensor | None = None, *, mask: Tensor | None = None, reset: Tensor | None = None
+    ) -> tuple[Any, Tensor]:
+        """Run all the layers over a padded, unbatched or packed input, as `GRU.forward` describes."""
+        output, h_n = self._run(input, hx, None, mask, reset)
+        return output, h_n
 
     if TYPE_CHECKING:
         __call__ = forward  # torch declares `__call__` as returning Any

@@ -1,4 +1,4 @@
-"""The internal op behind `nn.GRU` and `nn.LSTM`, which runs all the layers of a module.
+"""The internal op behind `nn.GRU`, `nn.LSTM` and `nn.RNN`, which runs all the layers of a module.
 
 The backend is chosen for the whole stack, because cuDNN takes every layer's weights in one call.
 """
@@ -64,9 +64,10 @@ def _autocast_result(autocast: torch.dtype, cell: Cell, input: Tensor, state: An
     """Return the dtype that torch's own module gives under autocast.
 
     On a GPU, autocast casts the results of every call. On a CPU, it casts those of an LSTM that runs on oneDNN. Torch's
-    other code casts only the products, so its results have the dtype of the state that it adds them to.
+    other code casts only the products, so its results have the dtype of the state that it adds them to. An RNN adds
+    them to none.
     """
-    if not input.is_cpu or (cell.name == "lstm" and not is_packed and input.dtype != torch.float16):
+    if not input.is_cpu or cell.gates == 1 or (cell.name == "lstm" and not is_packed and input.dtype != torch.float16):
         return autocast
     return state.dtype if isinstance(state, Tensor) and state.is_floating_point() else input.dtype
 
@@ -120,6 +121,7 @@ def _build(
         is_training=bool(training),
         batch_first=bool(batch_first),
         time_major=bool(time_major and batch_first),
+        may_round=check.autocast == torch.bfloat16,
     )
     return call._replace(weights=_checked_weights(check, call, hidden_size)), check
 
@@ -166,6 +168,12 @@ def _cases() -> Iterator[Case]:
             tensors = torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, weights
             module = cell.name.upper(), 36, 20, 0, 1, True, True, 0.0, True, True
             yield Case(cell.name, recurrent, (*tensors, 0, False, *module))
+    weights = cases.linear(80, 36)[0], cases.linear(80, 12)[0], cases.linear(12, 20)[0]
+    tensors, module = (
+        (torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, weights),
+        ("LSTM", 36, 20, 12, 1, False, False, 0.0, True, True),
+    )
+    yield Case("proj_size", recurrent, (*tensors, 0, False, *module))
 
 
 # Call this with the arguments of `_build`, of which those from `mode` on are the attributes of torch's module. It

@@ -64,7 +64,7 @@ def _shapes(call: SelfAttention) -> list[tuple[int, ...]]:
     return [tuple(call.input.shape), weights] if call.need_weights else [tuple(call.input.shape)]
 
 
-def _in_three_steps(attend: Callable[[MaskedAttention], list[Tensor]], call: SelfAttention) -> list[Tensor]:
+def in_three_steps(attend: Callable[[MaskedAttention], list[Tensor]], call: SelfAttention) -> list[Tensor]:
     call = in_one_dtype(call)
     x = call.input if call.batch_first else call.input.transpose(0, 1)
     query, key, value = (
@@ -107,9 +107,9 @@ self_attention = Op(
         _build,
         shapes=_shapes,
         flops=lambda call: 4 * call.input.numel() * (2 * call.input.shape[2] + call.input.shape[int(call.batch_first)]),
-        reference=partial(_in_three_steps, reference.masked_attention),
-        stock=partial(_in_three_steps, stock.masked_attention),
-        exported=partial(_in_three_steps, stock.masked_attention),
+        reference=partial(in_three_steps, reference.masked_attention),
+        stock=partial(in_three_steps, stock.masked_attention),
+        exported=partial(in_three_steps, stock.masked_attention),
         cases=_cases,
         first_layout=lambda call, shape: transposed(shape) if call.time_major else contiguous(shape),
         has_backward=False,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fastmc.adapters import freeze
 from fastmc.recipes.checkpoint import Checkpoint
 from fastmc.recipes.console import say
 from fastmc.recipes.processes import choose_device
@@ -21,6 +22,7 @@ class Predictor:
     Args:
         folder: The run's folder, as given to `fastmc train --out`.
         device: Where to run the model. The default is a GPU if there is one, and otherwise the CPU.
+        weights: A format of `fastmc.freeze`, such as `"int8"`, to run a frozen model on the CPU.
 
     Attributes:
         model: The `BiDAF`, `DMN` or `ReCoSa` network, in evaluation mode, with the weights of the best validation.
@@ -32,9 +34,11 @@ class Predictor:
         'DMN'
     """
 
-    def __init__(self, folder: Path, device: torch.device | str | None = None) -> None:
+    def __init__(self, folder: Path, device: torch.device | str | None = None, weights: str | None = None) -> None:
         saved = Checkpoint(folder)
-        self.recipe = saved.recipe(choose_device(device))
+        self.recipe = saved.recipe(choose_device("cpu" if weights is not None and device is None else device))
+        if weights is not None:
+            self.recipe.model = freeze(self.recipe.model, weights=weights)
         self.model: torch.nn.Module = self.recipe.model.eval()
         if not saved.progress.history:
             say(f"{folder} has not finished an epoch, so these are its untrained weights.")

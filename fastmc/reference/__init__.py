@@ -12,6 +12,7 @@ from fastmc.reference.dropout import dropout
 from fastmc.reference.episodic_memory import episodic_memory
 from fastmc.reference.masked_attention import masked_attention
 from fastmc.reference.recurrent import gated_gru, recurrent
+from fastmc.reference.scan import scan
 from fastmc.reference.trilinear_similarity import trilinear_similarity
 from fastmc.reference.varlen_attn import varlen_attn
 
@@ -22,6 +23,7 @@ __all__ = [
     "gated_gru",
     "masked_attention",
     "recurrent",
+    "scan",
     "trilinear_similarity",
     "varlen_attn",
 ]

@@ -11,10 +11,11 @@ from fastmc import private
 from fastmc.backends.signature import signature
 from fastmc.runtime import forms
 from fastmc.runtime.launching import Launch, with_masks_copied
-from fastmc.runtime.record import OpRecord
+from fastmc.runtime.record import OpRecord, Runner
 from fastmc.runtime.registration import REGISTERED, RegisteredOp
+from fastmc.weights import FrozenWeight
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, FrozenWeight)
 Grads = Sequence[Tensor | None]
 
 
@@ -125,6 +126,27 @@ class _StockWithDoubleBackward(torch.autograd.Function):
             return None, None, *[None] * ctx.count, *output_grads
         call, wanted = ctx.op.call_of(ctx.saved_tensors, ctx.options), ctx.needs_input_grad[2:][: ctx.count]
         return None, None, *_differentiate_reference(ctx.op, call, output_grads, wanted), *[None] * len(output_grads)
+
+
+class _Frozen(torch.autograd.Function):
+    """A call with frozen weights. Its inputs are the runner, the call, and then the call's tensors again."""
+
+    @staticmethod
+    def forward(ctx: Any, run: Runner, call: Any, *_: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(run(call))
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> Any:
+        raise RuntimeError(
+            "a frozen layer has no backward pass: train the model that was given to fastmc.freeze, "
+            "or leave this layer out with `exclude`"
+        )
+
+
+def without_backward(run: Runner, op: OpRecord, call: Any) -> Sequence[Tensor]:
+    """Run a call with frozen weights, so that a backward pass through its outputs raises an error."""
+    outputs: Sequence[Tensor] = _Frozen.apply(run, call, *op.tensors(call))
+    return outputs
 
 
 _apply_kernel, _apply_stock = private.direct_apply(_Kernel), private.direct_apply(_StockWithDoubleBackward)

@@ -87,8 +87,6 @@ def _choose(op: str, call: Any) -> Choice:
     device, requested = call[0].device, request.name
     if requested and requested not in NAMES:
         raise ValueError(f"FASTMC_BACKEND is {requested!r}, but must be one of {NAMES}")
-    if getattr(call, "proj_size", 0) and requested != "reference":
-        return Choice("torch", "only torch has an LSTM with projections")
     if requested in KERNELS and op in KERNELS[requested].OPS:
         if (decline := _decline(requested, call)) and not decline.is_able:
             raise ValueError(f"{op}: the {requested!r} backend was requested, but {decline.reason}")

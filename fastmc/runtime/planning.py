@@ -20,6 +20,7 @@ from fastmc.runtime.arguments import Arguments, Conversion, autocast_dtype
 from fastmc.runtime.record import OpRecord, Runner
 from fastmc.runtime.registration import RegisteredOp
 from fastmc.runtime.routes import runner
+from fastmc.weights import has_frozen
 
 
 class _Plan(NamedTuple):
@@ -52,6 +53,8 @@ class Op:
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or private.is_intercepted():  # a tracer must see the builder's conversions
+            if torch.compiler.is_dynamo_compiling() and has_frozen(arguments):  # A graph cannot hold such a weight.
+                return torch.compiler.disable(self.__call__)(*arguments)  # type: ignore[no-any-return]
             call, _ = self.record.build(*arguments)
             if tracing.exporter():
                 return exporting.run(self.record.name, self.record.exported, call)

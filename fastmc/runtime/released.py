@@ -52,7 +52,7 @@ def _one_layer(input: Tensor, mask: Any, h0: Any, c0: Any, *rest: Any) -> list[T
     reset, batch_sizes, packed_batch = rest[11:] + (None, None, 0)[len(rest) - 11 :]  # Defaults are not passed.
     weights, has_bias = [x for x in rest[:8] if x is not None], rest[2] is not None
     is_time_major = input.dim() == 3 and 0 < input.stride(0) < input.stride(1)
-    options = cell, packed_batch, 1, rest[4] is not None, has_bias, 0, 0.0, training, True, is_time_major
+    options = cell, packed_batch, 1, rest[4] is not None, has_bias, 0, 0.0, training, True, is_time_major, False
     results = torch.ops.fastmc.recurrent_stack(
         input, mask, reset, batch_sizes, h0, c0, weights, *options, backend, training
     )

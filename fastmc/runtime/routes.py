@@ -21,6 +21,7 @@ from fastmc.runtime import autograd, forms
 from fastmc.runtime.launching import Launch
 from fastmc.runtime.record import OpRecord, Runner
 from fastmc.runtime.registration import REGISTERED
+from fastmc.weights import has_frozen, thawed
 
 
 def runner(op: OpRecord, call: Any, backend: str, plain: bool) -> Runner:
@@ -29,6 +30,11 @@ def runner(op: OpRecord, call: Any, backend: str, plain: bool) -> Runner:
     `plain` means that their tensors are known to be ordinary ones, and that nothing is intercepting torch.
     """
     tensors = op.tensors(call)
+    if has_frozen(tensors) and not private.is_intercepted():  # Under a mode, each operator thaws the weight itself.
+        if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors):
+            return partial(autograd.without_backward, partial(_run, op, backend, plain), op)
+        if backend != "cpu":
+            return lambda call: _run(op, backend, plain, thawed(call))
     if backend == "reference" or (not plain and private.is_transformed(tensors)):
         return partial(forms.run_reference, op)  # `torch.func` can transform only ordinary PyTorch code
     training = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -23,6 +23,9 @@ class Target:
     backend: str
     device: str = "cpu"
     prepare: Callable = nullcontext  # a context manager around each test
+    dtype: torch.dtype | None = (
+        None  # If set, it runs only the tests that have this `dtype` parameter, or that draw one.
+    )
     launches: Counter = field(default_factory=Counter)  # (op, "forward" or "backward") -> calls in this test
 
     @property

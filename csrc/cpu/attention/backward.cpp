@@ -38,6 +38,7 @@ class TileBackward {
                const MaskedAttention& grads, Scratch& scratch)
       : task_(task),
         problem_(task.problem),
+        multiplier_(problem_.multiplier),
         tile_(tile),
         lanes_(tile.rows.count),
         weights_grad_(of_head(grad_outputs.weights)),
@@ -49,6 +50,8 @@ class TileBackward {
         blocks_(scratch.allocate<Block>(block_count_)),
         query_(view_or_copy(of_head(problem_.call.query), tile.rows, problem_.width, scratch)),
         grad_output_(view_or_copy(of_head(grad_outputs.output), tile.rows, problem_.value_width, scratch)),
+        right_query_(multiplier_.right(query_, lanes_, problem_.width, scratch)),
+        right_grad_output_(multiplier_.right(grad_output_, lanes_, problem_.value_width, scratch)),
         weights_(new_matrix(tile.keys.count, lanes_, scratch)),
         score_grads_(new_matrix(tile.keys.count, lanes_, scratch)) {}
 
@@ -60,8 +63,8 @@ class TileBackward {
       block.factor[v] = softmax_scale(block.stats.row_sum[v]);
     }
     finish_block(0, block.mean, key_grads);
-    gemm_into(query_grad_, tile_.rows, problem_.width, tile_.keys.count, transposed(score_grads_),
-              task_.key.from_row(tile_.keys.begin));
+    multiplier_.multiply_into(query_grad_, tile_.rows, problem_.width, tile_.keys.count, transposed(score_grads_),
+                              multiplier_.right_from(task_.right_key, tile_.keys.begin));
   }
 
  private:
@@ -81,10 +84,9 @@ class TileBackward {
   // Runs start_block on each block, while prefetching the next one's operands.
   void first_sweep() {
     Scratch scratch;
-    const Matrix transposed_queries = new_matrix(problem_.width, lanes_, scratch);
-    const Matrix transposed_grad_output = new_matrix(problem_.value_width, lanes_, scratch);
-    read_transposed(query_, first_rows(lanes_), problem_.width, transposed_queries);
-    read_transposed(grad_output_, first_rows(lanes_), problem_.value_width, transposed_grad_output);
+    const Matrix transposed_queries = multiplier_.right_transposed(query_, first_rows(lanes_), problem_.width, scratch);
+    const Matrix transposed_grad_output =
+        multiplier_.right_transposed(grad_output_, first_rows(lanes_), problem_.value_width, scratch);
     if (block_count_ == 1) return start_block(0, transposed_queries, transposed_grad_output);
     for (int64_t b = 0; b < block_count_; ++b) {
       Prefetcher prefetcher;
@@ -105,8 +107,8 @@ class TileBackward {
     Scratch scratch;
     const Matrix returned_grad =
         weights_grad_ ? read_tile(weights_grad_, tile_.rows, task_.visibility.positions(keys), scratch) : Matrix{};
-    gemm({keys.count, lanes_, problem_.value_width}, task_.value.from_row(keys.begin), transposed_grad_output, grads,
-         returned_grad);
+    multiplier_.multiply({keys.count, lanes_, problem_.value_width}, task_.left_value.from_row(keys.begin),
+                         transposed_grad_output, grads, returned_grad);
     task_.apply_dropout(tile_, keys, grads);
     for (int64_t lane = 0, v = 0; lane < lanes_; lane += kLanes, ++v) {
       block.mean[v] = mean_gradient_columns(weights.from_column(lane), grads.from_column(lane), keys.count,
@@ -152,8 +154,8 @@ class TileBackward {
       }
       finish_block(b, mean, key_grads);
       if (!query_grad_) continue;
-      gemm({lanes_, problem_.width, keys.count}, transposed(score_grads_.from_row(rows_of(b).begin)),
-           task_.key.from_row(keys.begin), query_grad, query_grad);
+      add_product({lanes_, problem_.width, keys.count}, transposed(score_grads_.from_row(rows_of(b).begin)),
+                  multiplier_.right_from(task_.right_key, keys.begin), query_grad);
     }
     write(query_grad_, tile_.rows, problem_.width, query_grad);
   }
@@ -179,24 +181,31 @@ class TileBackward {
     }
     if (key_grads.value.data) {
       task_.apply_dropout(tile_, keys, weights);
-      const Matrix value_grad = key_grads.value.from_row(keys.begin);
-      gemm({keys.count, problem_.value_width, lanes_}, weights, grad_output_, value_grad, value_grad);
+      add_product({keys.count, problem_.value_width, lanes_}, weights, right_grad_output_,
+                  key_grads.value.from_row(keys.begin));
     }
     if (key_grads.key.data) {
-      const Matrix key_grad = key_grads.key.from_row(keys.begin);
-      gemm({keys.count, problem_.width, lanes_}, grads, query_, key_grad, key_grad);
+      add_product({keys.count, problem_.width, lanes_}, grads, right_query_, key_grads.key.from_row(keys.begin));
     }
+  }
+
+  // sums += left * right, where only `right` is a factor already.
+  void add_product(const GemmShape& shape, LeftOperand left, Matrix right, Matrix sums) const {
+    Scratch scratch;
+    multiplier_.multiply(shape, multiplier_.left(left, shape.rows, shape.depth, scratch), right, sums, sums);
   }
 
   const AttentionTask& task_;
   const AttentionProblem& problem_;
+  const Multiplier& multiplier_;
   const QueryTile tile_;
   const int64_t lanes_;
   const Plane weights_grad_, mask_grad_, query_grad_;
   const int64_t block_size_, block_count_;
   Block* const blocks_;
-  const Matrix query_, grad_output_;    // [queries, width], [queries, value_width]
-  const Matrix weights_, score_grads_;  // [keys, queries]
+  const Matrix query_, grad_output_;              // [queries, width], [queries, value_width]
+  const Matrix right_query_, right_grad_output_;  // the same two, as right factors
+  const Matrix weights_, score_grads_;            // [keys, queries]
 };
 
 void attend_backward(const AttentionProblem& problem, const AttentionOutputs& grad_outputs,
@@ -218,7 +227,7 @@ void attend_backward(const AttentionProblem& problem, const AttentionOutputs& gr
       AttentionTask(problem, index + 1)
           .prefetch_first_rows(prefetcher, {&call.query, &grad_outputs.output}, {&call.key, &call.value});
     }
-    task.load_keys(scratch);
+    task.load_keys(true, scratch);
     const KeyGrads key_grads = partial ? partial[index] : zero_key_grads(task, grads, scratch);
     task.for_each_tile([&](const QueryTile& tile) {
       Scratch tile_scratch;

@@ -12,6 +12,8 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
+constexpr int64_t kKeysAtOnce = 64;
+
 // Applies attn_mask to one query's scores for the given kept keys.
 void apply_row_mask(const Plane& attn_mask, int64_t query, Positions keys, float* scores) {
   if (keys.count == 0) return;
@@ -32,16 +34,23 @@ void decode_heads(const AttentionProblem& problem, int64_t sample, Positions key
   const int64_t first_head = key_heads.first * problem.group_size, heads = key_heads.count * problem.group_size;
   const int64_t rows = heads * queries.count, group_rows = problem.group_size * queries.count;  // by head, then query
   const Matrix query = new_matrix(rows, problem.width, scratch), weights = new_matrix(rows, keys.count, scratch);
-  const Matrix result = new_matrix(rows, problem.value_width, scratch);
+  const Matrix result = zero_matrix(rows, problem.value_width, scratch);
 
   for (int64_t h = 0; h < heads; ++h) {
     const Plane source(call.query, sample, first_head + h);
     for (int64_t i = 0; i < queries.count; ++i) read(source, queries[i], problem.width, query[h * queries.count + i]);
   }
-  for (int64_t k = 0; k < key_heads.count; ++k) {
-    dot_rows({group_rows, keys.count, problem.width}, query.from_row(k * group_rows), {call.key, sample, key_heads[k]},
-             keys, weights.from_row(k * group_rows));
-  }
+  // The heads of one key may be adjacent in memory, so every head takes a block of keys before any takes the next.
+  const auto for_each_block = [&](auto visit) {
+    for (int64_t first = 0; first < keys.count; first += kKeysAtOnce) {
+      for (int64_t k = 0; k < key_heads.count; ++k)
+        visit(key_heads[k], k * group_rows, first, keys.slice(first, kKeysAtOnce));
+    }
+  };
+  for_each_block([&](int64_t head, int64_t row, int64_t first, Positions block) {
+    dot_rows({group_rows, block.count, problem.width}, query.from_row(row), {call.key, sample, head}, block,
+             weights.from_row(row).from_column(first));
+  });
   multiply(weights, float(call.scale), rows, keys.count);
   for (int64_t i = 0; i < queries.count; ++i) {
     const KeyRange seen = visibility.between(queries[i], queries[i]);
@@ -55,12 +64,10 @@ void decode_heads(const AttentionProblem& problem, int64_t sample, Positions key
       softmax_row(scores, count, keys.count);
     }
   }
-  for (int64_t k = 0; k < key_heads.count; ++k) {
-    Scratch value_scratch;
-    const Matrix value = view_or_copy({call.value, sample, key_heads[k]}, keys, problem.value_width, value_scratch);
-    gemm({group_rows, problem.value_width, keys.count}, weights.from_row(k * group_rows), value,
-         result.from_row(k * group_rows));
-  }
+  for_each_block([&](int64_t head, int64_t row, int64_t first, Positions block) {
+    add_weighted_rows({group_rows, problem.value_width, block.count}, weights.from_row(row).from_column(first),
+                      {call.value, sample, head}, block, result.from_row(row));
+  });
   for (int64_t h = 0; h < heads; ++h) {
     const Plane target(output, sample, first_head + h);
     for (int64_t i = 0; i < queries.count; ++i) {

@@ -6,7 +6,8 @@
 namespace fastmc::FASTMC_ISA {
 namespace {
 
-// Computes all of a tile's weights at once. This serves a tile with few keys, and any call that returns its weights.
+// Computes all of a tile's weights at once. This serves exact products with few keys, and any call that returns its
+// weights.
 void attend_unblocked(const AttentionTask& task, const QueryTile& tile, Matrix transposed_queries, Plane output,
                       Plane weights_out, Scratch& scratch) {
   const Matrix weights = new_matrix(tile.keys.count, tile.rows.count, scratch);
@@ -26,6 +27,7 @@ void attend_in_blocks(const AttentionTask& task, const QueryTile& tile, Matrix t
                       Scratch& scratch) {
   const int64_t lanes = tile.rows.count, value_width = task.problem.value_width;
   const Matrix weights = new_matrix(kKeyBlock, lanes, scratch), result = zero_matrix(value_width, lanes, scratch);
+  const Multiplier& multiplier = task.problem.multiplier;
   SoftmaxStats running;
   for (int v = 0; v < running.kVectors; ++v) running.row_max[v] = splat(-kInfinity), running.row_sum[v] = Vec{};
 
@@ -42,7 +44,10 @@ void attend_in_blocks(const AttentionTask& task, const QueryTile& tile, Matrix t
       running.row_sum[v] = running.row_sum[v] * rescale + stats.row_sum[v];
     }
     task.apply_dropout(tile, block, weights);
-    gemm({value_width, lanes, block.count}, transposed(task.value.from_row(block.begin)), weights, result, result);
+    Scratch block_scratch;
+    multiplier.multiply({value_width, lanes, block.count},
+                        multiplier.left_from(task.left_transposed_value, block.begin),
+                        multiplier.right(weights, block.count, lanes, block_scratch), result, result);
   }
   for (int64_t lane = 0; lane < lanes; lane += kLanes) {
     multiply_columns(result.from_column(lane), value_width, softmax_scale(running.row_sum[lane / kLanes]));
@@ -65,13 +70,13 @@ void attend(const AttentionProblem& problem, const AttentionOutputs& outputs) {
     if (index + 1 < problem.task_count()) {
       AttentionTask(problem, index + 1).prefetch_first_rows(prefetcher, {&call.query}, {&call.key, &call.value});
     }
-    task.load_keys(scratch);
+    task.load_keys(false, scratch);
     task.for_each_tile([&](const QueryTile& tile) {
       const auto of_head = [&](const View& tensor) { return Plane(tensor, task.sample, tile.head); };
       Scratch tile_scratch;
-      const Matrix transposed_queries = new_matrix(problem.width, tile.rows.count, tile_scratch);
-      read_transposed(of_head(call.query), tile.rows, problem.width, transposed_queries);
-      if (tile.keys.count > kMaxUnblockedKeys && !call.need_weights) {
+      const Matrix transposed_queries =
+          problem.multiplier.right_transposed(of_head(call.query), tile.rows, problem.width, tile_scratch);
+      if (problem.multiplier.rounds() || (tile.keys.count > kMaxUnblockedKeys && !call.need_weights)) {
         attend_in_blocks(task, tile, transposed_queries, of_head(output), tile_scratch);
       } else {
         attend_unblocked(task, tile, transposed_queries, of_head(output), of_head(weights), tile_scratch);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/runtime/matrix_unit.h"
+
 namespace fastmc::FASTMC_ISA {
 namespace {
 
@@ -71,6 +73,7 @@ AttentionProblem::AttentionProblem(const MaskedAttention& call, bool is_packed, 
     max_queries = std::max(max_queries, queries[b].count);
     max_keys = std::max(max_keys, keys[b].count);
   }
+  if (!call.need_weights) multiplier = Multiplier(terms_for_attention(call.precision, max_queries, max_keys));
   workers = workers_for(total_scores * heads * (width + value_width));
   is_uneven = largest_scores * 8 * workers > total_scores;
   // Unless whole key heads already divide evenly among the threads, split them until no task is more than half of a
@@ -104,9 +107,17 @@ void AttentionTask::prefetch_first_rows(Prefetcher& prefetcher, Views by_query, 
   for (const View* tensor : by_key) add(*tensor, key_head, keys);
 }
 
-void AttentionTask::load_keys(Scratch& scratch) {
+void AttentionTask::load_keys(bool for_backward, Scratch& scratch) {
   key = gather(Plane(problem.call.key, sample, key_head), keys.kept(), problem.width, scratch);
   value = gather(Plane(problem.call.value, sample, key_head), keys.kept(), problem.value_width, scratch);
+  const Multiplier& multiplier = problem.multiplier;
+  left_key = multiplier.left(key, keys.count, problem.width, scratch);
+  if (for_backward) {
+    left_value = multiplier.left(value, keys.count, problem.value_width, scratch);
+    right_key = multiplier.right(key, keys.count, problem.width, scratch);
+  } else {
+    left_transposed_value = multiplier.left(transposed(value), problem.value_width, keys.count, scratch);
+  }
 }
 
 void AttentionTask::zero_padded_queries(const View& tensor, int64_t width) const {
@@ -121,7 +132,8 @@ SoftmaxStats AttentionTask::compute_exponentials(const QueryTile& tile, KeyRange
                                                  Matrix weights, const SoftmaxStats* earlier) const {
   const MaskedAttention& call = problem.call;
   const Positions rows = tile.rows, positions = visibility.positions(block);
-  gemm({block.count, rows.count, problem.width}, key.from_row(block.begin), transposed_queries, weights);
+  problem.multiplier.multiply({block.count, rows.count, problem.width}, left_key.from_row(block.begin),
+                              transposed_queries, weights);
 
   float scale = float(call.scale);
   if (call.attn_mask.present()) {

@@ -18,7 +18,7 @@
 
 #include "common/calls.h"
 #include "common/dropout.h"
-#include "cpu/matmul/gemm.h"
+#include "cpu/matmul/multiplier.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/vector/prefetcher.h"
 #include "cpu/vector/softmax.h"
@@ -41,6 +41,7 @@ struct AttentionProblem {
   const int64_t batch, heads, key_heads, group_size, query_length, key_length, width, value_width;
   const SampleLayout *const queries, *const keys;  // by sample
   int64_t max_queries = 0, max_keys = 0;           // the most that any sample keeps
+  Multiplier multiplier;
   int workers;
   int64_t splits;  // tasks that share one key head's tiles, when there are too few heads for the threads
   bool is_uneven;  // whether one sample is a large share of the work
@@ -102,7 +103,7 @@ class Visibility {
 struct QueryTile {
   int64_t head;
   Positions rows;
-  KeyRange keys;  // the keys that at least one of the queries sees
+  KeyRange keys;  // the keys that at least one of the queries sees, from where a factor can be cut
 };
 
 // The statistics of a tile's online softmax: each query's largest score, and its sum of exponentials.
@@ -122,8 +123,8 @@ class AttentionTask {
   void prefetch_first_rows(Prefetcher& prefetcher, Views by_query, Views by_key) const;
 
   // Copies the kept keys and values into compact rows. In the tensors, a head's rows lie far apart and compete for the
-  // same cache sets.
-  void load_keys(Scratch& scratch);
+  // same cache sets. It also makes the factors that forward or backward needs.
+  void load_keys(bool for_backward, Scratch& scratch);
 
   // Calls visit(tile) for each of this task's tiles. The splits of a key head take its tiles in turn.
   template <class Visit>
@@ -132,7 +133,9 @@ class AttentionTask {
     for (int64_t head = first_head; head < first_head + problem.group_size; ++head) {
       for (int64_t first = 0; first < queries.count; first += kTileQueries) {
         const Positions rows = queries.kept().slice(first, kTileQueries);
-        if (owner == split) visit(QueryTile{head, rows, visibility.seen_by_any(rows)});
+        const KeyRange seen = visibility.seen_by_any(rows);
+        const int64_t unseen = problem.multiplier.rounds() ? seen.begin % problem.multiplier.depth_unit() : 0;
+        if (owner == split) visit(QueryTile{head, rows, {seen.begin - unseen, seen.count + unseen}});
         owner = owner + 1 == problem.splits ? 0 : owner + 1;
       }
     }
@@ -144,6 +147,7 @@ class AttentionTask {
 
   // Fills `weights` [block's keys, queries] with exp(score - row_max), and with zeros where a key is masked. The
   // returned row_max covers this block and, if given, the `earlier` ones. The returned sums cover this block alone.
+  // `transposed_queries` is a right factor.
   SoftmaxStats compute_exponentials(const QueryTile& tile, KeyRange block, Matrix transposed_queries, Matrix weights,
                                     const SoftmaxStats* earlier = nullptr) const;
 
@@ -155,6 +159,9 @@ class AttentionTask {
   const SampleLayout queries, keys;
   const Visibility visibility;
   Matrix key, value;  // [kept keys, width], [kept keys, value_width]
+  // The factors of those two: K and V on the left, V^T on the left, and K on the right.
+  LeftOperand left_key, left_value, left_transposed_value;
+  Matrix right_key;
 };
 
 // Queues a block's rows of one of the task's scratch matrices for prefetching.

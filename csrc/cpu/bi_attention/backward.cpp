@@ -36,7 +36,7 @@ struct GradSums {
 void add_summary_grad(const BiAttentionSample& sample, Matrix weights, int64_t count, Matrix q2c_grad,
                       Matrix summary_grad) {
   if (!sample.coattention) return add_column_sums(q2c_grad, count, sample.width, summary_grad.data);
-  gemm({sample.columns, sample.width, count}, weights, q2c_grad, summary_grad, summary_grad);
+  sample.problem.multiplier.gemm({sample.columns, sample.width, count}, weights, q2c_grad, summary_grad, summary_grad);
 }
 
 // Returns d pool_weights = d summary C^T for one chunk.
@@ -44,7 +44,7 @@ Matrix pool_weights_gradient(const BiAttentionSample& sample, const BiAttentionC
                              Scratch& scratch) {
   const Matrix result = new_matrix(sample.summary_rows, chunk.kept, scratch);
   const GemmShape shape{sample.summary_rows, chunk.kept, sample.width};
-  sample.coattention ? gemm_transposed_right(shape, summary_grad, chunk.context, result)
+  sample.coattention ? sample.problem.multiplier.gemm_transposed_right(shape, summary_grad, chunk.context, result)
                      : dot_rows(shape, summary_grad, chunk.context, first_rows(chunk.kept), result);
   return result;
 }
@@ -95,9 +95,10 @@ class ChunkBackward {
         returned_weights_grad ? read_tile(returned_weights_grad, rows, sample.query_layout.kept(), scratch) : Matrix{};
     const Matrix weights = chunk_.weights.from_column(first), weights_grad = score_grads_.from_column(first);
     const GemmShape to_weights{sample.columns, rows.count, width_}, to_values{sample.columns, width_, rows.count};
-    gemm_transposed_right(to_weights, sample.query, c2q_grad, weights_grad, returned_grad);
-    gemm(to_values, weights, c2q_grad, sums_.query, sums_.query);
-    if (sample.coattention) gemm_transposed_right(to_weights, sample.summary, q2c_grad, weights_grad, weights_grad);
+    sample.problem.multiplier.gemm_transposed_right(to_weights, sample.query, c2q_grad, weights_grad, returned_grad);
+    sample.problem.multiplier.gemm(to_values, weights, c2q_grad, sums_.query, sums_.query);
+    if (sample.coattention)
+      sample.problem.multiplier.gemm_transposed_right(to_weights, sample.summary, q2c_grad, weights_grad, weights_grad);
     if (sample.is_one_chunk()) add_summary_grad(sample, weights, rows.count, q2c_grad, summary_grad_);
     softmax_columns_backward(weights, weights_grad, sample.columns, rows.count);
   }
@@ -126,15 +127,17 @@ class ChunkBackward {
   void write_context_grad(const BiAttention& grads) const {
     const BiAttentionSample& sample = sample_;
     const bool has_score_context = sample.problem.call.score_context.present();
+    Scratch scratch;
+    const Matrix folded = sample.problem.multiplier.right(sample.score_query.folded, sample.columns, width_, scratch);
     const Plane scored_context_grad(has_score_context ? grads.score_context : grads.context, sample.index);
     for (int64_t first = 0; first < chunk_.rows.count; first += sample.kBlockRows) {
       const Matrix values = context_grad_.from_row(first);
       const int64_t kept = std::clamp<int64_t>(chunk_.kept - first, 0, sample.kBlockRows);
       gemm({kept, width_, sample.summary_rows}, transposed(chunk_.pool_weights.from_column(first)), summary_grad_,
            values, values);
-      gemm_into(scored_context_grad, chunk_.rows.slice(first, sample.kBlockRows), width_, sample.columns,
-                transposed(score_grads_.from_column(first)), sample.score_query.folded,
-                has_score_context ? Matrix{} : values);
+      sample.problem.multiplier.multiply_into(scored_context_grad, chunk_.rows.slice(first, sample.kBlockRows), width_,
+                                              sample.columns, transposed(score_grads_.from_column(first)), folded,
+                                              has_score_context ? Matrix{} : values);
     }
     if (has_score_context) write({grads.context, sample.index}, chunk_.rows, width_, context_grad_);
   }
@@ -144,7 +147,8 @@ class ChunkBackward {
     const int64_t columns = sample_.columns;
     Scratch scratch;
     const Matrix chunk_grad = sums_.has_folded ? new_matrix(columns, width_, scratch) : sums_.folded;
-    gemm_exact_width({columns, width_, chunk_.rows.count}, score_grads_, chunk_.score_context, chunk_grad);
+    sample_.problem.multiplier.gemm_exact_width({columns, width_, chunk_.rows.count}, score_grads_,
+                                                chunk_.score_context, chunk_grad);
     if (std::exchange(sums_.has_folded, true)) add(sums_.folded, chunk_grad, columns, width_);
     for (int64_t j = 0; j < columns; ++j) sums_.query_terms[0][j] += sum_row(score_grads_[j], chunk_.rows.count);
   }

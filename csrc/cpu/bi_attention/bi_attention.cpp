@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cpu/runtime/matrix_unit.h"
+
 namespace fastmc::FASTMC_ISA {
 namespace {
 
@@ -25,6 +27,7 @@ BiAttentionProblem::BiAttentionProblem(const BiAttention& call, Scratch& scratch
       contexts(read_padding(call.context_mask, batch, context_length, "bi_attention: context_mask", scratch)),
       queries(read_padding(call.query_mask, batch, query_length, "bi_attention: query_mask", scratch)),
       weight(call.weight, scratch),
+      multiplier(terms_for_bi_attention(call.precision, query_length, width)),
       workers(workers_for(2. * batch * context_length * (query_length + 16) * width)),
       parts(1) {
   // With fewer large samples than threads, the threads share each sample.
@@ -78,7 +81,8 @@ BiAttentionChunk BiAttentionSample::scored_chunk(int64_t first, bool needs_weigh
   chunk.weights = new_matrix(columns, chunk.rows.count, scratch);
   chunk.pool_weights = new_matrix(summary_rows, chunk.rows.count, scratch);
   chunk.argmax = scratch.allocate<Ints>(ceil_div(chunk.rows.count, kLanes));
-  gemm_transposed_right({columns, chunk.rows.count, width}, centred.folded, chunk.score_context, chunk.weights);
+  problem.multiplier.gemm_transposed_right({columns, chunk.rows.count, width}, centred.folded, chunk.score_context,
+                                           chunk.weights);
 
   for (int64_t lane = 0; lane < chunk.rows.count; lane += kLanes) {
     const Matrix scores = chunk.weights.from_column(lane), pool_scores = chunk.pool_weights.from_column(lane);
@@ -148,7 +152,8 @@ void BiAttentionSample::summarise_each_column() const {
   parallel(ceil_div(columns, kBlockRows), parts, [&](int64_t index, Scratch& scratch) {
     const Positions block = first_rows(columns).slice(index * kBlockRows, kBlockRows);
     const Matrix scores = new_matrix(block.count, rows.count, scratch);
-    gemm_transposed_right({block.count, kept, width}, centred.folded.from_row(block.first), score_context, scores);
+    problem.multiplier.gemm_transposed_right({block.count, kept, width}, centred.folded.from_row(block.first),
+                                             score_context, scores);
     for (int64_t j = 0; j < block.count; ++j) {
       const float column_term = centred.query_term[block[j]];
       for (int64_t t = 0; t < kept; t += kLanes) {
@@ -162,9 +167,9 @@ void BiAttentionSample::summarise_each_column() const {
 void BiAttentionSample::attend(const BiAttentionChunk& chunk, int64_t first, int64_t count, Matrix c2q,
                                Matrix& q2c) const {
   const LeftOperand block = transposed(chunk.weights.from_column(first));
-  gemm({count, width, columns}, block, query, c2q);
+  problem.multiplier.gemm({count, width, columns}, block, query, c2q);
   if (coattention) {
-    gemm({count, width, columns}, block, summary, q2c);
+    problem.multiplier.gemm({count, width, columns}, block, summary, q2c);
   } else {
     q2c = {summary.data, 0};
   }

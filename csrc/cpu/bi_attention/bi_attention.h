@@ -20,6 +20,7 @@
 #include "common/calls.h"
 #include "cpu/bi_attention/centred_scores.h"
 #include "cpu/bi_attention/trilinear.h"
+#include "cpu/matmul/multiplier.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/vector/prefetcher.h"
 #include "cpu/vector/softmax.h"
@@ -37,6 +38,7 @@ struct BiAttentionProblem {
   int64_t batch, context_length, query_length, width;
   const SampleLayout *contexts, *queries;
   TrilinearWeight weight;
+  Multiplier multiplier;
   int workers, parts;  // threads that take whole samples, and threads that share one; at least one of these is 1
 };
 

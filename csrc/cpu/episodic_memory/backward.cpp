@@ -116,8 +116,8 @@ class GroupBackward {
     const Matrix dx = new_projections(rows_, projection_size_, scratch);
     const Matrix du = new_projections(rows_, projection_size_, scratch);
     run_steps_backward(
-        group_, group_.all_steps(), layers_[kGruHidden], {state_grad, {}}, {}, {dx, du, pass.records},
-        [&](int64_t m, int64_t t) { return pass.gates[m][t]; },
+        forward_.problem.scan, group_, group_.all_steps(), {layers_[kGruHidden]}, {state_grad, {}}, {},
+        {dx, du, pass.records}, [&](int64_t m, int64_t t) { return pass.gates[m][t]; },
         [&](int64_t m, int64_t t, float gate_grad) {
           const int64_t row = group_.first_row[t] + m;
           gate_grads[m][t] = gate_grad;

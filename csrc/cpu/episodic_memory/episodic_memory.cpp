@@ -18,13 +18,20 @@ enum GateBlock {
   kMatchColumns,
 };
 
+ScanInputs episode_inputs(const EpisodicMemory& call) {
+  ScanInputs inputs{find_cell(call.variant == MemoryVariant::kDmn ? "dmn" : "agru"), "EpisodicMemory: mask", call.facts,
+                    call.mask};
+  inputs.weights[0] = cell_weights(call);
+  inputs.precision = call.precision;
+  return inputs;
+}
+
 }  // namespace
 
 EpisodicProblem::EpisodicProblem(const EpisodicMemory& call, Scratch& scratch)
     : call(call),
       is_dmn(call.variant == MemoryVariant::kDmn),
-      inputs{
-          find_cell(is_dmn ? "dmn" : "agru"), "EpisodicMemory: mask", call.facts, call.mask, {cell_weights(call), {}}},
+      inputs(episode_inputs(call)),
       scan(inputs, View(), false, scratch),
       hidden_size(scan.hidden_size),
       layer_count(kUpdate + (is_dmn ? 2 : kUpdateOperands * call.passes)),
@@ -66,11 +73,11 @@ EpisodicProblem::Weights EpisodicProblem::weights(const EpisodicMemory& tensors,
 WeightUse EpisodicProblem::weight_use(int64_t layer) const {
   const bool per_sample = layer >= kUpdate || layer == kBilinear || layer == term_layer(kQuestion, kVector) ||
                           layer == term_layer(kMemory, kVector);
-  if (layer == kGruHidden) return {call.passes * scan.rows, call.passes * scan.longest};
+  if (layer == kGruHidden) return {call.passes * scan.rows, call.passes * scan.longest, scan.terms};
   // A layer runs once if its input is the same in every pass, or if it belongs to a single pass.
   const int64_t uses =
       layer < kMemory || layer == kFacts || layer == kGruInput || (layer >= kUpdate && !is_dmn) ? 1 : call.passes;
-  return {uses * (per_sample ? scan.batch : scan.rows), uses};
+  return {uses * (per_sample ? scan.batch : scan.rows), uses, scan.terms};
 }
 
 GroupForward::GroupForward(const EpisodicProblem& problem, const ScanGroup& group, Scratch& scratch)
@@ -97,7 +104,7 @@ GroupForward::GroupForward(const EpisodicProblem& problem, const ScanGroup& grou
 
 Matrix GroupForward::facts_by_step(Scratch& scratch) const {
   const Matrix copy = new_matrix(rows, hidden_size, scratch);
-  group.read_inputs(group.all_steps(), copy);
+  group.read_rows(group.all_steps(), problem.call.facts, 0, hidden_size, copy);
   return copy;
 }
 
@@ -163,7 +170,7 @@ void GroupForward::compute_episode(const Pass& pass, bool for_backward) const {
   const ChunkBuffers buffers{input_proj_, new_projections(sample_count, problem.scan.projection_size, scratch),
                              pass.records, for_backward};
   run_steps(
-      group, group.all_steps(), problem.layers[kGruHidden], {pass.episode, {}}, buffers,
+      problem.scan, group, group.all_steps(), {problem.layers[kGruHidden]}, {pass.episode, {}}, buffers,
       [&](int64_t m, int64_t t) { return pass.gates[m][t]; }, [](int64_t, int64_t) {});
 }
 

@@ -14,9 +14,9 @@
 //   DMN      sigmoid(score)      dmn       a GRU cell
 //   DMN+     softmax over facts  agru      relu(W [m; episode; q] + b), W for each pass  facts, vector, match, bilinear
 //
-// Samples never interact, so a thread takes one group of them (see recurrent/layout.h) through all the passes while its
-// rows are in the cache. What no pass changes is computed once: the GRU's input projection, and the terms without m.
-// Backward recomputes a group's passes, so nothing is saved. backward.cpp has its formulas.
+// Samples never interact, so a thread takes one group of them (see recurrent/sequences.h) through all the passes while
+// its rows are in the cache. What no pass changes is computed once: the GRU's input projection, and the terms without
+// m. Backward recomputes a group's passes, so nothing is saved. backward.cpp has its formulas.
 #pragma once
 
 #include "cpu/recurrent/time_loop.h"

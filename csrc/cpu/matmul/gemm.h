@@ -22,9 +22,11 @@ struct LeftOperand {
   const float* data;
   int64_t row_stride, depth_stride;
 
-  LeftOperand(Matrix matrix) : LeftOperand(matrix.data, matrix.stride, 1) {}
+  LeftOperand(Matrix matrix = {}) : LeftOperand(matrix.data, matrix.stride, 1) {}
   LeftOperand(const float* data, int64_t row_stride, int64_t depth_stride)
       : data(data), row_stride(row_stride), depth_stride(depth_stride) {}
+
+  LeftOperand from_row(int64_t row) const { return {data + row * row_stride, row_stride, depth_stride}; }
 };
 
 inline LeftOperand transposed(Matrix matrix) { return {matrix.data, 1, matrix.stride}; }

@@ -1,12 +1,55 @@
 #include "cpu/matmul/linear.h"
 
+#include <stdexcept>
+
+#include "cpu/matmul/strips.h"
+#include "cpu/runtime/matrix_unit.h"
+
 namespace fastmc::FASTMC_ISA {
 namespace {
 
 constexpr int64_t kRecentRows = 2048;  // see LinearBackward::Sums
 
+// Some rows of a frozen weight that start inside a strip. `whole` computes that strip from its start.
+struct Shifted final : Weight {
+  Shifted(const Weight* whole, int64_t shift, int64_t columns) : whole(whole), shift(shift), columns(columns) {}
+
+  void multiply(const Product& p, Share share) const override {
+    if (share.index > 0) return;  // The shares of `whole` would not end on the result's cache lines.
+    Scratch scratch;
+    const Matrix sums = new_matrix(p.rows, shift + columns + kLanes, scratch);
+    whole->multiply({p.rows, p.left, sums, {}, false}, {});
+    if (p.addend.data) add(sums.from_column(shift), p.addend, p.rows, columns);
+    read(sums.from_column(shift), first_rows(p.rows), columns, p.result);
+  }
+
+  const Weight* whole;
+  int64_t shift, columns;
+};
+
+const Weight* frozen_weight(const View& view, Scratch& scratch) {
+  const FrozenWeight& weight = *static_cast<const FrozenWeight*>(view.data);
+  for (const FrozenPart& part : weight.parts) {
+    const int64_t first = view.size[2] - part.first_row, shift = first % kStripColumns;
+    if (first < 0 || first + view.size[0] > part.rows) continue;
+    if (view.size[3] != part.first_column || view.size[1] != part.columns) continue;
+    const Positions rows{nullptr, first - shift, view.size[0] + shift};
+    const Weight* whole = weight.format == WeightFormat::kInt8
+                              ? frozen_int8_weight(part, rows, scratch)
+                              : frozen_float_weight(weight.format, part, rows, scratch);
+    return shift ? new_weight<Shifted>(scratch, whole, shift, view.size[0]) : whole;
+  }
+  throw std::invalid_argument("fastmc: this weight was frozen for another kind of layer");
+}
+
+int terms_of(const View& weight, const WeightUse& use) {
+  return use.terms && repays_rounding(weight.size[0], weight.size[1], use.rows) ? use.terms : 0;
+}
+
 // Chooses a weight's format.
 const Weight* prepare(const View& weight, Side side, const WeightUse& use, Scratch& scratch) {
+  if (weight.dtype == DType::kFrozen && side == Side::kForward) return frozen_weight(weight, scratch);
+  if (const int terms = terms_of(weight, use)) return rounded_weight(weight, side, terms, scratch);
   return float32_weight(weight, side, use, scratch);
 }
 
@@ -43,6 +86,7 @@ void Linear::apply(int64_t rows, Matrix x, Matrix y, Matrix addend, int64_t step
 LinearBackward::LinearBackward(const View& weight, const View& weight_grad, const View& bias_grad, const WeightUse& use,
                                int64_t parts, Scratch& scratch)
     : weight_(prepare(weight, Side::kBackward, use, scratch)),
+      multiplier_(terms_of(weight, use)),
       out_features_(weight.size[0]),
       in_features_(weight.size[1]),
       parts_(parts),
@@ -71,10 +115,13 @@ void LinearBackward::write_directly(int64_t rows, Matrix x, Matrix grad_y, bool 
   for_each_share(shares_for_product(rows, out_features_ * in_features_), [=](Share share) {
     const Positions columns = share_of_columns(share, out_features_);
     if (rows <= kFewRows && !accumulates) return outer_products(weight_grad_, columns, in_features_, rows, x, grad_y);
+    Scratch share_scratch;
+    const Matrix right = multiplier_.right(x, rows, in_features_, share_scratch);
     for_each_piece(columns, kBand, false, [&](const Positions& band) {
       Scratch scratch;
       const Matrix partial_sums = accumulates ? view_or_copy(weight_grad_, band, in_features_, scratch) : Matrix{};
-      gemm_into(weight_grad_, band, in_features_, rows, transposed(grad_y.from_column(band.first)), x, partial_sums);
+      multiplier_.multiply_into(weight_grad_, band, in_features_, rows, transposed(grad_y.from_column(band.first)),
+                                right, partial_sums);
     });
   });
 }
@@ -98,7 +145,9 @@ void LinearBackward::accumulate(int64_t part, int64_t rows, Matrix x, Matrix gra
     const Positions columns = share_of_columns(share, out_features_);
     if (columns.count == 0) return;
     const Matrix share_grad_y = grad_y.from_column(columns.first), share_sums = sums.recent.from_column(columns.first);
-    gemm({summed_features_, columns.count, rows}, transposed(x), share_grad_y, share_sums, share_sums);
+    if (summed_features_) {
+      multiplier_.gemm({summed_features_, columns.count, rows}, transposed(x), share_grad_y, share_sums, share_sums);
+    }
     if (bias_grad_) add_column_sums(share_grad_y, rows, columns.count, share_sums[summed_features_]);
   });
 }

@@ -7,7 +7,7 @@
 // team shares each product by columns.
 #pragma once
 
-#include "cpu/matmul/gemm.h"
+#include "cpu/matmul/multiplier.h"
 #include "cpu/matmul/weight.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -64,6 +64,7 @@ class LinearBackward {
   void write_directly(int64_t rows, Matrix x, Matrix grad_y, bool accumulates) const;
 
   const Weight* weight_;
+  Multiplier multiplier_;  // for dW
   int64_t out_features_, in_features_, parts_;
   Plane weight_grad_, bias_grad_;
   bool writes_directly_;     // whether a single part writes dW straight to the tensor, with no sums to clear or add

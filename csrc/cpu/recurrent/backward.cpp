@@ -1,6 +1,6 @@
-// The backward pass of gated_gru and of one GRU or LSTM layer. A task takes its chunks from last to first. The time
-// loop carries only the state's gradient, and leaves the gradients dx and du of the chunk's projections. The rest is
-// three products for each chunk:
+// The backward pass of gated_gru and of one layer of a recurrent module. A task takes its chunks from last to first.
+// The time loop carries only the state's gradient, and leaves the gradients dx and du of the chunk's projections. The
+// rest is three products for each chunk:
 //
 //   dW_hh += du^T h,   dW_ih += dx^T input,   d input = dx W_ih
 //
@@ -11,38 +11,37 @@ namespace fastmc::FASTMC_ISA {
 namespace {
 
 struct DirectionLayers {
-  LinearBackward input_layer, hidden_layer;
+  LinearBackward input_layer, hidden_layer, output_layer;
+  bool is_projected;
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    visit(input_layer), visit(hidden_layer);
+    if (is_projected) visit(output_layer);
+  }
 };
 
 // Writes the input's gradient for one chunk. With `accumulates`, it is added to what the other direction wrote.
 void write_input_grad(const ScanGroup& group, const Chunk& chunk, Matrix dx, const LinearBackward& input_layer,
                       const View& to, bool accumulates) {
-  const int64_t width = group.problem.input_size;
+  const int64_t width = to.size[2];
   Scratch scratch;
   const Matrix rows = new_matrix(chunk.rows, width, scratch);
-  if (accumulates) {
-    group.for_each_row(
-        chunk, to, [=](const Plane& plane, int64_t position, int64_t row) { read(plane, position, width, rows[row]); });
-  }
+  if (accumulates) group.read_rows(chunk, to, 0, width, rows);
   input_layer.input_gradient(chunk.rows, dx, rows, accumulates ? rows : Matrix{});
-  group.for_each_row(
-      chunk, to, [=](const Plane& plane, int64_t position, int64_t row) { write(plane, position, width, rows[row]); });
+  group.write_rows(chunk, to, width, rows);
 }
 
 // If `deferred_grad` is not empty, the input's gradient goes there, by the group's rows, instead of into the tensor.
-void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& layers, Matrix records,
-               const ScanOutputs& grad_outputs, const ScanInputs& grads, Matrix deferred_grad) {
-  const ScanProblem& problem = group.problem;
-  const int64_t hidden_size = problem.hidden_size, column = group.direction * hidden_size;
+void run_group(const ScanProblem& problem, const ScanGroup& group, int64_t part, const DirectionLayers& layers,
+               Matrix records, const ScanOutputs& grad_outputs, const ScanInputs& grads, Matrix deferred_grad) {
+  const int64_t output_size = problem.output_size, column = group.direction * output_size;
   const int64_t max_rows = smaller(problem.kChunkRows, group.first_row[group.steps]);
   Scratch scratch;
-  const auto read_final_grad = [&](const View& grad) {
-    return gather({grad, group.direction}, group.samples, hidden_size, scratch);
-  };
-  const State state_grad{read_final_grad(grad_outputs.last_h),
-                         problem.call.cell.has_cell_state ? read_final_grad(grad_outputs.last_c) : Matrix{}};
+  const State state_grad = read_state(problem, group, grad_outputs.last_h, grad_outputs.last_c, scratch);
   const Matrix inputs = new_matrix(max_rows, problem.input_size, scratch);
-  const Matrix grad_states = grad_outputs.states.present() ? new_matrix(max_rows, hidden_size, scratch) : Matrix{};
+  const Matrix grad_states =
+      grad_outputs.states.present() || problem.is_projected ? new_matrix(max_rows, output_size, scratch) : Matrix{};
   const Matrix du = new_matrix(max_rows, problem.projection_size + kLanes, scratch);
   const Matrix dx =
       problem.call.cell.adds_projections ? du : new_matrix(max_rows, problem.projection_size + kLanes, scratch);
@@ -50,20 +49,19 @@ void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& laye
 
   for (Chunk chunk{group.steps, 0, 0, 0}; chunk.begin > 0;) {
     chunk = group.chunk_until(chunk.begin);
-    if (grad_states.data) {
-      group.for_each_row(chunk, grad_outputs.states, [=](const Plane& plane, int64_t position, int64_t row) {
-        read(plane.from_column(column), position, hidden_size, grad_states[row]);
-      });
-    }
+    if (grad_states.data) group.read_rows(chunk, grad_outputs.states, column, output_size, grad_states);
     const ChunkBuffers rows{dx, du, records.from_row(chunk.first_row)};
     run_steps_backward(
-        group, chunk, layers.hidden_layer, state_grad, grad_states, rows,
+        problem, group, chunk, {layers.hidden_layer, problem.is_projected ? &layers.output_layer : nullptr}, state_grad,
+        grad_states, rows,
         [&](int64_t m, int64_t t) { return gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1; },
         [&](int64_t m, int64_t t, float grad) {
           if (gate_grad) write_one(gate_grad, group.samples[m], group.position(m, t), grad);
         });
-    layers.hidden_layer.accumulate(part, chunk.rows, rows.records, du);
-    group.read_inputs(chunk, inputs);
+    layers.hidden_layer.accumulate(part, chunk.rows, problem.previous_output(rows.records), du);
+    if (problem.is_projected)
+      layers.output_layer.accumulate(part, chunk.rows, problem.new_hidden(rows.records), grad_states);
+    group.read_rows(chunk, problem.call.input, 0, problem.input_size, inputs);
     layers.input_layer.accumulate(part, chunk.rows, inputs, dx);
     if (deferred_grad.data) {
       layers.input_layer.input_gradient(chunk.rows, dx, deferred_grad.from_row(chunk.first_row), {});
@@ -72,8 +70,8 @@ void run_group(const ScanGroup& group, int64_t part, const DirectionLayers& laye
     }
   }
   if (group.direction == 0) group.zero_padding(grads.input, 0, problem.input_size);
-  write({grads.h0, group.direction}, group.samples, hidden_size, state_grad.hidden);
-  write({grads.c0, group.direction}, group.samples, hidden_size, state_grad.cell_state);
+  write({grads.h0, group.direction}, group.samples, output_size, state_grad.output);
+  write({grads.c0, group.direction}, group.samples, problem.hidden_size, state_grad.cell_state);
 }
 
 // Adds the reverse direction's deferred input gradient to the one that the forward direction wrote.
@@ -100,7 +98,16 @@ void run_parts(const ScanProblem& problem, const ScanOutputs& grad_outputs, cons
     layers[direction] = {{weights.weight_ih, weight_grads.weight_ih, weight_grads.bias_ih, problem.input_weight_use(),
                           division.parts, shared_scratch},
                          {weights.weight_hh, weight_grads.weight_hh, weight_grads.bias_hh, problem.hidden_weight_use(),
-                          division.parts, shared_scratch}};
+                          division.parts, shared_scratch},
+                         {},
+                         problem.is_projected};
+    if (!problem.is_projected) continue;
+    layers[direction].output_layer = {call.weight_hr[direction],
+                                      grads.weight_hr[direction],
+                                      {},
+                                      problem.hidden_weight_use(),
+                                      division.parts,
+                                      shared_scratch};
   }
   // Directions that run at once cannot both write the input's gradient, so the reverse one defers its share.
   const Matrix deferred_grad = division.by_direction && grads.input.present()
@@ -108,10 +115,9 @@ void run_parts(const ScanProblem& problem, const ScanOutputs& grad_outputs, cons
                                    : Matrix{};
   const auto run_direction = [&](int64_t part, int direction) {
     Matrix rows = direction == 1 && deferred_grad.data ? deferred_grad.from_row(problem.first_row(part)) : Matrix{};
-    layers[direction].input_layer.start_part(part);
-    layers[direction].hidden_layer.start_part(part);
+    layers[direction].for_each([&](const LinearBackward& layer) { layer.start_part(part); });
     for_each_group(problem, part, direction, [&](const ScanGroup& group, Matrix records) {
-      run_group(group, part, layers[direction], records, grad_outputs, grads, rows);
+      run_group(problem, group, part, layers[direction], records, grad_outputs, grads, rows);
       if (rows.data) rows = rows.from_row(group.first_row[group.steps]);
     });
   };
@@ -126,8 +132,7 @@ void run_parts(const ScanProblem& problem, const ScanOutputs& grad_outputs, cons
     });
   }
   for (int direction = 0; direction < problem.directions; ++direction) {
-    layers[direction].input_layer.write_gradients();
-    layers[direction].hidden_layer.write_gradients();
+    layers[direction].for_each([](const LinearBackward& layer) { layer.write_gradients(); });
   }
 }
 

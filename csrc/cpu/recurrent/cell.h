@@ -51,7 +51,8 @@ struct CellRows {
 
 // A cell as the time loop sees it. Both functions take the samples from `begin` up to `end`.
 struct Cell {
-  const char* name = nullptr;  // as in fastmc/cells
+  const char* name = nullptr;       // as in fastmc/cells
+  const char* mask_name = nullptr;  // for an error message
   int record_slots = 0;
   bool has_cell_state = false;
   bool adds_projections = false;  // whether the cell uses only x + u
@@ -78,7 +79,7 @@ constexpr Cell cell_of(const char* name) {
       if (gate_grads) gate_grads[m] = reduce_sum(terms);
     }
   };
-  return {name, Type::kSlots, Type::kHasCellState, Type::kAddsProjections, forward, backward};
+  return {name, Type::kMaskName, Type::kSlots, Type::kHasCellState, Type::kAddsProjections, forward, backward};
 }
 
 // FASTMC_CELL gives a cell the next free index in kCell, from which cell_table.cpp makes its table.

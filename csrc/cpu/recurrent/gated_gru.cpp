@@ -12,6 +12,7 @@ ScanInputs inputs_of(const GatedGRU& call, const GatedGRU& tensors) {
   inputs.weights[0] = cell_weights(tensors);
   inputs.gate = as_batch(tensors.gate, call.packed_batch);
   inputs.batch_sizes = tensors.batch_sizes;
+  inputs.precision = call.precision;
   inputs.h0 = tensors.h0;
   return inputs;
 }

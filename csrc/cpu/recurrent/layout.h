@@ -1,22 +1,10 @@
-// How the recurrent ops lay out their samples and steps. It serves gated_gru, GRU and LSTM layers, and the episodic
-// memory, for padded and packed input alike. cells/ has the formulas, and time_loop.h takes the steps.
-//
-//   Part    A list of samples that one task takes. division.h decides how many parts there are.
-//   Group   Samples of one part that take their steps together, so that a step is one matrix product. They are sorted
-//           longest first, so the samples still active at any step are the group's first few.
-//   Member  A sample's index within its group.
-//   Row     One kept step of one sample. A group numbers its rows step by step, as a PackedSequence does.
-//   Chunk   Consecutive steps of a group, with at most kChunkRows rows. The input projection and the weights' gradients
-//           are one product for each chunk, computed while its rows are in the cache.
+// One layer of a built-in cell: its tensors and its sizes. sequences.h lays out its samples and steps, cells/ has the
+// formulas, and time_loop.h takes the steps.
 #pragma once
 
 #include "common/calls.h"
 #include "cpu/recurrent/cell.h"
-#include "cpu/runtime/division.h"
-#include "cpu/runtime/records.h"
-#include "cpu/runtime/team.h"
-#include "cpu/runtime/threads.h"
-#include "cpu/vector/rows.h"
+#include "cpu/recurrent/sequences.h"
 
 namespace fastmc::FASTMC_ISA {
 
@@ -38,8 +26,10 @@ struct ScanInputs {
   const char* mask_name;  // for an error message
   View input, mask;
   CellWeights weights[2] = {};  // by direction
+  View weight_hr[2] = {};       // of an LSTM with projections
   View gate{}, reset{}, batch_sizes{}, h0{}, c0{};
   int directions = 1;
+  Precision precision{};
 };
 
 // The outputs of one recurrent layer, or their gradients.
@@ -51,125 +41,33 @@ struct ScanOutputs {
 void scan_forward(const ScanInputs& call, const ScanOutputs& outputs, const View& saved);
 void scan_backward(const ScanInputs& call, const View& saved, const ScanOutputs& grad_outputs, const ScanInputs& grads);
 
-// The sizes, padding and division of one call.
-class ScanProblem {
- public:
-  static constexpr int64_t kChunkRows = 128;
+struct LayerSizes {
+  explicit LayerSizes(const ScanInputs& call);
 
-  // With `is_backward`, the number of parts is read from `saved`. The rows are then in the order that forward gave
-  // them, even if the number of threads has changed since.
+  int64_t input_size, output_size;  // The output is the hidden state, or else its product with weight_hr.
+  bool is_projected;
+  int64_t hidden_size, padded_size;  // the second is rounded up to whole vectors
+  int64_t projection_size;           // the floats in one row's projection
+};
+
+struct ScanProblem : LayerSizes, Sequences {
   ScanProblem(const ScanInputs& call, const View& saved, bool is_backward, Scratch& scratch);
 
-  // Returns the saved records of a part's rows, or an empty matrix if nothing is saved.
-  Matrix records(int64_t part, int direction) const;
+  WeightUse input_weight_use() const { return {rows, ceil_div(rows, kChunkRows), terms}; }
+  WeightUse hidden_weight_use() const { return {rows, longest, terms}; }
 
-  int64_t first_row(int64_t part) const { return first_row_[part]; }
-
-  WeightUse input_weight_use() const { return {rows, ceil_div(rows, kChunkRows)}; }
-  WeightUse hidden_weight_use() const { return {rows, longest}; }
-
-  // Calls job(), as the leader of a team if the division has one. Pack weights inside the job, so that each part of
-  // them starts in the cache of the thread that will use it.
-  template <class Job>
-  void run(const Job& job) const {
-    division.team > 1 ? with_team(division.team, job) : job();
+  // These find two values in the records. With projections, each has a slot after the cell's own.
+  Matrix previous_output(Matrix records) const {
+    return is_projected ? records.from_column(call.cell.record_slots * padded_size) : records;
   }
+  Matrix new_hidden(Matrix records) const { return previous_output(records).from_column(padded_size); }
 
   const ScanInputs& call;
-  int64_t batch, input_size, hidden_size, padded_size;  // the last is hidden_size, rounded up to whole vectors
-  int64_t projection_size, record_size;                 // floats in one row's projection, and in its record
-  int64_t rows, longest = 0;                            // kept steps of all the samples, and of the longest
-  int directions;
+  const int terms;                  // see matrix_unit.h
   bool needs_initial_grad = false;  // whether backward must produce the gradient of h0
-  const SampleLayout* layouts;
-  Division division;
-  const Positions* samples;  // by part
-
- private:
-  // The saved tensor starts with the number of parts, in a cache line of its own.
-  static constexpr int64_t kHeader = kRecordLine;
-
-  float* saved_;
-  int64_t* first_row_;  // by part, then the total
-};
-
-// The steps from `begin` up to `end`, which hold `rows` rows starting at the group's row `first_row`.
-struct Chunk {
-  int64_t begin, end, first_row, rows;
-};
-
-// One group of samples in one direction: 0 is forward in time, and 1 is reverse.
-class ScanGroup {
- public:
-  ScanGroup(const ScanProblem& problem, Positions samples, int direction, Scratch& scratch);
-
-  int64_t active_count(int64_t step) const { return first_row[step + 1] - first_row[step]; }
-
-  // Returns the position in the sequence of a member's `step`th kept step.
-  int64_t position(int64_t member, int64_t step) const {
-    const SampleLayout& layout = layouts_[member];
-    return layout.all[direction ? layout.count - 1 - step : step];
-  }
-
-  // Calls visit(member) for each member whose state is reset to zeros before its `step`th kept step. `reset` marks the
-  // first step of a sequence. The reverse direction takes that step last, so it resets one step later.
-  template <class Visit>
-  void for_each_reset(int64_t step, Visit visit) const {
-    const View& reset = problem.call.reset;
-    for (int64_t member = 0; reset.data && step >= direction && member < active_count(step); ++member) {
-      const int64_t offset = samples[member] * reset.stride[0] + position(member, step - direction) * reset.stride[1];
-      if (static_cast<const uint8_t*>(reset.data)[offset]) visit(member);
-    }
-  }
-
-  // chunk_from and chunk_until return the longest chunk that starts, or ends, at the given step.
-  Chunk all_steps() const { return {0, steps, 0, first_row[steps]}; }
-  Chunk chunk_from(int64_t begin) const;
-  Chunk chunk_until(int64_t end) const;
-
-  // Calls visit(plane, position, row) for each row of the chunk. `plane` is that row's sample in a [B,T,*] tensor, and
-  // `row` counts from the start of the chunk.
-  template <class Visit>
-  void for_each_row(const Chunk& chunk, const View& tensor, Visit visit) const {
-    for (int64_t member = 0; member < active_count(chunk.begin); ++member) {
-      const Plane plane(tensor, samples[member]);
-      for (int64_t step = chunk.begin; step < smaller(chunk.end, layouts_[member].count); ++step) {
-        visit(plane, position(member, step), first_row[step] + member - chunk.first_row);
-      }
-    }
-  }
-
-  void read_inputs(const Chunk& chunk, Matrix to) const;
-
-  // Zeros `width` columns, from `column`, in the padding of a [B,T,*] tensor.
-  void zero_padding(const View& tensor, int64_t column, int64_t width) const;
-
-  const ScanProblem& problem;
-  const Positions samples;
-  const int direction;
-  const int64_t steps;
-  int64_t* const first_row;  // by step, then the total
-
- private:
-  SampleLayout* const layouts_;
 };
 
 // Allocates a cell's projections or their gradients, with one extra vector in each row, since cells read past the end.
 Matrix new_projections(int64_t rows, int64_t width, Scratch& scratch);
-
-// Calls visit(group, records) for each group of a part.
-template <class Visit>
-void for_each_group(const ScanProblem& problem, int64_t part, int direction, Visit visit) {
-  const Positions all = problem.samples[part];
-  if (all.count == 0) return;
-  const int64_t each = ceil_div(all.count, ceil_div(all.count, problem.division.group_size));
-  Matrix records = problem.records(part, direction);
-  for (int64_t first = 0; first < all.count; first += each) {
-    Scratch scratch;
-    const ScanGroup group(problem, all.slice(first, each), direction, scratch);
-    visit(group, records);
-    if (records.data) records = records.from_row(group.first_row[group.steps]);
-  }
-}
 
 }  // namespace fastmc::FASTMC_ISA

@@ -1,5 +1,5 @@
 // The `recurrent` op: all the layers of a module in one native call, so that a short sequence spends little time in
-// Python. It has neither LSTM projections nor dropout between layers.
+// Python. It has no dropout between layers.
 //
 // In training it saves a matrix with one row of records for each layer, and then the outputs of all layers but the
 // last.
@@ -55,12 +55,13 @@ View layer_states(const Recurrent& call, const View& states, int64_t layer) {
 
 // Returns the inputs of one layer. `tensors` is either `call` itself or its gradients.
 ScanInputs layer_inputs(const Recurrent& call, const Recurrent& tensors, int64_t layer, const View& input) {
-  const size_t directions = call.bidirectional ? 2 : 1, per_direction = call.bias ? 4 : 2;
+  const size_t directions = call.bidirectional ? 2 : 1, per_direction = (call.bias ? 4 : 2) + (call.proj_size > 0);
   if (tensors.weights.size() != call.layers * directions * per_direction) {
     throw std::invalid_argument("fastmc: a stack lacks weights");
   }
   const Cell& cell = find_cell(call.cell.text);
-  ScanInputs inputs{cell, cell.has_cell_state ? "LSTM: mask" : "GRU: mask", as_batch_first(call, input), tensors.mask};
+  ScanInputs inputs{cell, cell.mask_name, as_batch_first(call, input), tensors.mask};
+  inputs.precision = call.precision;
   inputs.reset = tensors.reset;
   inputs.batch_sizes = tensors.batch_sizes;
   inputs.h0 = layer_states(call, tensors.h0, layer);
@@ -70,6 +71,7 @@ ScanInputs layer_inputs(const Recurrent& call, const Recurrent& tensors, int64_t
     const View* weights = &tensors.weights[(layer * directions + direction) * per_direction];
     inputs.weights[direction] = {weights[0], weights[1], call.bias ? weights[2] : View(),
                                  call.bias ? weights[3] : View()};
+    if (call.proj_size) inputs.weight_hr[direction] = weights[per_direction - 1];
   }
   return inputs;
 }

@@ -1,8 +1,10 @@
-// The time loop of every recurrent op, forward and backward, over one chunk of a group's steps. layout.h defines
+// The time loop of every recurrent op, forward and backward, over one chunk of a group's steps. sequences.h defines
 // groups, chunks and rows, and cells/ has the cells' formulas.
 //
 //   Forward, for each step    u = h W_hh^T + b_hh,  then  h = cell(x, u, h)
 //   Backward, in reverse      (dx, du, dh) = cell_backward(dh),  then  dh += du W_hh
+//
+// An LSTM with projections outputs h W_hr^T instead of h, and that is what the next step multiplies by W_hh.
 //
 // Only this much is sequential. The caller computes x, and the weights' gradients, as products over the whole chunk.
 //
@@ -17,13 +19,29 @@ namespace fastmc::FASTMC_ISA {
 
 // The recurrent state or its gradient, by member. Only an LSTM has a cell state.
 struct State {
-  Matrix hidden, cell_state;
+  Matrix hidden, cell_state, output = hidden;
 
-  void clear(int64_t member, int64_t hidden_size) const {
-    for (const Matrix& part : {hidden, cell_state}) {
-      if (part.data) write_zeros(part, {nullptr, member, 1}, round_to_vectors(hidden_size));
-    }
+  void clear(int64_t member, const ScanProblem& problem) const {
+    write_zeros(output, {nullptr, member, 1}, round_to_vectors(problem.output_size));
+    if (cell_state.data) write_zeros(cell_state, {nullptr, member, 1}, problem.padded_size);
   }
+};
+
+// Reads a group's initial state, or the gradient of its last one.
+inline State read_state(const ScanProblem& problem, const ScanGroup& group, const View& h, const View& c,
+                        Scratch& scratch) {
+  const Matrix output = gather({h, group.direction}, group.samples, problem.output_size, scratch);
+  return {problem.is_projected ? zero_matrix(group.samples.count, problem.hidden_size, scratch) : output,
+          problem.call.cell.has_cell_state ? gather({c, group.direction}, group.samples, problem.hidden_size, scratch)
+                                           : Matrix{},
+          output};
+}
+
+// The layers that a step applies. Layer is Linear or LinearBackward.
+template <class Layer>
+struct StepLayers {
+  const Layer& hidden;
+  const Layer* output = nullptr;  // weight_hr
 };
 
 // The buffers of a chunk: the projections x and u, or their gradients, and the cells' records.
@@ -37,10 +55,10 @@ struct ChunkBuffers {
 // Advances `state` through the chunk. gate(member, step) returns a step's attention gate, and finish(member, step) is
 // called once that step's new state is ready.
 template <class Gate, class Finish>
-void run_steps(const ScanGroup& group, const Chunk& chunk, const Linear& hidden_layer, const State& state,
-               const ChunkBuffers& buffers, Gate gate, Finish finish) {
-  const Cell& cell = group.problem.call.cell;
-  const int64_t hidden_size = group.problem.hidden_size;
+void run_steps(const ScanProblem& problem, const ScanGroup& group, const Chunk& chunk, StepLayers<Linear> layers,
+               const State& state, const ChunkBuffers& buffers, Gate gate, Finish finish) {
+  const Cell& cell = problem.call.cell;
+  const int64_t hidden_size = problem.hidden_size;
   Scratch scratch;
   float* gates = scratch.allocate<float>(group.samples.count);
   for (int64_t t = chunk.begin; t < chunk.end; ++t) {
@@ -52,26 +70,32 @@ void run_steps(const ScanGroup& group, const Chunk& chunk, const Linear& hidden_
                         buffers.input_proj.from_row(first),
                         buffers.hidden_proj,
                         gates};
-    group.for_each_reset(t, [&](int64_t m) { state.clear(m, hidden_size); });
-    hidden_layer.apply(active_count, state.hidden, rows.hidden_proj,
-                       cell.adds_projections ? rows.input_proj : hidden_layer.bias, t);
-    for_each_share(shares_for_cells(active_count, group.problem.projection_size), [&](Share share) {
+    group.for_each_reset(t, [&](int64_t m) { state.clear(m, problem); });
+    layers.hidden.apply(active_count, state.output, rows.hidden_proj,
+                        cell.adds_projections ? rows.input_proj : layers.hidden.bias, t);
+    for_each_share(shares_for_cells(active_count, problem.projection_size), [&](Share share) {
       const int64_t begin = share.begin(active_count), end = share.end(active_count);
       for (int64_t m = begin; m < end; ++m) gates[m] = gate(m, t);
       cell.forward(rows, begin, end);
-      for (int64_t m = begin; m < end; ++m) finish(m, t);
+      for (int64_t m = begin; m < end && !layers.output; ++m) finish(m, t);
     });
+    if (!layers.output) continue;
+    read(state.output, first_rows(active_count), problem.output_size, problem.previous_output(rows.records));
+    read(state.hidden, first_rows(active_count), hidden_size, problem.new_hidden(rows.records));
+    layers.output->apply(active_count, state.hidden, state.output, {}, t);
+    for (int64_t m = 0; m < active_count; ++m) finish(m, t);
   }
 }
 
 // Carries `state_grad` from the end of the chunk back to its start, and fills in the projections' gradients.
-// `grad_states` is the gradient of the per-step outputs, by row, or is empty. finish(member, step, gradient) receives
-// the gradient of that step's attention gate.
+// `grad_states` is the gradient of the per-step outputs, by row, or is empty. With projections it must be given, and
+// receives the outputs' whole gradients. finish(member, step, gradient) receives the gradient of that step's attention
+// gate.
 template <class Gate, class Finish>
-void run_steps_backward(const ScanGroup& group, const Chunk& chunk, const LinearBackward& hidden_layer,
-                        const State& state_grad, Matrix grad_states, const ChunkBuffers& buffers, Gate gate,
-                        Finish finish) {
-  const int64_t hidden_size = group.problem.hidden_size;
+void run_steps_backward(const ScanProblem& problem, const ScanGroup& group, const Chunk& chunk,
+                        StepLayers<LinearBackward> layers, const State& state_grad, Matrix grad_states,
+                        const ChunkBuffers& buffers, Gate gate, Finish finish) {
+  const int64_t hidden_size = problem.hidden_size;
   const Matrix hidden = state_grad.hidden;
   Scratch scratch;
   float *gates = scratch.allocate<float>(group.samples.count),
@@ -85,18 +109,25 @@ void run_steps_backward(const ScanGroup& group, const Chunk& chunk, const Linear
                         buffers.input_proj.from_row(first),
                         buffers.hidden_proj.from_row(first),
                         gates};
-    for_each_share(shares_for_cells(active_count, group.problem.projection_size), [&](Share share) {
+    if (layers.output) {
+      add(grad_states.from_row(first), state_grad.output, active_count, problem.output_size);
+      layers.output->input_gradient(active_count, grad_states.from_row(first), hidden, {}, t);
+    }
+    for_each_share(shares_for_cells(active_count, problem.projection_size), [&](Share share) {
       const int64_t begin = share.begin(active_count), end = share.end(active_count);
-      if (grad_states.data) add(hidden.from_row(begin), grad_states.from_row(first + begin), end - begin, hidden_size);
+      if (grad_states.data && !layers.output) {
+        add(hidden.from_row(begin), grad_states.from_row(first + begin), end - begin, hidden_size);
+      }
       for (int64_t m = begin; m < end; ++m) gates[m] = gate(m, t);
-      group.problem.call.cell.backward(rows, begin, end, gate_grads);
+      problem.call.cell.backward(rows, begin, end, gate_grads);
       for (int64_t m = begin; m < end; ++m) finish(m, t, gate_grads[m]);
     });
     // The product of the first step gives only the initial state's gradient.
-    if (t > 0 || group.problem.needs_initial_grad) {
-      hidden_layer.input_gradient(active_count, rows.hidden_proj, hidden, hidden, t);
+    if (t > 0 || problem.needs_initial_grad) {
+      layers.hidden.input_gradient(active_count, rows.hidden_proj, state_grad.output, layers.output ? Matrix{} : hidden,
+                                   t);
     }
-    group.for_each_reset(t, [&](int64_t m) { state_grad.clear(m, hidden_size); });
+    group.for_each_reset(t, [&](int64_t m) { state_grad.clear(m, problem); });
   }
 }
 

@@ -46,6 +46,7 @@ int shares_for_cells(int64_t rows, int64_t projection_size);
 // How much one call uses a weight: it multiplies `rows` rows in all, spread over at most `products` matrix products.
 struct WeightUse {
   int64_t rows, products = 1;
+  int terms = 0;  // see matrix_unit.h
 };
 
 // These say whether packing a weight saves more time than it takes. The first is for y = x W^T, and the second is for

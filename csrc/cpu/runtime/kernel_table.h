@@ -22,7 +22,12 @@ struct KernelTable {
   Kernel<MaskedAttention> masked_attention;
   Kernel<VarlenAttn> varlen_attn;
   Kernel<Dropout> dropout;
-  Kernel<SelfAttention> self_attention;         // It has no backward pass.
+  Kernel<RecurrentCell> recurrent_cell;
+  Kernel<CompiledScan> scan;
+  // The next three have no backward pass.
+  Kernel<SelfAttention> self_attention;
+  Kernel<FrozenLinear> frozen_linear;
+  Kernel<EncoderLayer> encoder_layer;
   CellSummary (*summarise_cell)(size_t index);  // The name is null past the last cell.
 };
 

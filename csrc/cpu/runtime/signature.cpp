@@ -3,7 +3,8 @@
 #include <cstring>
 #include <string>
 
-#include "common/dlpack.h"
+#include "common/binding.h"
+#include "common/frozen_weight.h"
 
 namespace fastmc {
 namespace {
@@ -21,6 +22,7 @@ class Encoder {
   bool add(PyObject* value) {
     PyTypeObject* const type = Py_TYPE(value);
     if (type == dlpack::torch.tensor_type || type == dlpack::torch.parameter_type) return add_tensor(value);
+    if (type == dlpack::torch.frozen_type) return add_frozen(value);
     if (value == Py_None || type == &PyBool_Type) return put(value == Py_None ? 'n' : value == Py_True ? 'y' : 'x');
     if (type == &PyFloat_Type) return put('f', PyFloat_AS_DOUBLE(value));
     if (type == &PyLong_Type) {
@@ -76,6 +78,12 @@ class Encoder {
     return result == Py_True || result == Py_False ? result : nullptr;
   }
 
+  bool add_frozen(PyObject* value) {
+    pybind11::object capsule;
+    const View& view = frozen_view(value, capsule);
+    return put('w', static_cast<const FrozenWeight*>(view.data)->dtype, view.size[0], view.size[1]);
+  }
+
   bool add_tensor(PyObject* value) {
     // Sparse, nested and meta tensors cannot be described. A lazy zero has no memory.
     dlpack::Tensor tensor;
@@ -105,6 +113,8 @@ PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
     if (encoder.add_all(values, count)) return encoder.to_bytes();
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
+  } catch (pybind11::error_already_set& error) {
+    error.restore();
   }
   if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
   PyErr_Clear();

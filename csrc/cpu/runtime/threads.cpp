@@ -4,10 +4,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <exception>
 #include <new>
 #include <stdexcept>
 
+#include "cpu/runtime/matrix_unit.h"
 #include "cpu/runtime/team.h"
 
 #ifdef __x86_64__
@@ -23,6 +25,15 @@ int32_t (*torch_get_num_threads)(uint32_t*) = nullptr;
 
 // Waking a thread costs about as much as this many multiply-adds.
 constexpr double kWorkPerThread = 6e5;
+
+// See ServingPace. A burst is a series of calls with no pause between them.
+using Clock = std::chrono::steady_clock;
+constexpr std::chrono::microseconds kPause{2000}, kShortBurst{1000};
+constexpr double kWorkAfterPause = 2e7;  // the least that wakes the pool in a short burst
+thread_local struct {
+  Clock::time_point burst_start, last_end;
+  bool is_short_burst;
+} pace;
 
 // Flushes denormals to zero for its lifetime. Vanishing gradients become denormal, and denormal arithmetic is many
 // times slower. Each worker sets the mode for itself: if the caller set it, a thread that the pool started meanwhile
@@ -85,6 +96,7 @@ void run_worker(int64_t thread, int64_t, void* context) noexcept {
   } catch (...) {
     if (!job.failed.exchange(true)) job.error = std::current_exception();
   }
+  release_tiles();
 }
 
 }  // namespace
@@ -96,8 +108,20 @@ void borrow_threads(uintptr_t parallel_for, uintptr_t get_num_threads) {
   pthread_atfork(nullptr, nullptr, [] { torch_get_num_threads = nullptr; });
 }
 
+ServingPace::ServingPace(bool is_serving) : is_serving_(is_serving) {
+  if (!is_serving) return;
+  const Clock::time_point now = Clock::now();
+  if (now - pace.last_end > kPause) pace.burst_start = now;
+  pace.is_short_burst = now - pace.burst_start < kShortBurst;
+}
+
+ServingPace::~ServingPace() {
+  if (is_serving_) pace.last_end = Clock::now(), pace.is_short_burst = false;
+}
+
 int workers_for(double work) {
   if (work < 2 * kWorkPerThread) return 1;
+  if (pace.is_short_burst && work < kWorkAfterPause && team_size() == 1) return 1;
   uint32_t threads = team_size();
   if (threads == 1 && (!torch_get_num_threads || torch_get_num_threads(&threads) != 0)) return 1;
   return int(std::min<double>(threads, work / kWorkPerThread));

@@ -14,6 +14,18 @@ void borrow_threads(uintptr_t parallel_for, uintptr_t get_num_threads);
 // Returns how many threads are worth waking for about `work` multiply-adds.
 int workers_for(double work);
 
+// A scope for one call of a frozen model. Torch's threads spin for milliseconds after their work, so a server that
+// takes a short step now and then would keep a second core busy for nothing. After a pause, a thread therefore does
+// small work alone, until it has been calling for some time.
+class ServingPace {
+ public:
+  explicit ServingPace(bool is_serving);
+  ~ServingPace();
+
+ private:
+  const bool is_serving_;
+};
+
 // This is the type-erased implementation of `parallel`.
 void run_tasks(int64_t count, int workers, void (*task)(const void* closure, int64_t index), const void* closure,
                bool is_uneven = false);

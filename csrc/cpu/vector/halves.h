@@ -85,4 +85,19 @@ struct Float16 {
 #endif
 };
 
+// These load a whole vector of a row as float32 or, given a count, its first lanes.
+struct FloatRow {
+  template <class... Count>
+  static FASTMC_INLINE Vec get(const char* row, int64_t column, Count... count) {
+    return load(reinterpret_cast<const float*>(row) + column, count...);
+  }
+};
+
+template <class Half>
+struct HalfRow {
+  static FASTMC_INLINE Vec get(const char* row, int64_t column, int64_t count = kLanes) {
+    return Half::to_float(load_halves(row + 2 * column, count));
+  }
+};
+
 }  // namespace fastmc::FASTMC_ISA

@@ -1,6 +1,7 @@
 #include "cpu/vector/rows.h"
 
 #include <new>
+#include <stdexcept>
 
 #include "cpu/runtime/threads.h"
 #include "cpu/vector/halves.h"
@@ -71,6 +72,8 @@ FASTMC_INLINE void with_format(DType dtype, Use use) {
       return use(HalfFormat<BFloat16>());
     case DType::kBool:
       return use(BoolFormat());
+    case DType::kFrozen:
+      throw std::invalid_argument("fastmc: a frozen weight can only be the weight of a forward product");
     default:
       return use(FloatFormat());
   }

@@ -47,6 +47,13 @@ FASTMC_INLINE Vec load(const float* from) { return *reinterpret_cast<const Unali
 FASTMC_INLINE void store(float* to, Vec x) { *reinterpret_cast<UnalignedVec*>(to) = x; }
 FASTMC_INLINE void add_to(float* to, Vec x) { store(to, load(to) + x); }
 
+// Repeats the bits of one float in every lane. Unlike `splat`, it does no arithmetic that could change them.
+FASTMC_INLINE Vec splat_bits(const float* from) {
+  uint32_t bits;
+  std::memcpy(&bits, from, sizeof bits);
+  return Vec(bits + UInts{});
+}
+
 // Stops the compiler from loading `x` again for each instruction that uses it.
 FASTMC_INLINE void keep_in_register([[maybe_unused]] Vec& x) {
 #if defined(FASTMC_AVX512) || defined(FASTMC_AVX2)

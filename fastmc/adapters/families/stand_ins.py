@@ -1,4 +1,4 @@
-"""The classes that `patch` puts in front of torch's `GRU`, `LSTM` and `MultiheadAttention`.
+"""The classes that `patch` puts in front of torch's recurrent modules, cells and `MultiheadAttention`.
 
 They are `fastmc.nn`'s modules with two differences. Their outputs have torch's strides. And they run torch's own
 `forward` whenever the user has replaced any of the code that it would run.
@@ -35,6 +35,23 @@ class GRU(nn.GRU):
 class LSTM(nn.LSTM):
     _stands_in_for_torch = True
     forward = _recurrent_forward(torch.nn.LSTM, nn.LSTM)
+
+
+class RNN(nn.RNN):
+    _stands_in_for_torch = True
+    forward = _recurrent_forward(torch.nn.RNN, nn.RNN)
+
+
+class GRUCell(nn.GRUCell):
+    forward = _recurrent_forward(torch.nn.GRUCell, nn.GRUCell)
+
+
+class LSTMCell(nn.LSTMCell):
+    forward = _recurrent_forward(torch.nn.LSTMCell, nn.LSTMCell)
+
+
+class RNNCell(nn.RNNCell):
+    forward = _recurrent_forward(torch.nn.RNNCell, nn.RNNCell)
 
 
 class MultiheadAttention(nn.MultiheadAttention):

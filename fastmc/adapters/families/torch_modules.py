@@ -1,4 +1,4 @@
-"""Adapters that swap torch's `GRU`, `LSTM` and `MultiheadAttention`, and their subclasses, for our stand-ins."""
+"""Adapters that swap torch's recurrent modules, cells and attention, and their subclasses, for our stand-ins."""
 
 import inspect
 import math
@@ -33,7 +33,7 @@ class _TorchModule(Adapter):
         added = {name for name in set(dir(self.fused)) - set(dir(self.stock)) if not name.startswith("__")}
         if taken := added.intersection(dir(module)):
             return f"it has its own {', '.join(sorted(taken))}, a name that the fused version needs"
-        return "there is no fused kernel for proj_size" if getattr(module, "proj_size", 0) else None
+        return None
 
     def note(self, module: Any) -> str | None:
         reason = user_code.replaced_code(module, self.stock, private.RNN_WEIGHT_METHODS)
@@ -68,7 +68,9 @@ class _Recurrent(_TorchModule):
         super().prepare_probe(copy)
         # Weight dropout deletes a weight and sets it only just before each call, so the copy may lack some.
         sizes = copy.input_size, copy.hidden_size, copy.num_layers, copy.bias
-        complete = self.stock(*sizes, bidirectional=copy.bidirectional, device="meta")
+        complete = torch.nn.RNNBase(
+            copy.mode, *sizes, bidirectional=copy.bidirectional, proj_size=copy.proj_size, device="meta"
+        )
         for name, weight in complete.named_parameters():
             if getattr(copy, name, None) is None:
                 vars(copy)[name] = (torch.randn(weight.shape) / copy.hidden_size).to(next(copy.parameters()))
@@ -78,9 +80,16 @@ class _Recurrent(_TorchModule):
         if probe.scale == 1:  # The long, large inputs are only for finding edits in third-party code.
             input = probe.sequences(module.input_size)
             shape = module.num_layers * (2 if module.bidirectional else 1), BATCH, module.hidden_size
-            h0 = probe.states(*shape)
+            h0 = probe.states(*shape[:2], module.proj_size or module.hidden_size)
             yield (input,)
             yield probe.packed(input), (h0, probe.states(*shape)) if module.mode == "LSTM" else h0
+
+
+class _Cell(_TorchModule):
+    def probe_calls(self, module: Any, probe: ProbeInputs) -> Iterator[Arguments]:
+        if probe.scale == 1:
+            input, h0 = probe.values(BATCH, module.input_size), probe.states(BATCH, module.hidden_size)
+            yield input, (h0, probe.states(*h0.shape)) if self.stock is torch.nn.LSTMCell else h0
 
 
 class _Attention(_TorchModule):
@@ -101,6 +110,10 @@ class _Attention(_TorchModule):
 ADAPTERS = (
     _Recurrent("torch.nn.GRU", torch.nn.GRU, nn.GRU, stand_ins.GRU),
     _Recurrent("torch.nn.LSTM", torch.nn.LSTM, nn.LSTM, stand_ins.LSTM),
+    _Recurrent("torch.nn.RNN", torch.nn.RNN, nn.RNN, stand_ins.RNN),
+    _Cell("torch.nn.GRUCell", torch.nn.GRUCell, nn.GRUCell, stand_ins.GRUCell),
+    _Cell("torch.nn.LSTMCell", torch.nn.LSTMCell, nn.LSTMCell, stand_ins.LSTMCell),
+    _Cell("torch.nn.RNNCell", torch.nn.RNNCell, nn.RNNCell, stand_ins.RNNCell),
     _Attention(
         "torch.nn.MultiheadAttention", torch.nn.MultiheadAttention, nn.MultiheadAttention, stand_ins.MultiheadAttention
     ),

@@ -82,14 +82,19 @@ def _would_nest(stack: Any, x: Tensor, padding: Tensor) -> bool:
 def _run_with_zeros(stack: Any, x: Tensor, padding: Tensor, is_causal: bool | None) -> Tensor:
     """Run the layers, and write the zeros that torch's nested tensor would leave in the padding."""
     marked, is_checked = padding != 0, getattr(stack, "mask_check", True)
+    is_readable = tracing.can_read_values(padding) and padding.shape == x.shape[:2]
+    if is_readable and not marked.any():
+        return _run_padded(stack, x, None, None, is_causal)
     is_on_the_right = (marked.long().cumsum(1) > 0).eq(marked).all()
-    if tracing.can_read_values(padding) and padding.shape == x.shape[:2]:
-        if not marked.any():
-            return _run_padded(stack, x, None, None, is_causal)
+    if is_readable:
         if not is_checked and not is_on_the_right:
             layers.warn_of_shortcut(stack.layers[0], "assumes with mask_check=False that all padding is on the right")
         if (not is_checked or is_on_the_right) and torch_masks.adds_no_bias(padding) and _is_wholly_stock(stack):
             layers.warn_of_masks(stack.layers[0], x, None, None, is_causal)
+            if all(layers.is_one_call(layer, x, marked) for layer in stack.layers):
+                for layer in stack.layers:
+                    x = layers.run_as_one_call(layer, x, marked, bool(is_causal), True)
+                return x
             rows = Rows(~marked)
             attention, x = RowAttention(rows, rows, None, bool(is_causal)), rows.gather(x)
             for layer in stack.layers:

@@ -14,6 +14,9 @@ from torch.nn import Dropout, LayerNorm, Linear
 
 from fastmc import nn, notices, private, tracing, user_code
 from fastmc.nn import torch_masks
+from fastmc.ops.encoder_layer import encoder_layer
+from fastmc.runtime.arguments import autocast_dtype
+from fastmc.weights import FrozenWeight
 
 _STOCK = torch.nn.TransformerEncoderLayer
 _PARTS = {"linear1": Linear, "linear2": Linear, "norm1": LayerNorm, "norm2": LayerNorm}
@@ -80,6 +83,8 @@ def run(layer: Any, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_c
     """Run a layer that has no `attention_code`, so that the masks may have any form."""
     if not layer.training and not torch.compiler.is_compiling() and not private.is_intercepted() and not x.is_nested:
         if (reason := feed_forward_code(layer)) is None:
+            if mask is None and is_one_call(layer, x, padding):
+                return run_as_one_call(layer, x, padding, is_causal, False)
             return _run_functions(layer, x, mask, padding, is_causal)
         _warn_of_code(layer, x, reason)
     return _run_blocks(layer, x, mask, padding, is_causal)
@@ -115,6 +120,37 @@ def _run_functions(layer: Any, x: Tensor, mask: Tensor | None, padding: Tensor |
     hidden = linear("linear1", norm("norm2", x) if is_norm_first else x)
     x = x + linear("linear2", hidden.relu_() if layer.activation_relu_or_gelu == 1 else F.gelu(hidden))
     return x if is_norm_first else norm("norm2", x)
+
+
+def is_one_call(layer: Any, x: Tensor, padding: Tensor | None) -> bool:
+    """Whether a wholly stock layer is frozen, and the op for a whole layer takes these arguments."""
+    parts = private.children(layer)
+    if type(private.read_attributes(parts["linear1"], _WEIGHT_AND_BIAS)[0]) is not FrozenWeight:
+        return False
+    if x.dim() != 3 or not x.is_contiguous() or autocast_dtype(x) or private.is_intercepted():
+        return False
+    attention, norms = parts["self_attn"], (parts["norm1"], parts["norm2"])
+    if attention.bias_k is not None or attention.add_zero_attn or (attention.training and attention.dropout):
+        return False
+    is_bool = padding is None or (isinstance(padding, Tensor) and padding.dtype == torch.bool)
+    is_plain = attention.kdim == attention.vdim == attention.embed_dim
+    return is_bool and is_plain and all(norm.elementwise_affine and len(norm.normalized_shape) == 1 for norm in norms)
+
+
+def run_as_one_call(layer: Any, x: Tensor, padding: Tensor | None, is_causal: bool, skips_padding: bool) -> Tensor:
+    parts = private.children(layer)
+    attention, norm1, norm2 = parts["self_attn"], parts["norm1"], parts["norm2"]
+    weights = private.read_attributes(attention, ("in_proj_weight", "in_proj_bias"))
+    for part in private.children(attention)["out_proj"], parts["linear1"], parts["linear2"], norm1, norm2:
+        weights += private.read_attributes(part, _WEIGHT_AND_BIAS)
+    options = (
+        attention.num_heads,
+        attention.batch_first,
+        is_causal,
+        layer.norm_first,
+        layer.activation_relu_or_gelu == 2,
+    )
+    return encoder_layer(x, padding, weights, *options, norm1.eps, norm2.eps, skips_padding)[0]
 
 
 # Warning of the results that differ from those of torch's shortcut.

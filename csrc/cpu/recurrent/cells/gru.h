@@ -24,6 +24,7 @@ enum class GruKind { kDmn, kAugru, kAgru };
 template <GruKind kKind>
 struct GruCell {
   static constexpr bool kHasUpdateGate = kKind != GruKind::kAgru, kAddsProjections = false, kHasCellState = false;
+  static constexpr char kMaskName[] = "GRU: mask";
   static constexpr int kBlocks = kHasUpdateGate ? 3 : 2;
   // A record holds h, n, u_n, and then r and z end to end.
   enum Slot { kPreviousHidden, kCandidate, kHiddenTerm, kSigmoids, kSlots = kSigmoids + kBlocks - 1 };

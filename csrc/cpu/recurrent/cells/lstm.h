@@ -15,6 +15,7 @@ namespace fastmc::FASTMC_ISA {
 //   dp_g = e * i * (1 - g^2)        dp_o = dh' * tanh(c') * o * (1 - o)    dh = dp W_hh, which the time loop computes
 struct LstmCell {
   static constexpr bool kAddsProjections = true, kHasCellState = true;
+  static constexpr char kMaskName[] = "LSTM: mask";
   // A record holds h, c, g, o, and then i and f end to end. Backward recomputes c' from them.
   enum Slot { kPreviousHidden, kPreviousCellState, kCandidate, kOutputGate, kSigmoids, kSlots = kSigmoids + 2 };
 
