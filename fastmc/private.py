@@ -467,6 +467,7 @@ def is_replica(module: Module) -> bool:
 
 
 _EMPTY_MODULE = Module()
+_TORCHS_ATTRIBUTES = frozenset([*vars(_EMPTY_MODULE), *RNN_WEIGHT_LISTS, "_flat_weights_names", "_all_weights"])
 _HOOK_TABLES = [name for name, value in vars(_EMPTY_MODULE).items() if "hooks" in name and isinstance(value, dict)]
 
 
@@ -530,10 +531,16 @@ def replace_listed_tensors(module: Module, replacements: Mapping[int, Tensor]) -
             state[name] = tree_map(lambda x: replacements.get(id(x), x), value)
 
 
+def tables_of_modules(modules: Sequence[Module]) -> list[dict[Any, Any]]:
+    """List the dicts that hold the modules' attributes, weights and children, and the hooks of their calls."""
+    names = "_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return [*map(vars, modules), *(vars(module)[name] for module in modules for name in names), *_GLOBAL_HOOKS]
+
+
 def module_contents(module: Module) -> tuple[dict[str, Any], list[Any]]:
     """Return a module's buffers by name, and a list of its children, its forward hooks and its other attributes."""
     state = vars(module)
-    added = [state[name] for name in state.keys() - vars(_EMPTY_MODULE).keys() if name not in RNN_WEIGHT_LISTS]
+    added = [value for name, value in state.items() if name not in _TORCHS_ATTRIBUTES]
     return module._buffers, [*module._modules.values(), *own_forward_hooks(module), *added]
 
 

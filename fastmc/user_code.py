@@ -13,7 +13,6 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from itertools import repeat
 from types import BuiltinFunctionType, CodeType, FunctionType
 from typing import Any
 
@@ -22,6 +21,7 @@ import torch.nn.functional as F
 from torch.nn import Module
 
 from fastmc import private
+from fastmc.watching import Attributes, unchanged
 
 _STOCK_PACKAGES = {"torch", "transformers", "fastmc", *sys.stdlib_module_names}
 # Hooks from these Python modules change no result, and do not mind being skipped. The second names the modules for
@@ -103,6 +103,13 @@ def code_of(cls: type[Module]) -> list[Any]:
     return _current(cls, cls, ()).functions
 
 
+def places_of(module: Module) -> Attributes:
+    """Where Python finds the class of `module`, and each function that the `forward` of one of its classes may run."""
+    classes = [cls for cls in type(module).__mro__ if "forward" in vars(cls) and cls is not Module]
+    places = [place for cls in classes for place in _current(type(module), cls, ()).places]
+    return (module, "__class__", type(module)), *places
+
+
 def overrides_on_instance(module: Module, cls: type[Module]) -> bool:
     """Whether `module` has an attribute in place of a method that the `forward` of `cls` calls."""
     return _replaced_on_instance(module, _check_class(cls, cls, ())[2]) is not None
@@ -151,12 +158,9 @@ class _Code:
             self._places[cls, "__call__"] = cls.__call__
             if not is_stock_function(cls.__call__, "Module._wrapped_call_impl", "GradientCheckpointingLayer.__call__"):
                 self.own_forward = f"{cls.__name__} has its own __call__"
-        self._owners, self._names = [x for x, _ in self._places], [x for _, x in self._places]
+        self.places = tuple((*place, function) for place, function in self._places.items())
         self.functions = list(self._places.values())
         self.methods = tuple(name for owner, name in self._places if owner is root and name not in _ENTRY_POINTS)
-
-    def is_current(self) -> bool:
-        return list(map(getattr, self._owners, self._names, repeat(None))) == self.functions
 
     def _add_method(self, name: str) -> None:
         cls, stock = self._cls, self._stock
@@ -222,6 +226,6 @@ def _slot(cls: Any, root: Any, called: tuple[str, ...]) -> list[_Code]:
 
 def _current(cls: Any, root: Any, called: tuple[str, ...]) -> _Code:
     slot = _slot(cls, root, called)
-    if not slot[0].is_current():
+    if not unchanged(slot[0].places, ()):
         slot[0] = _Code(cls, root, called)
     return slot[0]

@@ -17,7 +17,9 @@ from fastmc.adapters.adapter import OutsideAdapter, adapter_of
 from fastmc.adapters.families import torch_modules
 from fastmc.adapters.patching import swap_selected
 from fastmc.adapters.selection import Patterns, matched
+from fastmc.adapters.transformers.layers import EncoderLayer
 from fastmc.backends import FUSED_DTYPES, cpu
+from fastmc.nn.memo import give_memo
 from fastmc.ops import frozen_linear  # noqa: F401  Importing it makes `F.linear` take frozen weights.
 from fastmc.runtime.arguments import check_choice
 from fastmc.weights import FORMATS, FrozenWeight
@@ -106,6 +108,8 @@ def _replace_parameters(model: Module, selected: set[int], format: str) -> None:
             setattr(module, name, copies[id(x), widths])
         if packed:
             module.register_load_state_dict_pre_hook(reload)
+        if (packed and isinstance(module, RNNBase)) or (is_selected and isinstance(module, EncoderLayer)):
+            give_memo(module)
         if isinstance(module, RNNBase) and not is_parametrized(module):
             private.relist_rnn_weights(module)
     # A model may also keep parameters in attributes of its own, such as a list. Those must not lead back to the

@@ -54,9 +54,13 @@ class _Recurrent(torch.nn.RNNBase):
         return self._call_op(input, mask, reset, None, h0, c0)
 
     def _call_op(self, input: Tensor, mask: Any, reset: Any, batch_sizes: Any, h0: Any, c0: Any) -> Sequence[Tensor]:
-        return recurrent(
-            *(input, mask, reset, batch_sizes, h0, c0, self._read_weights()),
-            *(0 if batch_sizes is None else int(batch_sizes[0]), self._stands_in_for_torch),
+        packed_batch = 0 if batch_sizes is None else int(batch_sizes[0])
+        return recurrent(input, mask, reset, batch_sizes, h0, c0, packed_batch, *self._own_arguments())
+
+    def _own_arguments(self) -> tuple[Any, ...]:
+        """The op's arguments that come from the module."""
+        return (
+            *(self._read_weights(), self._stands_in_for_torch),
             *(self.mode, self.input_size, self.hidden_size, self.proj_size, self.num_layers, self.bidirectional),
             *(self.bias, self.dropout, self.training, self.batch_first),
         )

@@ -23,15 +23,15 @@ _PARTS = ("self_attn.in_proj", "self_attn.out_proj", "linear1", "linear2", "norm
 def _build(
     input: Tensor,
     padding: Tensor | None,
+    is_causal: bool,
+    skips_padding: bool,
     weights: tuple[Tensor, ...],
     heads: int,
     batch_first: bool,
-    is_causal: bool,
     norm_first: bool,
     is_gelu: bool,
     first_eps: float,
     second_eps: float,
-    skips_padding: bool,
 ) -> tuple[EncoderLayer, Arguments]:
     check, width, inner = Arguments("TransformerEncoderLayer", "src", input), weights[2].shape[0], weights[4].shape[0]
     check.shaped("src", input, (*input.shape[:2], width), "the layer's d_model")
@@ -78,8 +78,8 @@ def _flops(call: EncoderLayer) -> int:
 
 def _cases() -> Iterator[Case]:
     layers = *cases.linear(96, 32), *cases.linear(32, 32), *cases.linear(40, 32), *cases.linear(32, 40)
-    tensors = torch.randn(4, 9, 32), ~cases.mask(9), (*layers, *torch.randn(4, 32))
-    yield Case("", encoder_layer, (*tensors, 2, True, False, False, True, 1e-5, 1e-5, True))
+    tensors = torch.randn(4, 9, 32), ~cases.mask(9), False, True, (*layers, *torch.randn(4, 32))
+    yield Case("", encoder_layer, (*tensors, 2, True, False, True, 1e-5, 1e-5))
 
 
 # Call this with the arguments of `_build`, outside autocast, for a contiguous 3-D input. `padding` must be bool.

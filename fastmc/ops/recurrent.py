@@ -79,8 +79,8 @@ def _build(
     batch_sizes: Tensor | None,
     h0: Tensor | None,
     c0: Tensor | None,
-    weights: tuple[Tensor, ...],
     packed_batch: int,
+    weights: tuple[Tensor, ...],
     time_major: bool,
     mode: str,
     input_size: int,
@@ -165,15 +165,15 @@ def _cases() -> Iterator[Case]:
     for cell in cells.CELLS.values():
         if not cell.is_gated:
             weights = (*cases.cell(cell.gates, 36, 20), *cases.cell(cell.gates, 36, 20))
-            tensors = torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, weights
+            tensors = torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, 0, weights
             module = cell.name.upper(), 36, 20, 0, 1, True, True, 0.0, True, True
-            yield Case(cell.name, recurrent, (*tensors, 0, False, *module))
+            yield Case(cell.name, recurrent, (*tensors, False, *module))
     weights = cases.linear(80, 36)[0], cases.linear(80, 12)[0], cases.linear(12, 20)[0]
     tensors, module = (
-        (torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, weights),
+        (torch.randn(4, 9, 36), cases.mask(9), None, None, None, None, 0, weights),
         ("LSTM", 36, 20, 12, 1, False, False, 0.0, True, True),
     )
-    yield Case("proj_size", recurrent, (*tensors, 0, False, *module))
+    yield Case("proj_size", recurrent, (*tensors, False, *module))
 
 
 # Call this with the arguments of `_build`, of which those from `mode` on are the attributes of torch's module. It

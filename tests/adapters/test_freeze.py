@@ -113,7 +113,34 @@ def test_an_encoder_layer_is_one_native_call():
         assert forward.call_count == 2
         frozen.layers[0].linear1.register_forward_hook(lambda module, args, y: y * 0)
         frozen(torch.randn(3, 9, 50))
-        assert forward.call_count == 3
+        assert forward.call_count == 2
+
+
+@pytest.mark.filterwarnings("ignore:fastmc")
+@pytest.mark.parametrize("name", ["lstm", "encoder"])
+def test_a_change_after_some_calls_is_seen_at_the_next(name, monkeypatch):
+    build, call = LAYERS[name]
+    model, x = build().eval(), torch.randn(3, 9, 50)
+    frozen, other = fastmc.freeze(model), build().state_dict()
+    changes = [lambda m: m.load_state_dict(other), lambda m: list(m.parameters())[-1].data.add_(1)]
+    if name == "lstm":
+        changes += [
+            lambda m: setattr(m, "batch_first", True),
+            lambda m: setattr(m, "permute_hidden", lambda hx, _: hx[::-1]),
+        ]
+    else:
+        changes += [
+            lambda m: setattr(m.layers[1].norm1, "eps", 1.0),
+            lambda m: setattr(m.layers[0], "norm_first", True),
+        ]
+    for change in changes:
+        for _ in range(3):
+            call(frozen, x)
+        change(frozen), change(model)
+        assert_near(call(frozen, x), call(model, x))
+    before = call(frozen, x)
+    monkeypatch.setattr(F, "layer_norm", lambda x, *_: x)
+    assert name == "lstm" or not call(frozen, x).allclose(before)
 
 
 @each_format

@@ -121,7 +121,7 @@ def test_on_amx_torch_gets_the_bfloat16_calls_that_we_would_run_in_float32(may_u
     """A refused permission and an older compiler both leave us without the unit."""
     x, weights = torch.empty(batch, 2, 8).bfloat16(), tuple(torch.nn.LSTM(8, 256).bfloat16().parameters())
     lstm, _ = recurrent.record.build(
-        x, *[None] * 5, weights, 0, False, "LSTM", 8, 256, 0, 1, False, True, 0.0, False, True
+        x, *[None] * 5, 0, weights, False, "LSTM", 8, 256, 0, 1, False, True, 0.0, False, True
     )
     attention = MaskedAttention(*[torch.empty(1, 1, length, 8).bfloat16()] * 3, *[None] * 4, 0.0, 1.0, "none", False)
     rules = {

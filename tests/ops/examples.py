@@ -58,7 +58,7 @@ def run_layer(input, *weights, cell="lstm", mask=None, h0=None, c0=None, reset=N
     """Run one GRU or LSTM layer, which has four weights for each direction."""
     given, bidirectional = tuple(x for x in weights if x is not None), len(weights) == 8
     module = cell.upper(), weights[0].shape[1], weights[1].shape[1], 0, 1, bidirectional, weights[2] is not None
-    return recurrent(input, mask, reset, None, h0, c0, given, 0, False, *module, 0.0, True, True)
+    return recurrent(input, mask, reset, None, h0, c0, 0, given, False, *module, 0.0, True, True)
 
 
 def attend_in_samples(query, key, value, **options):

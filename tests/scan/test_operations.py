@@ -4,6 +4,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from fastmc.backends import cpu
 from tests.scan.checking import agrees, fused
@@ -61,7 +62,7 @@ def test_functions_over_their_whole_range(name):
     special = torch.tensor([0, 1, 88.5, 89, 1e4, 1e5, 3e38, torch.inf, torch.nan])
     x = torch.cat([torch.logspace(-20, 2, 400), special])
     x = torch.cat([x, -x]).view(1, 1, -1)
-    functions = [*UNARY[:11], *POSITIVE, torch.round, torch.floor, torch.relu, torch.nn.functional.softplus]
+    functions = [*UNARY[:11], *POSITIVE, torch.round, torch.floor, torch.relu, F.softplus, F.logsigmoid]
     for function in functions:
         with instruction_set(name):
             got, _ = fused(lambda x, h, f=function: f(x), x, torch.zeros(1, x.shape[2]))

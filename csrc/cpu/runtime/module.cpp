@@ -16,6 +16,7 @@
 #include "cpu/runtime/scan_code.h"
 #include "cpu/runtime/signature.h"
 #include "cpu/runtime/threads.h"
+#include "cpu/runtime/unchanged.h"
 
 namespace py = pybind11;
 
@@ -128,6 +129,7 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   export_frozen_views(module);
   use_instruction_set(supported[0].name);
   export_signature(module);
+  export_unchanged(module);
   py::dict slots;
   for (size_t index = 0; const char* name = baseline::kKernels.summarise_cell(index).name; ++index) {
     slots[name] = baseline::kKernels.summarise_cell(index).record_slots;

@@ -10,21 +10,34 @@
 namespace fastmc {
 
 // The operations on each row by itself come first. a, b and c are the operands.
-#define FASTMC_SCAN_OPERATIONS                                                                                      \
-  /* Elementwise. A comparison gives 0 or 1. */                                                                     \
-  copy, add, subtract, multiply, divide, maximum, minimum, less, less_equal, equal, where, /* a != 0 ? b : c */     \
-      multiply_add,                                                                        /* a * b + c */          \
-      abs, floor, round, sqrt, exp, expm1, log, log1p, sigmoid, tanh, erf, sin, cos,                                \
-      sigmoid_grad,                  /* a * b * (1 - b) */                                                          \
-      tanh_grad, /* a * (1 - b^2) */ /* Across a row. The first three work on groups of `size` adjacent columns. */ \
-      sum, max, repeat, gather,      /* result[i] = a[list[i]], with the list at `index` */                         \
-      scatter,                       /* result[list[i]] += a[i] for i below `size`, starting from zeros */          \
-      sum_rows, /* adds every row of a to the result, in the space of sums */ /* With the weight `index`. b is an   \
-                                                                                 optional addend. */                \
-      product,                                                                /* a W^T + b */                       \
-      input_grad,                                                             /* a W + b */                         \
-      weight_grad, /* dW += b^T a */ /* Between a space and the tensor `index`. */                                  \
-      read, write, fill              /* with the float whose bits are `index` */
+// clang-format off
+#define FASTMC_SCAN_OPERATIONS                                                                    \
+  /* Elementwise. A comparison gives 0 or 1. */                                                   \
+  copy, add, subtract, multiply, divide, maximum, minimum, less, less_equal, equal,               \
+  abs, floor, round, sqrt, exp, expm1, log, log1p, sin, cos, erf, sigmoid, tanh, relu, logsigmoid, \
+  where,            /* a != 0 ? b : c */                                                          \
+  multiply_add,     /* a * b + c */                                                               \
+  sigmoid_grad,     /* a * b * (1 - b) */                                                         \
+  tanh_grad,        /* a * (1 - b^2) */                                                           \
+  /* On groups of `size` adjacent columns. */                                                     \
+  sum, max, repeat,                                                                               \
+  inverse_std,      /* of a around its mean b, with the epsilon whose bits are `index` */         \
+  standardise,      /* (a - b) * c, with one b and one c for each group */                        \
+  standardise_grad, /* from its result's gradient a, that result b, and c */                      \
+  /* With the list of columns at `index`. */                                                      \
+  gather,           /* result[i] = a[list[i]] */                                                  \
+  scatter,          /* result[list[i]] += a[i] for i below `size`, starting from zeros */         \
+  /* Into the space of sums. */                                                                   \
+  sum_rows,         /* adds every row of a to the result */                                       \
+  /* With the weight `index`. */                                                                  \
+  product,          /* a W^T + b, where b is optional */                                          \
+  input_grad,       /* a W + b */                                                                 \
+  weight_grad,      /* dW += b^T a */                                                             \
+  /* Between a space and the tensor `index`. */                                                   \
+  read, write,                                                                                    \
+  /* In the shared space. */                                                                      \
+  fill              /* with the float whose bits are `index` */
+// clang-format on
 
 enum class ScanOperation : int32_t { FASTMC_SCAN_OPERATIONS };
 

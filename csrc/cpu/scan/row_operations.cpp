@@ -34,12 +34,15 @@ FASTMC_INLINE Vec as_number(Ints flags) { return flags ? splat(1) : Vec{}; }
 FASTMC_INLINE Vec maximum(Vec a, Vec b) { return a == a ? max(a, b) : a; }
 FASTMC_INLINE Vec minimum(Vec a, Vec b) { return a == a ? min(a, b) : a; }
 
-float sum_of(const float* x, int64_t count) {
-  if (count > 64 * kLanes) return sum_row(x, count);
+// Returns the sum of term(i) over a group, where `term` gives the vector that starts at column i.
+template <class Term>
+FASTMC_INLINE float sum_of(int64_t count, Term term) {
+  const auto within = [=](int64_t i) { return first_lanes(count - i) ? term(i) : Vec{}; };
+  if (count > 64 * kLanes) return reduce_sum(cascade_sum(count, kLanes, within));
   Vec even{}, odd{};
   int64_t i = 0;
-  for (; i + 2 * kLanes <= count; i += 2 * kLanes) even += load(x + i), odd += load(x + i + kLanes);
-  for (; i < count; i += kLanes) even += first_lanes(count - i) ? load(x + i) : Vec{};
+  for (; i + 2 * kLanes <= count; i += 2 * kLanes) even += term(i), odd += term(i + kLanes);
+  for (; i < count; i += kLanes) even += within(i);
   return reduce_sum(even + odd);
 }
 
@@ -50,28 +53,79 @@ float max_of(const float* x, int64_t count) {
   return reduce_sum(as_number(largest != largest)) > 0 ? NAN : reduce_max(largest);
 }
 
-// Runs one of the operations across a row.
-void run_across(const ScanInstruction& instruction, const float* a, float* result, const int32_t* list) {
+// Stores reduce(a, b) for each group. b has one value for each group.
+template <class Reduce>
+void reduce_groups(const ScanInstruction& instruction, const Spaces& spaces, int64_t rows, Reduce reduce) {
+  const Matrix result = spaces[instruction.result], a = spaces[instruction.a], b = spaces[instruction.b];
+  const int64_t groups = instruction.width, size = instruction.size;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t group = 0; group < groups; ++group) {
+      const float value = reduce(a[row] + group * size, b.data ? b[row][group] : 0);
+      // A load of a whole vector would have to wait for the store of a single float.
+      groups == 1 ? store(result[row], splat(value)) : void(result[row][group] = value);
+    }
+  }
+}
+
+// Fills each group with the vectors of a function of the column. prepare(row, group) returns that function.
+template <class Prepare>
+void fill_groups(const ScanInstruction& instruction, const Spaces& spaces, int64_t rows, Prepare prepare) {
+  const Matrix result = spaces[instruction.result];
+  const int64_t width = instruction.width, size = instruction.size;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (int64_t group = 0, first = 0; first < width; ++group, first += size) {
+      const auto vector_at = prepare(row, group);
+      for (int64_t i = 0; i < size; i += kLanes) store(result[row] + first + i, vector_at(i));
+    }
+  }
+}
+
+// Runs one of the operations that are not elementwise.
+void run_across(const ScanInstruction& instruction, const Spaces& spaces, int64_t rows, const int32_t* lists) {
+  const Matrix result = spaces[instruction.result], a = spaces[instruction.a], b = spaces[instruction.b],
+               c = spaces[instruction.c];
   const int64_t width = instruction.width, size = instruction.size;
   switch (instruction.operation) {
     case ScanOperation::sum:
+      return reduce_groups(instruction, spaces, rows,
+                           [=](const float* x, float) { return sum_of(size, [=](int64_t i) { return load(x + i); }); });
     case ScanOperation::max:
-      for (int64_t group = 0; group < width; ++group, a += size) {
-        const float value = instruction.operation == ScanOperation::sum ? sum_of(a, size) : max_of(a, size);
-        width == 1 ? store(result, splat(value)) : void(result[group] = value);  // The next load takes a whole vector.
-      }
-      return;
+      return reduce_groups(instruction, spaces, rows, [=](const float* x, float) { return max_of(x, size); });
+    case ScanOperation::inverse_std:
+      return reduce_groups(instruction, spaces, rows, [&](const float* x, float mean) {
+        const float squares = sum_of(size, [=](int64_t i) { return (load(x + i) - mean) * (load(x + i) - mean); });
+        return 1 / __builtin_sqrtf(squares / size + Vec(Ints{} + instruction.index)[0]);
+      });
     case ScanOperation::repeat:
-      for (int64_t first = 0; first < width; first += size, ++a) {
-        for (int64_t i = 0; i < size; i += kLanes) store(result + first + i, splat_bits(a));
+      return fill_groups(instruction, spaces, rows, [=](int64_t row, int64_t group) {
+        return [value = splat_bits(a[row] + group)](int64_t) { return value; };
+      });
+    case ScanOperation::standardise:
+      return fill_groups(instruction, spaces, rows, [=](int64_t row, int64_t group) {
+        return [x = a[row] + group * size, mean = b[row][group], scale = c[row][group]](int64_t i) {
+          return (load(x + i) - mean) * scale;
+        };
+      });
+    case ScanOperation::standardise_grad:  // dx = (dy - mean(dy) - y * mean(dy * y)) * inverse_std
+      return fill_groups(instruction, spaces, rows, [=](int64_t row, int64_t group) {
+        const float *dy = a[row] + group * size, *y = b[row] + group * size, scale = c[row][group];
+        const float mean = sum_of(size, [=](int64_t i) { return load(dy + i); }) / size;
+        const float slope = sum_of(size, [=](int64_t i) { return load(dy + i) * load(y + i); }) / size;
+        return [=](int64_t i) { return (load(dy + i) - mean - load(y + i) * slope) * scale; };
+      });
+    case ScanOperation::gather:
+      for (int64_t row = 0; row < rows; ++row) {
+        for (int64_t i = 0; i < width; ++i) result[row][i] = a[row][lists[instruction.index + i]];
       }
       return;
-    case ScanOperation::gather:
-      for (int64_t i = 0; i < width; ++i) result[i] = a[list[instruction.index + i]];
+    case ScanOperation::scatter:
+      for (int64_t row = 0; row < rows; ++row) {
+        std::memset(result[row], 0, width * sizeof(float));
+        for (int64_t i = 0; i < size; ++i) result[row][lists[instruction.index + i]] += a[row][i];
+      }
       return;
     default:
-      std::memset(result, 0, width * sizeof(float));
-      for (int64_t i = 0; i < size; ++i) result[list[instruction.index + i]] += a[i];
+      return add_column_sums(a, rows, width, result.data);
   }
 }
 
@@ -108,18 +162,15 @@ void run_row_operations(const ScanInstruction* begin, const ScanInstruction* end
       FASTMC_ELEMENTWISE(log1p, log1p(a), Vec a);
       FASTMC_ELEMENTWISE(sigmoid, sigmoid(a), Vec a);
       FASTMC_ELEMENTWISE(tanh, tanh(a), Vec a);
+      FASTMC_ELEMENTWISE(relu, max(Vec{}, a), Vec a);
+      FASTMC_ELEMENTWISE(logsigmoid, logsigmoid(a), Vec a);
       FASTMC_ELEMENTWISE(erf, erf(a), Vec a);
       FASTMC_ELEMENTWISE(sin, sine<false>(a), Vec a);
       FASTMC_ELEMENTWISE(cos, sine<true>(a), Vec a);
       FASTMC_ELEMENTWISE(sigmoid_grad, a * b * (1 - b), Vec a, Vec b);
       FASTMC_ELEMENTWISE(tanh_grad, a * (1 - b * b), Vec a, Vec b);
-      case ScanOperation::sum_rows:
-        add_column_sums(spaces[instruction.a], rows, instruction.width, spaces[instruction.result].data);
-        break;
       default:
-        for (int64_t row = 0; row < rows; ++row) {
-          run_across(instruction, spaces[instruction.a][row], spaces[instruction.result][row], lists);
-        }
+        run_across(instruction, spaces, rows, lists);
     }
   }
 }

@@ -52,6 +52,13 @@ FASTMC_INLINE Vec log1p(Vec x) {
   return log(sum) + ((sum > 0) & (sum < kInfinity) ? (x - (sum - 1)) / sum : Vec{});
 }
 
+// log(sigmoid(x)) = min(x, 0) - log(1 + z) with z = e^-|x|, and that logarithm is 2 atanh(z / (2 + z)).
+FASTMC_INLINE Vec logsigmoid(Vec x) {
+  const Vec z = exp(-abs(x)), s = z / (2 + z), s2 = s * s, s4 = s2 * s2;
+  const Vec high = (2.f / 9 + s2 * (2.f / 11)) + s4 * (2.f / 13 + s2 * (2.f / 15));
+  return min(Vec{}, x) - s * ((2 + s2 * (2.f / 3)) + s4 * ((2.f / 5 + s2 * (2.f / 7)) + s4 * high));
+}
+
 // Near 0 this is the Taylor series. Elsewhere it is formula 7.1.26 of Abramowitz and Stegun, with an error of 2e-7.
 FASTMC_INLINE Vec erf(Vec x) {
   const Vec x2 = x * x, t = 1 / (1 + 0.3275911f * abs(x));

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import nn, private, user_code
-from fastmc.nn import torch_masks
+from fastmc.nn import memo, torch_masks
+from fastmc.ops.recurrent import recurrent
 
 
 def _recurrent_forward(stock: type[Module], fused: type[Module]) -> Any:
@@ -27,19 +28,41 @@ def _recurrent_forward(stock: type[Module], fused: type[Module]) -> Any:
     return forward
 
 
+def _stack_forward(stock: type[Module], fused: type[Module]) -> Any:
+    """Like `_recurrent_forward`, with a short way for the plainest call of a frozen module, such as one step."""
+    checked, is_lstm = _recurrent_forward(stock, fused), stock is torch.nn.LSTM
+
+    @wraps(fused.forward)
+    def forward(module: Any, input: Any, hx: Any = None, **options: Any) -> Any:
+        is_plain = not options and type(input) is Tensor and input.dim() == 3
+        if not is_plain or (is_lstm and hx is not None and (type(hx) is not tuple or len(hx) != 2)):
+            return checked(module, input, hx, **options)
+        if (own := memo.recall(module)) is None:
+            if user_code.replaced_code(module, stock, private.RNN_WEIGHT_METHODS):
+                return stock.forward(module, input, hx)
+            memo.remember(module, own := module._own_arguments())
+        if not is_lstm:
+            output, h_n = recurrent(input, None, None, None, hx, None, 0, *own)
+            return output, h_n
+        output, h_n, c_n = recurrent(input, None, None, None, *hx or (None, None), 0, *own)
+        return output, (h_n, c_n)
+
+    return forward
+
+
 class GRU(nn.GRU):
     _stands_in_for_torch = True
-    forward = _recurrent_forward(torch.nn.GRU, nn.GRU)
+    forward = _stack_forward(torch.nn.GRU, nn.GRU)
 
 
 class LSTM(nn.LSTM):
     _stands_in_for_torch = True
-    forward = _recurrent_forward(torch.nn.LSTM, nn.LSTM)
+    forward = _stack_forward(torch.nn.LSTM, nn.LSTM)
 
 
 class RNN(nn.RNN):
     _stands_in_for_torch = True
-    forward = _recurrent_forward(torch.nn.RNN, nn.RNN)
+    forward = _stack_forward(torch.nn.RNN, nn.RNN)
 
 
 class GRUCell(nn.GRUCell):

@@ -46,12 +46,16 @@ def _is_ours(layer: Any) -> bool:
 
 
 def _run_padded(stack: Any, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_causal: bool | None) -> Tensor:
+    if mask is None and not is_causal and (output := layers.run_frozen(stack.layers, x, padding, False)) is not None:
+        return output
     first = stack.layers[0]
     if all(map(_is_ours, stack.layers)):
         layers.warn_of_masks(first, x, mask, padding, is_causal)
         length = x.shape[int(x.dim() == 3 and first.self_attn.batch_first)]
         if torch_masks.is_mask(mask) and mask is not None and mask.shape[-2:] == (length, length) and mask.dim() == 2:
             mask, is_causal = torch_masks.simplified(stack, mask, is_causal)
+        if mask is None and (output := layers.run_frozen(stack.layers, x, padding, is_causal)) is not None:
+            return output
         for layer in stack.layers:
             x = layers.run(layer, x, mask, padding, bool(is_causal))
         return x
@@ -81,7 +85,7 @@ def _would_nest(stack: Any, x: Tensor, padding: Tensor) -> bool:
 
 def _run_with_zeros(stack: Any, x: Tensor, padding: Tensor, is_causal: bool | None) -> Tensor:
     """Run the layers, and write the zeros that torch's nested tensor would leave in the padding."""
-    marked, is_checked = padding != 0, getattr(stack, "mask_check", True)
+    marked, is_checked = padding if padding.dtype == torch.bool else padding != 0, getattr(stack, "mask_check", True)
     is_readable = tracing.can_read_values(padding) and padding.shape == x.shape[:2]
     if is_readable and not marked.any():
         return _run_padded(stack, x, None, None, is_causal)
@@ -89,12 +93,15 @@ def _run_with_zeros(stack: Any, x: Tensor, padding: Tensor, is_causal: bool | No
     if is_readable:
         if not is_checked and not is_on_the_right:
             layers.warn_of_shortcut(stack.layers[0], "assumes with mask_check=False that all padding is on the right")
-        if (not is_checked or is_on_the_right) and torch_masks.adds_no_bias(padding) and _is_wholly_stock(stack):
+        can_skip = (not is_checked or is_on_the_right) and torch_masks.adds_no_bias(padding)
+        if (
+            can_skip
+            and not is_causal
+            and (output := layers.run_frozen(stack.layers, x, marked, False, True)) is not None
+        ):
+            return output
+        if can_skip and _is_wholly_stock(stack):
             layers.warn_of_masks(stack.layers[0], x, None, None, is_causal)
-            if all(layers.is_one_call(layer, x, marked) for layer in stack.layers):
-                for layer in stack.layers:
-                    x = layers.run_as_one_call(layer, x, marked, bool(is_causal), True)
-                return x
             rows = Rows(~marked)
             attention, x = RowAttention(rows, rows, None, bool(is_causal)), rows.gather(x)
             for layer in stack.layers:

@@ -11,9 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Dropout, LayerNorm, Linear
+from torch.nn.utils.parametrize import is_parametrized
 
 from fastmc import nn, notices, private, tracing, user_code
-from fastmc.nn import torch_masks
+from fastmc.nn import memo, torch_masks
 from fastmc.ops.encoder_layer import encoder_layer
 from fastmc.runtime.arguments import autocast_dtype
 from fastmc.weights import FrozenWeight
@@ -36,6 +37,8 @@ class EncoderLayer(torch.nn.TransformerEncoderLayer):
         if src.is_nested and (src_mask is not None or src_key_padding_mask is not None):
             raise ValueError("TransformerEncoderLayer: a nested input takes no mask: pad it first")
         warn_of_masks(self, src, *masks, is_causal)
+        if src_mask is None and (output := run_frozen([self], src, src_key_padding_mask, is_causal)) is not None:
+            return output
         if (reason := attention_code(self)) is None:
             return run(self, src, *masks, is_causal)
         _warn_of_code(self, src, reason)
@@ -83,8 +86,6 @@ def run(layer: Any, x: Tensor, mask: Tensor | None, padding: Tensor | None, is_c
     """Run a layer that has no `attention_code`, so that the masks may have any form."""
     if not layer.training and not torch.compiler.is_compiling() and not private.is_intercepted() and not x.is_nested:
         if (reason := feed_forward_code(layer)) is None:
-            if mask is None and is_one_call(layer, x, padding):
-                return run_as_one_call(layer, x, padding, is_causal, False)
             return _run_functions(layer, x, mask, padding, is_causal)
         _warn_of_code(layer, x, reason)
     return _run_blocks(layer, x, mask, padding, is_causal)
@@ -122,35 +123,45 @@ def _run_functions(layer: Any, x: Tensor, mask: Tensor | None, padding: Tensor |
     return x if is_norm_first else norm("norm2", x)
 
 
-def is_one_call(layer: Any, x: Tensor, padding: Tensor | None) -> bool:
-    """Whether a wholly stock layer is frozen, and the op for a whole layer takes these arguments."""
-    parts = private.children(layer)
-    if type(private.read_attributes(parts["linear1"], _WEIGHT_AND_BIAS)[0]) is not FrozenWeight:
-        return False
-    if x.dim() != 3 or not x.is_contiguous() or autocast_dtype(x) or private.is_intercepted():
-        return False
-    attention, norms = parts["self_attn"], (parts["norm1"], parts["norm2"])
-    if attention.bias_k is not None or attention.add_zero_attn or (attention.training and attention.dropout):
-        return False
-    is_bool = padding is None or (isinstance(padding, Tensor) and padding.dtype == torch.bool)
-    is_plain = attention.kdim == attention.vdim == attention.embed_dim
-    return is_bool and is_plain and all(norm.elementwise_affine and len(norm.normalized_shape) == 1 for norm in norms)
+def run_frozen(
+    layers: Any, x: Tensor, padding: Tensor | None, is_causal: bool | None, skips_padding: bool = False
+) -> Tensor | None:
+    """Run each layer as one op, or return None unless all are frozen and wholly stock, and the op takes the call."""
+    if torch.compiler.is_compiling() or not all(map(memo.has_memo, layers)) or private.is_intercepted():
+        return None
+    if type(x) is not Tensor or x.is_nested or x.dim() != 3 or not x.is_contiguous() or autocast_dtype(x):
+        return None
+    if padding is not None and not (isinstance(padding, Tensor) and padding.dtype == torch.bool):
+        return None
+    own = [memo.recall(layer) or _own_arguments(layer) for layer in layers]
+    if not all(own):
+        return None
+    for arguments in own:
+        [x] = encoder_layer(x, padding, bool(is_causal), skips_padding, *arguments)
+    return x
 
 
-def run_as_one_call(layer: Any, x: Tensor, padding: Tensor | None, is_causal: bool, skips_padding: bool) -> Tensor:
-    parts = private.children(layer)
-    attention, norm1, norm2 = parts["self_attn"], parts["norm1"], parts["norm2"]
-    weights = private.read_attributes(attention, ("in_proj_weight", "in_proj_bias"))
-    for part in private.children(attention)["out_proj"], parts["linear1"], parts["linear2"], norm1, norm2:
-        weights += private.read_attributes(part, _WEIGHT_AND_BIAS)
-    options = (
-        attention.num_heads,
-        attention.batch_first,
-        is_causal,
-        layer.norm_first,
-        layer.activation_relu_or_gelu == 2,
-    )
-    return encoder_layer(x, padding, weights, *options, norm1.eps, norm2.eps, skips_padding)[0]
+def _own_arguments(layer: Any) -> tuple[Any, ...] | None:
+    """The arguments of `encoder_layer` that come from the layer, if that op can stand for it."""
+    if type(layer).forward is not EncoderLayer.forward or user_code.is_hooked(layer) or layer.training:
+        return None
+    if attention_code(layer) or feed_forward_code(layer) or type(layer.linear1.weight) is not FrozenWeight:
+        return None
+    attention, norms = layer.self_attn, (layer.norm1, layer.norm2)
+    if (
+        attention.bias_k is not None
+        or attention.add_zero_attn
+        or attention.in_proj_weight is None
+        or attention.training
+    ):
+        return None
+    parts = attention.out_proj, layer.linear1, layer.linear2, *norms
+    if any(map(is_parametrized, (attention, *parts))) or any(x.weight is None or x.weight.dim() > 1 for x in norms):
+        return None
+    weights = attention.in_proj_weight, attention.in_proj_bias, *(x for part in parts for x in (part.weight, part.bias))
+    options = attention.num_heads, attention.batch_first, layer.norm_first, layer.activation_relu_or_gelu == 2
+    memo.remember(layer, arguments := (weights, *options, layer.norm1.eps, layer.norm2.eps))
+    return arguments
 
 
 # Warning of the results that differ from those of torch's shortcut.

@@ -22,15 +22,8 @@ _START, _BEFORE, _STEP, _AFTER, _FINISH = _SECTIONS = range(5)
 _OUTPUTS = -1  # the index by which `read` and `write` name the outputs
 _LINE = 16  # floats in the longest vector
 _ON_ALL_ROWS = ("product", "input_grad", "weight_grad", "read", "write")
-_READS_ADJACENT = (
-    *_ON_ALL_ROWS,
-    "sum",
-    "max",
-    "repeat",
-    "gather",
-    "scatter",
-    "sum_rows",
-)  # These ignore an operand's step.
+_ON_GROUPS = ("sum", "max", "repeat", "standardise", "standardise_grad")
+_READS_ADJACENT = (*_ON_ALL_ROWS, *_ON_GROUPS, "inverse_std", "gather", "scatter", "sum_rows")  # These ignore `step`.
 _COSTLY = (
     "divide",
     "sqrt",
@@ -39,6 +32,7 @@ _COSTLY = (
     "log",
     "log1p",
     "sigmoid",
+    "logsigmoid",
     "tanh",
     "erf",
     "sin",
@@ -78,6 +72,10 @@ class _Instruction(NamedTuple):
 def _buffer(width: int, space: int = _NO_SPACE, *, overruns: bool = False) -> _Buffer:
     """`overruns` means that a vector may be written at any column, and so may end past the last whole one."""
     return _Buffer(-(-width // _LINE) * _LINE + _LINE * overruns, space)
+
+
+def _bits(value: float) -> int:
+    return int(torch.tensor(value, dtype=torch.float32, device="cpu").view(torch.int32))
 
 
 @functools.lru_cache(maxsize=256)
@@ -179,7 +177,7 @@ class _Assembler:
         node = self._graph.nodes[index]
         if node.operation == "constant" or (node.operation == "repeat" and node.args[0].width == 1):
             return _Buffer(_LINE, space, is_uniform=True)
-        return _buffer(node.width, space, overruns=node.operation in ("join", "repeat"))
+        return _buffer(node.width, space, overruns=node.operation in ("join", *_ON_GROUPS[2:]))
 
     def _place(self, x: Slice) -> _Place:
         return _Place(self._buffers[x.node], x.start)
@@ -206,8 +204,7 @@ class _Assembler:
         if operation == "state":
             self._emit(_STEP, "copy", width, result, [_Place(self._state)])
         elif operation == "constant":
-            bits = int(torch.tensor(node.detail, dtype=torch.float32, device="cpu").view(torch.int32))
-            self._emit(_START, "fill", _LINE, result, [], index=bits)
+            self._emit(_START, "fill", _LINE, result, [], index=_bits(node.detail))
         elif operation in ("vector", "input", "output_grad"):
             section = _START if is_shared else _BEFORE if section == _STEP else section
             self._emit(section, "read", width, result, [], index=_OUTPUTS if node.detail is None else node.detail)
@@ -218,7 +215,9 @@ class _Assembler:
                 self._emit(section, "copy", x.width, _Place(buffer, start), [arg])
         elif buffer.is_uniform:
             self._emit(section, "repeat", 1, result, args, size=1)
-        elif operation in ("sum", "max", "repeat"):
+        elif operation == "inverse_std":
+            self._emit(section, operation, width, result, args, node.detail[0], _bits(node.detail[1]))
+        elif operation in _ON_GROUPS:
             self._emit(section, operation, width, result, args, size=node.detail)
         else:
             self._emit(section, operation, width, result, args, node.args[0].width, node.detail or 0)

@@ -11,6 +11,7 @@ from fastmc.cells.traced.graph import Graph, Node
 _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "where": lambda a, b, c: torch.where(a != 0, b, c),
     "equal": torch.eq,
+    "logsigmoid": F.logsigmoid,
     "detach": Tensor.detach,
     "join": lambda *pieces: torch.cat(pieces, 1),
 }
@@ -40,6 +41,11 @@ def _evaluate(node: Node, args: list[Tensor], operands: Sequence[Tensor], state:
         return (torch.sum if operation == "sum" else torch.amax)(args[0].unflatten(1, (node.width, node.detail)), 2)
     if operation == "repeat":
         return args[0].repeat_interleave(node.detail, 1)
+    if operation == "inverse_std":
+        size, eps = node.detail
+        return (args[0].unflatten(1, (-1, size)) - args[1].unsqueeze(2)).square().mean(2).add(eps).rsqrt()
+    if operation == "standardise":
+        return ((args[0].unflatten(1, (-1, node.detail)) - args[1].unsqueeze(2)) * args[2].unsqueeze(2)).flatten(1)
     if operation == "gather":
         return args[0][:, list(node.detail)]
     return (_ELEMENTWISE.get(operation) or getattr(torch, operation))(*args)

@@ -39,14 +39,10 @@ def _hardsigmoid(do: Apply, x: Slice) -> Slice:
     return do("divide", _hardtanh(do, do("add", x, 3), 0, 6), 6)
 
 
-def _log_sigmoid(do: Apply, x: Slice) -> Slice:
-    return do("subtract", do("minimum", x, 0), do("log1p", do("exp", do("multiply", do("abs", x), -1))))
-
-
 def _softplus(do: Apply, x: Slice, beta: float = 1, threshold: float = 20) -> Slice:
     scaled = _scaled(do, x, beta)
     return do(
-        "where", do("less", threshold, scaled), x, _scaled(do, _log_sigmoid(do, do("multiply", scaled, -1)), -1 / beta)
+        "where", do("less", threshold, scaled), x, _scaled(do, do("logsigmoid", do("multiply", scaled, -1)), -1 / beta)
     )
 
 
@@ -65,16 +61,16 @@ def _gelu(do: Apply, x: Slice, approximate: str) -> Slice:
     return do("multiply", do("multiply", x, 0.5), do("add", curve, 1))
 
 
-def power(do: Apply, base: Any, exponent: Any) -> Slice:
+def _power(do: Apply, base: Any, exponent: Any) -> Slice:
     if not isinstance(base, Slice) and base > 0:
         return do("exp", do("multiply", exponent, math.log(base)))
     if isinstance(exponent, Slice) or 2 * exponent % 1 or not 0 < abs(exponent) <= 16:
         raise Unfusable("it calls pow with an exponent that is not a small multiple of a half")
     if exponent < 0:
-        return do("divide", 1, power(do, base, -exponent))
+        return do("divide", 1, _power(do, base, -exponent))
     if exponent % 1:
-        return power(do, do("sqrt", base), 2 * exponent)
-    return base if exponent == 1 else do("multiply", base, power(do, base, exponent - 1))
+        return _power(do, do("sqrt", base), 2 * exponent)
+    return base if exponent == 1 else do("multiply", base, _power(do, base, exponent - 1))
 
 
 def _divide(do: Apply, a: Any, b: Any, rounding_mode: str | None = None) -> Slice:
@@ -116,8 +112,8 @@ FORMULAS: dict[str, Callable[..., Slice]] = {
     "neg": lambda do, x: do("multiply", x, -1),
     "reciprocal": lambda do, x: do("divide", 1, x),
     "rsqrt": lambda do, x: do("divide", 1, do("sqrt", x)),
-    "pow": power,
-    "exp2": lambda do, x: power(do, 2, x),
+    "pow": _power,
+    "exp2": lambda do, x: _power(do, 2, x),
     "log2": lambda do, x: do("divide", do("log", x), math.log(2)),
     "log10": lambda do, x: do("divide", do("log", x), math.log(10)),
     "logaddexp": _logaddexp,
@@ -132,7 +128,7 @@ FORMULAS: dict[str, Callable[..., Slice]] = {
     "masked_fill": lambda do, x, mask, value: do("where", mask, value, x),
     "nan_to_num": _nan_to_num,
     # Activations.
-    "relu": lambda do, x: do("where", do("less_equal", x, 0), 0, x),
+    "relu": _same("relu"),
     "threshold": lambda do, x, threshold, value: do("where", do("less_equal", x, threshold), value, x),
     **dict.fromkeys(
         ["leaky_relu", "_prelu_kernel"], lambda do, x, slope: do("where", do("less", 0, x), x, do("multiply", x, slope))
@@ -147,7 +143,7 @@ FORMULAS: dict[str, Callable[..., Slice]] = {
     "silu": lambda do, x: do("multiply", x, do("sigmoid", x)),
     "mish": lambda do, x: do("multiply", x, do("tanh", _softplus(do, x))),
     "softplus": _softplus,
-    "log_sigmoid_forward": _log_sigmoid,
+    "log_sigmoid_forward": _same("logsigmoid"),
 }
 
 # These give 0 or 1.

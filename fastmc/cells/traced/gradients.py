@@ -73,6 +73,8 @@ def _through(graph: Graph, node: Node, y: Slice, grad: Slice) -> Sequence[Slice 
         is_largest = do("equal", args[0], graph.repeat(y, node.detail))
         share = do("divide", grad, graph.reduce("sum", is_largest, node.detail))
         return [do("multiply", is_largest, graph.repeat(share, node.detail))]
+    if operation == "standardise":  # This rule covers the paths through the mean and the inverse_std too.
+        return [graph.add("standardise_grad", node.width, [grad, y, args[2]], node.detail)]
     if operation == "gather":
         return [graph.add("scatter", args[0].width, [grad], node.detail)]
     assert operation in _NO_GRADIENT, operation
@@ -111,6 +113,8 @@ _ELEMENTWISE: dict[str, Callable[..., Sequence[Slice | None]]] = {
     "log1p": lambda do, grad, y, a: [do("divide", grad, do("add", a, 1))],
     "sigmoid": lambda do, grad, y, a: [do("sigmoid_grad", grad, y)],
     "tanh": lambda do, grad, y, a: [do("tanh_grad", grad, y)],
+    "relu": lambda do, grad, y, a: [do("where", y, grad, 0)],
+    "logsigmoid": lambda do, grad, y, a: [do("multiply", grad, do("sigmoid", do("multiply", a, -1)))],
     "erf": lambda do, grad, y, a: [
         do("multiply", do("divide", grad, do("exp", do("multiply", a, a))), 2 / math.sqrt(math.pi))
     ],

@@ -31,7 +31,7 @@ class Node(NamedTuple):
     operation: str
     width: int
     args: tuple[Slice, ...] = ()
-    detail: Any = None  # an operand's index, the size of a group, a list of columns or a value
+    detail: Any = None  # an operand's index, the size of a group (with an epsilon), a list of columns or a value
 
 
 class Graph:

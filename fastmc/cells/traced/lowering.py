@@ -12,7 +12,7 @@ from fastmc import private
 from fastmc.cells.traced.formulas import FORMULAS, TESTS, is_true
 from fastmc.cells.traced.graph import Unfusable
 from fastmc.cells.traced.products import PRODUCTS
-from fastmc.cells.traced.recording import Recorder, memory_of, traits_of
+from fastmc.cells.traced.recording import Recorder, Traits, memory_of
 from fastmc.cells.traced.reductions import REDUCTIONS
 from fastmc.cells.traced.symbols import Constant, Symbols
 
@@ -61,7 +61,7 @@ def lower(recorder: Recorder, inputs: int, states: int, results: Sequence[Any], 
         try:
             lowering.add(*step)
         except Unfusable as error:
-            raise Unfusable(f"{error}, in {step[0]}") from None
+            raise Unfusable(f"{error}, in {step[0].operator}") from None
     parts = [symbols.rows(symbols.ids(lowering.resolve(x))) for x in results]
     if any(inner != row.width for [row], inner in parts):
         raise Unfusable("it mixes the samples of a batch")
@@ -86,8 +86,8 @@ class _Lowering:
         constant = self._recorder.constants[x[1]]
         return Constant(x[1], tuple(constant.shape), id(constant) in self._recorder.frozen)
 
-    def add(self, operator: Any, described: Any, options: Any, outputs: Sequence[tuple[str, int]]) -> None:
-        traits, real = traits_of(operator), [self._recorder.rows[index] for _, index in outputs]
+    def add(self, traits: Traits, described: Any, options: Any, outputs: Sequence[tuple[str, int]]) -> None:
+        operator, real = traits.operator, [self._recorder.rows[index] for _, index in outputs]
         args, kwargs = [self.resolve(x) for x in described], {name: self.resolve(x) for name, x in options}
         self._check_dtypes(traits.name, real[0], [self._recorder.rows[x[1]] for x in described if _is_row(x)])
         if traits.name in _MOVES:
@@ -111,8 +111,8 @@ class _Lowering:
     def _check_never_written(self, *references: Any) -> None:
         memory = {memory_of(self._recorder.rows[index]) for _, index in references}
         position = next(i for i, step in enumerate(self._recorder.steps) if step[3][0] == references[-1])
-        for operator, described, *_ in self._recorder.steps[position + 1 :]:
-            if traits_of(operator).writes and memory_of(self._recorder.rows[described[0][1]]) in memory:
+        for traits, described, *_ in self._recorder.steps[position + 1 :]:
+            if traits.writes and memory_of(self._recorder.rows[described[0][1]]) in memory:
                 raise Unfusable("it changes a tensor in place after detaching it")
 
     def _check_dtypes(self, name: str, result: Tensor, rows: list[Tensor]) -> None:

@@ -1,13 +1,13 @@
-"""Runs one step of a cell on zeros, and lists the operators that touch the samples' rows.
+"""Runs one step of a cell without real values, and lists the operators that touch the samples' rows.
 
 A *row tensor* depends on the step's input, on the state or on random numbers. Any other tensor is a *constant*: a
 weight, something else that the cell closes over, or what the cell computes from those. Constants are the same at every
 step, so their operators simply run, with autograd, and the kernels get the results.
 """
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,6 +17,9 @@ from fastmc.cells.traced.graph import Unfusable
 from fastmc.weights import FrozenWeight
 
 aten = torch.ops.aten
+# The commonest operators, whose result is like their first argument unless that is broadcast or promoted.
+_KEEP_THE_SHAPE = frozenset(["add", "sub", "mul", "div", "maximum", "sigmoid", "tanh", "exp", "relu"])
+_DELICATE = ("detach", "native_batch_norm")
 
 
 class Row(Tensor):
@@ -31,7 +34,9 @@ class Row(Tensor):
     numpy = tolist = data_ptr = __dlpack__ = __repr__ = register_hook = retain_grad = _refuse  # type: ignore[assignment]
 
 
-class Traits(NamedTuple):
+@dataclass(eq=False)
+class Traits:
+    operator: Any
     decompose: Callable[..., Any] | None
     name: str  # without the underscore of an operator that works in place
     is_random: bool
@@ -39,13 +44,18 @@ class Traits(NamedTuple):
     is_view: bool
 
 
-@functools.cache
+_TRAITS: dict[int, Traits] = {}  # by the operator's id, which is much quicker to get than its hash
+
+
 def traits_of(operator: Any) -> Traits:
     name = operator.name().partition("::")[2].partition(".")[0]
     writes = private.writes_an_argument(operator)
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     name = name.removesuffix("_") if writes and not name.startswith("__") else name
-    return Traits(private.composite_kernel(operator), name, is_random, writes, private.returns_a_view(operator))
+    traits = Traits(
+        operator, private.composite_kernel(operator), name, is_random, writes, private.returns_a_view(operator)
+    )
+    return _TRAITS.setdefault(id(operator), traits)
 
 
 class Recorder(private.DispatchMode):
@@ -56,7 +66,7 @@ class Recorder(private.DispatchMode):
 
     def __init__(self, known: frozenset[str]) -> None:
         super().__init__()
-        self.steps: list[tuple[Any, ...]] = []  # each an operator, its arguments, its options and its results
+        self.steps: list[tuple[Any, ...]] = []  # each an operator's traits, its arguments, its options and its results
         self.rows: list[Row] = []
         self.constants: list[Tensor] = []
         self.frozen: dict[int, FrozenWeight] = {}  # by the id of the placeholder for its transpose
@@ -91,36 +101,38 @@ class Recorder(private.DispatchMode):
         raise Unfusable(reason)
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        traits, kwargs = traits_of(operator), kwargs or {}
+        traits, kwargs = _TRAITS.get(id(operator)) or traits_of(operator), kwargs or {}
         if traits.decompose:  # Autograd has done this already, except in inference mode.
             with self:
                 return traits.decompose(*args, **kwargs)
-        values = [*args, *kwargs.values()]
-        values += [x for group in values if type(group) in (list, tuple) for x in group]
-        if Row not in map(type, values) and not traits.is_random and traits.name != "empty_like":
-            return self._run_on_constants(operator, traits, args, kwargs, values)
-
-        if traits.name not in self._known or "out" in kwargs or kwargs.get("generator") is not None:
-            self._refuse(
-                "it branches on a tensor's values" if traits.name == "_local_scalar_dense" else f"it calls {operator}"
-            )
-        if traits.name == "native_batch_norm" and args[5]:
-            self._refuse("it calls batch_norm in training mode, which mixes the samples")
+        if not args or type(args[0]) is not Row:
+            values = [*args, *kwargs.values()]
+            values += [x for group in values if type(group) in (list, tuple) for x in group]
+            if Row not in map(type, values) and not traits.is_random and traits.name != "empty_like":
+                return self._run_on_constants(operator, traits, args, kwargs, values)
+        if kwargs or traits.writes or traits.name in _DELICATE or traits.name not in self._known:
+            traits = self._checked(traits, args, kwargs)
         if self._needs_gradients and not torch.is_grad_enabled() and traits.name != "detach":
             self._refuse(f"it calls {operator} in an autograd.Function, a backward hook or a no_grad block")
-        if traits.name == "detach" and not args[0].requires_grad:  # Torch's factories end with one of these.
-            operator = aten.alias.default
-        if traits.writes and type(args[0]) is not Row:
-            self._make_row(args[0], operator)
-        step = (
-            operator,
-            tuple(map(self.describe, args)),
-            tuple([(name, self.describe(x)) for name, x in kwargs.items()]),
-        )
-        result = _stand_in(operator, traits, args, kwargs)
-        results = [self.add_row(result)] if isinstance(result, Tensor) else [self.add_row(x) for x in result]
-        self.steps.append((*step, tuple(results)))
+        described = tuple([x.reference if type(x) is Row else self.describe(x) for x in args])
+        options = tuple([(name, self.describe(x)) for name, x in kwargs.items()]) if kwargs else ()
+        result = _stand_in(traits, args, kwargs)
+        results = (self.add_row(result),) if isinstance(result, Tensor) else tuple(map(self.add_row, result))
+        self.steps.append((traits, described, options, results))
         return result
+
+    def _checked(self, traits: Traits, args: Any, kwargs: Any) -> Traits:
+        """Refuse an operator on rows that cannot be fused, or return the one to record for it."""
+        if traits.name == "_local_scalar_dense":
+            self._refuse("it branches on a tensor's values")
+        if traits.name not in self._known or "out" in kwargs or kwargs.get("generator") is not None:
+            self._refuse(f"it calls {traits.operator}")
+        if traits.name == "native_batch_norm" and args[5]:
+            self._refuse("it calls batch_norm in training mode, which mixes the samples")
+        if traits.writes and type(args[0]) is not Row:
+            self._make_row(args[0], traits.operator)
+        # Torch's factories end with a `detach`, which must not count as one.
+        return traits_of(aten.alias.default) if traits.name == "detach" and not args[0].requires_grad else traits
 
     def _run_on_constants(self, operator: Any, traits: Traits, args: Any, kwargs: Any, values: list[Any]) -> Any:
         if traits.writes:
@@ -154,7 +166,7 @@ class Recorder(private.DispatchMode):
             self._refuse(f"it writes into a constant with {operator}")
         self._turned.add(memory_of(x))
         copy = self.describe(x.clone())
-        self.steps.append((aten.clone.default, (copy,), (), (self.add_row(x),)))
+        self.steps.append((traits_of(aten.clone.default), (copy,), (), (self.add_row(x),)))
 
 
 def memory_of(x: Tensor) -> int:
@@ -162,14 +174,23 @@ def memory_of(x: Tensor) -> int:
     return id(x) if type(x) is FrozenWeight else Tensor.untyped_storage(x).data_ptr() or id(x)
 
 
-def _stand_in(operator: Any, traits: Traits, args: Any, kwargs: Any) -> Any:
-    """Return tensors like the operator's results. This takes no large product, and draws no random number."""
+def _stand_in(traits: Traits, args: Any, kwargs: Any) -> Any:
+    """Return tensors like the operator's results. It spares the commonest, and draws no random number."""
+    if (
+        traits.name in _KEEP_THE_SHAPE
+        and not traits.writes
+        and args[0].dtype == torch.float32
+        and args[0].is_contiguous()
+    ):
+        first, shape = args[0], args[0].shape
+        if len(args) == 1 or (type(args[1]) is Row and args[1].shape == shape and args[1].dtype == first.dtype):
+            return private.empty_cpu(tuple(shape), first.stride(), first.dtype)
     if traits.name in ("mm", "addmm") and not traits.writes:
         left, right = args[-2:]
         if left.dim() == right.dim() == 2 and left.shape[1] == right.shape[0] and left.dtype == right.dtype:
-            return left.new_zeros((left.shape[0], right.shape[1]))
+            return private.empty_cpu((left.shape[0], right.shape[1]), (right.shape[1], 1), left.dtype)
     if not traits.is_random:
-        return operator(*args, **kwargs)
+        return traits.operator(*args, **kwargs)
     if traits.writes:
         return args[0]
     if traits.name == "native_dropout":

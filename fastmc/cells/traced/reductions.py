@@ -7,7 +7,6 @@ from typing import Any
 
 from torch import Tensor
 
-from fastmc.cells.traced.formulas import power
 from fastmc.cells.traced.graph import Graph, Slice, Unfusable
 from fastmc.cells.traced.symbols import Symbols
 
@@ -51,8 +50,9 @@ def _norm(order: float, graph: Graph, x: Slice, size: int) -> Slice:
 
 
 def _standardised(eps: float, graph: Graph, x: Slice, size: int) -> Slice:
-    scale = power(graph.apply, graph.apply("add", _variance(0, graph, x, size), eps), -0.5)
-    return graph.apply("multiply", _centred(graph, x, size), graph.repeat(scale, size))
+    mean = _mean(graph, x, size)
+    scale = graph.add("inverse_std", mean.width, [x, mean], (size, eps))
+    return graph.add("standardise", x.width, [x, mean, scale], size)
 
 
 def _shift(graph: Graph, x: Slice, size: int) -> Slice:

@@ -1,0 +1,12 @@
+// Checks that some Python objects are as they were. Every call of a patched or frozen module does this, to find out
+// whether its user has replaced any code or weight.
+#pragma once
+
+#include <pybind11/pybind11.h>
+
+namespace fastmc {
+
+// Adds the function `unchanged(attributes, tables)` to the module. fastmc/watching.py documents it.
+void export_unchanged(pybind11::module_& module);
+
+}  // namespace fastmc
