@@ -21,6 +21,7 @@ from fastmc.adapters.families import (
     dynamic_gru,
     interest_layers,
     linear_attention,
+    recurrent_policy,
     torch_modules,
 )
 from fastmc.adapters.probe.probe import describe, mismatch
@@ -40,6 +41,7 @@ _FAMILIES = (
     dynamic_gru,
     interest_layers,
     augru,
+    recurrent_policy,
 )
 # These are the adapters that do not depend on `skip_padding`.
 _ORDINARY: tuple[Adapter, ...] = tuple(adapter for family in _FAMILIES for adapter in family.ADAPTERS)

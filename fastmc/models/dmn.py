@@ -1,5 +1,6 @@
 """The Dynamic Memory Network, which answers a question about a short story."""
 
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -9,12 +10,14 @@ from torch import Tensor
 from fastmc import cells, nn, tracing
 from fastmc.cells import CellWeights
 from fastmc.models.ids import check_ids, check_sizes
+from fastmc.ops.scan import scan
 from fastmc.runtime.arguments import check_choice
 
 INITS = ("matching", "glorot")
 
 # With sigmoid gates, `gate_loss` pulls the logsumexp of each pass's logits towards this target, with this weight.
 _LOGSUMEXP_TARGET, _LOGSUMEXP_WEIGHT = 2.0, 0.1
+_LONG_ANSWER = 6  # For fewer words, recording the cell for `scan` would take longer than the loop.
 
 
 class DMNOutput(NamedTuple):
@@ -249,12 +252,22 @@ class DMN(torch.nn.Module):
         if self.variant != "dmn":
             flat_logits: Tensor = self.answer(self.dropout(torch.cat([memory, query], 1)))
             return flat_logits.view(-1, self.answer_length, self.answer_size)
-        state, previous, logits = self.dropout(memory), memory.new_zeros(memory.shape[0], self.answer_size), []
+        words = memory.new_zeros(memory.shape[0], self.answer_size)
+        state: tuple[Tensor, ...] = words, words, self.dropout(memory)
+        is_graph = torch.compiler.is_compiling() or tracing.exporter()
+        if self.answer_length >= _LONG_ANSWER and memory.is_cpu and not is_graph:
+            return scan(partial(self._next_word, query), memory.new_zeros(len(memory), self.answer_length), state)[0]
+        logits = []
         for _ in range(self.answer_length):
-            state = self._answer_step(torch.cat([previous, query], 1), state)
-            logits.append(self.answer(state))
-            previous = logits[-1].softmax(1)
+            state = self._next_word(query, None, state)
+            logits.append(state[0])
         return torch.stack(logits, 1)
+
+    def _next_word(self, query: Tensor, _: Tensor | None, state: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        """One step of the answer. Its state is a word's logits, their softmax, and the GRU's state."""
+        hidden = self._answer_step(torch.cat([state[1], query], 1), state[2])
+        logits = self.answer(hidden)
+        return logits, logits.softmax(1), hidden
 
     def _answer_step(self, input: Tensor, state: Tensor) -> Tensor:
         cell = self.answer_cell

@@ -1,7 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
+from fastmc import backends
 from fastmc.models import DMN
 
 VARIANTS = pytest.mark.parametrize("variant", ["dmn", "dmn+"])
@@ -104,3 +107,20 @@ def test_glorot_start_scales_each_gate_by_its_own_fan():
     assert not model.embedding.weight[0].any()
     with pytest.raises(ValueError, match="init is 'zeros'"):
         DMN(20, 5, init="zeros")
+
+
+def test_a_long_answer_runs_on_scan_with_the_loops_numbers(monkeypatch):
+    network, launcher = (
+        DMN(20, 5, hidden_size=8, variant="dmn", answer_length=6).eval(),
+        backends.launcher("cpu", "scan"),
+    )
+
+    def run():
+        logits = network(STORY, QUESTION).answer_logits
+        return logits, torch.autograd.grad(logits.sin().sum(), list(network.parameters()), materialize_grads=True)
+
+    with mock.patch.object(launcher, "backward", wraps=launcher.backward) as backward:
+        fused = run()
+        monkeypatch.setattr("fastmc.models.dmn._LONG_ANSWER", 7)
+        torch.testing.assert_close(fused, run())
+    assert backward.call_count == 1

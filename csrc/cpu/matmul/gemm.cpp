@@ -51,6 +51,7 @@ struct Block {
 template <int kRows, int kVectors>
 void micro_kernel(const Block& block, int64_t first_row) {
   if (block.prefetcher) block.prefetcher->fetch(block.depth * (kRows * kVectors) / kProductsPerPiece + 1);
+  prefetch_distant_rows<kRows, kVectors>(block.result.from_row(first_row));
   Vec sums[kRows][kVectors] = {};
   const int64_t row_stride = block.left.row_stride, depth_stride = block.left.depth_stride;
   const int64_t right_stride = block.right.stride;

@@ -46,6 +46,18 @@ struct GemmShape {
   int64_t rows, columns, depth;
 };
 
+// Requests a register tile's part of the result while its sums are computed, if the result's rows are so long that the
+// hardware would not foresee the next one.
+template <int kRows, int kVectors>
+FASTMC_INLINE void prefetch_distant_rows(Matrix result) {
+  if (kRows <= 2 || result.stride < 512) return;
+  FASTMC_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    FASTMC_UNROLL
+    for (int i = 0; i < kVectors * kLanes; i += 16) __builtin_prefetch(result[r] + i, 1, 3);
+  }
+}
+
 // result = left * right + addend, with the columns rounded up to whole vectors. The addend may be empty, the result
 // itself, or one row with a stride of 0. An entry's bits do not depend on the other rows of the product.
 void gemm(const GemmShape& shape, LeftOperand left, const RightOperand& right, Matrix result, Matrix addend = {});

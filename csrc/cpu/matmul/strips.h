@@ -47,6 +47,7 @@ struct Tile {
 
 template <class Arithmetic, int kRows, int kWidth>
 void run_tile(const Tile& tile) {
+  prefetch_distant_rows<kRows, kWidth>(tile.result);
   typename Arithmetic::Sum sums[kRows][kWidth] = {};
   const int64_t left_stride = tile.left.stride, strip_stride = tile.right.stride;
   const float *left = tile.left.data, *line = tile.right.data;

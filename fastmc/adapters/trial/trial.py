@@ -11,14 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, RNNBase, RNNCellBase
 
 from fastmc.adapters.candidates import Candidate
 from fastmc.adapters.trial.example import Example
+from fastmc.adapters.trial.recording import RecordedCall, tensors_in
 from fastmc.adapters.trial.replay import Timing, measure
 from fastmc.runtime.timing import fastest
 
 _CLEARLY_SLOWER = 1.15  # A smaller ratio between two times of the whole example may be only noise.
+_MANY_STEPS = 16
 
 
 class Verdict(NamedTuple):
@@ -43,6 +45,8 @@ def try_swaps(model: Module, function: Callable[[Any], object], candidates: Sequ
 class _Trial:
     def __init__(self, example: Example, candidates: Sequence[Candidate]) -> None:
         self._example, self._calls = example, example.record()
+        for candidate in candidates:
+            candidate.note = candidate.note or _advice_on_steps(candidate.module, self._calls[candidate])
         self._by_id = {id(x.module): x for x in candidates}
         self._accepted: dict[Candidate, None] = {}  # This dict serves as an ordered set.
         # The example's time with no swap and with all the accepted ones, if that pair has been measured.
@@ -110,6 +114,19 @@ class _Trial:
         else:
             self._accept(groups[: len(groups) // 2])
             self._accept(groups[len(groups) // 2 :])
+
+
+def _advice_on_steps(module: Module, calls: Sequence[RecordedCall]) -> str | None:
+    """A note for a recurrent module that the example calls in a loop, one step at a time."""
+    if isinstance(module, RNNCellBase):
+        count, advice = sum(call.count for call in calls), "fastmc.scan would run that loop in one call"
+    elif isinstance(module, RNNBase):
+        inputs = [(tensors_in((call.args, call.options))[0], call.count) for call in calls]
+        count = sum(count for x, count in inputs if x.dim() == 3 and x.shape[int(module.batch_first)] == 1)
+        advice = "if the steps are known beforehand, pass them in one call with `reset=`, or use fastmc.scan"
+    else:
+        return None
+    return f"the example calls it {count} times for one step each: {advice}" if count >= _MANY_STEPS else None
 
 
 def _refuse(members: list[Candidate], reason: str) -> None:
