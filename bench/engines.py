@@ -8,6 +8,8 @@ import io
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -30,8 +32,13 @@ class Function(torch.nn.Module):
         return self.function(*inputs)
 
 
-def engines(module: Function, example: Sequence[Tensor], dynamic_axes: Sequence[int] = ()) -> dict[str, Engine]:
-    """`module` in each installed engine, in float32 and with as many threads as torch has."""
+def engines(
+    module: Function, example: Sequence[Tensor], dynamic_axes: Sequence[int] = (), *, rounded: bool = False
+) -> dict[str, Engine]:
+    """`module` in each installed engine, with as many threads as torch has.
+
+    It is in float32, or with `rounded` in ONNX Runtime's int8 and in the precision that OpenVINO chooses.
+    """
     if not importlib.util.find_spec("onnx"):
         return {}
     names, file, threads = [f"input{index}" for index in range(len(example))], io.BytesIO(), torch.get_num_threads()
@@ -48,26 +55,41 @@ def engines(module: Function, example: Sequence[Tensor], dynamic_axes: Sequence[
 
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 3
-        session = onnxruntime.InferenceSession(file.getvalue(), options, providers=["CPUExecutionProvider"])
-        found["ONNX Runtime"] = lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
+        model = _in_int8(file.getvalue()) if rounded else file.getvalue()
+        session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        found["ONNX Runtime" + ", int8" * rounded] = lambda inputs: session.run(
+            None, dict(zip(names, inputs, strict=True))
+        )[0]
     if importlib.util.find_spec("openvino"):
         import openvino
 
         core = openvino.Core()
-        settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+        settings = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
+        settings |= {} if rounded else {"INFERENCE_PRECISION_HINT": "f32"}
         request = core.compile_model(core.read_model(file.getvalue()), "CPU", settings).create_infer_request()
-        found["OpenVINO"] = lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]
+        found["OpenVINO" + ", its own precision" * rounded] = lambda inputs: request.infer(
+            inputs, share_inputs=True, share_outputs=True
+        )[0]
     return found
+
+
+def _in_int8(model: bytes) -> bytes:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    with TemporaryDirectory() as folder:
+        quantize_dynamic(onnx.load_from_string(model), path := Path(folder, "int8.onnx"), per_channel=True)
+        return path.read_bytes()
+
+
+def first_output(call: Callable[[], Any], kept: Tensor | None) -> Tensor:
+    result = call()
+    result = torch.as_tensor(result[0] if isinstance(result, tuple) else result)
+    return result if kept is None else result[kept]
 
 
 def assert_same_results(calls: Mapping[str, Callable[[], Any]], kept: Tensor | None = None) -> None:
     """Every contender's first output must be stock torch's, at the `kept` positions if those are given."""
-
-    def first_output(call: Callable[[], Any]) -> Tensor:
-        result = call()
-        result = torch.as_tensor(result[0] if isinstance(result, tuple) else result)
-        return result if kept is None else result[kept]
-
-    expected = first_output(calls["torch"])
+    expected = first_output(calls["torch"], kept)
     for name, call in calls.items():
-        torch.testing.assert_close(first_output(call), expected, rtol=1e-3, atol=1e-3, msg=f"{name} differs")
+        torch.testing.assert_close(first_output(call, kept), expected, rtol=1e-3, atol=1e-3, msg=f"{name} differs")

@@ -6,6 +6,7 @@
 import re
 from collections import defaultdict
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 from matplotlib.figure import Figure
@@ -93,15 +94,51 @@ def growth_text(rows: list[Row]) -> str:
     )
 
 
+def machine_text(source: dict[str, Any]) -> str:
+    machine, runs = source["machine"], source["runs"]
+    versions = f"fastmc {machine['fastmc']}, torch {machine['torch']}, Python {machine['python']}"
+    spread = f"Each range is over {runs} runs" if runs > 1 else "The figures are from one run"
+    return f"{machine['hardware']}; {versions}.\n{spread}, and a loss is in bold."
+
+
+def frozen_cells(rows: list[Row]) -> list[list[str]]:
+    cases = defaultdict(list)
+    for row in rows:
+        cases[row["name"].rpartition(": ")[0]] += [
+            milliseconds(row["ms"][OURS]),
+            f"{ratios(row['speed_up'])} {peer(row)}",
+        ]
+    return [[name, *cells] for name, cells in cases.items()]
+
+
+def scan_cells(row: Row) -> list[str]:
+    built_in = row["ms"].get("built-in")
+    return [row["name"], *timing(row), f"{row['ms'][OURS] / built_in:.2f}" if built_in else ""]
+
+
+def drawn_cells(rows: list[Row]) -> list[list[str]]:
+    """For each precision, the geometric mean of the gains and the two least."""
+    precisions = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row["speed_up"][1]):
+        precisions[row["name"].partition(": ")[0]].append(row)
+    return [
+        [
+            name,
+            f"{ratio(geometric_mean(row['speed_up'][1] for row in cases))}x",
+            *(f"{ratios(row['speed_up'])} at {row['name'].partition(': ')[2]}" for row in cases[:2]),
+        ]
+        for name, cases in sorted(precisions.items())
+    ]
+
+
 def blocks(stored: dict[str, Any]) -> dict[str, str]:
     """The generated parts of the pages, by the names of their markers."""
-    groups, by_name, machine = defaultdict(list), {row["name"]: row for row in stored["rows"]}, stored["machine"]
+    groups, by_name = defaultdict(list), {row["name"]: row for row in stored["rows"]}
     for row in stored["rows"]:
         groups[row["group"]].append(row)
     columns = ["fastmc, ms", "Fastest peer", "Speed-up"]
     found = {
-        "machine": f"{machine['hardware']}; {machine['dtype']}; fastmc {machine['fastmc']}, torch {machine['torch']}, "
-        f"Python {machine['python']}.\nEach range is over {stored['runs']} runs, and a loss is in bold.",
+        "machine": machine_text(stored),
         "headlines": table(
             ["Workload", *columns[1:]], [[words, *timing(by_name[name])[1:]] for name, words in HEADLINES.items()]
         ),
@@ -117,7 +154,16 @@ def blocks(stored: dict[str, Any]) -> dict[str, str]:
         + f"\n\nThe largest error in any row is {max(row['error'][2] for row in groups['ops']):.0e}.",
         "sizes": table(["Op", "Least gain", "Most gain"], size_cells(groups["sizes"])),
         "growth": growth_text(groups["growth"]),
+        "frozen": table(
+            ["Case", "float32, ms", "Over the fastest peer", "int8, ms", "Over the fastest peer"],
+            frozen_cells(groups["frozen"]),
+        ),
+        "scan": table(["Cell", *columns, "Time / our built-in layer's"], list(map(scan_cells, groups["scan"]))),
+        "drawn": table(["Precision", "Geometric mean", "Least gain", "Next least"], drawn_cells(groups["drawn"])),
+        "policy": table(["Model", *columns], [[row["name"], *timing(row)] for row in groups["policy"]]),
     }
+    for group, source in stored.get("groups", {}).items():
+        found[group] += f"\n\n{machine_text(source)}"
     if rows := groups["pretrained"]:
         cells = [[row["name"], f"{row['padding'][1]:.0%}", *timing(row), over_torch(row)] for row in rows]
         error = max(row["error"][2] for row in rows)

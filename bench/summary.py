@@ -48,6 +48,13 @@ def summarise(runs: list[dict[str, Any]], peaks: dict[str, dict[str, Row]]) -> d
     return {"machine": runs[0]["machine_info"], "runs": len(runs), "rows": rows}
 
 
+def merged(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    """Replace the groups of rows that `new` has. Each such group keeps its own machine and count of runs."""
+    groups = {row["group"]: {"machine": new["machine"], "runs": new["runs"]} for row in new["rows"]}
+    rows = [row for row in old["rows"] if row["group"] not in groups] + new["rows"]
+    return old | {"groups": old.get("groups", {}) | groups, "rows": rows}
+
+
 def save(summary: dict[str, Any]) -> None:
     head = json.dumps({key: value for key, value in summary.items() if key != "rows"})
     rows = ",\n".join(json.dumps(row) for row in summary["rows"])

@@ -26,6 +26,7 @@ class Case(NamedTuple):
     ours: Callable[..., Any]
     inputs: tuple[Tensor, ...]
     kept: Tensor | None = None  # the positions of the result that are not padding
+    run: Callable[..., Any] | None = None  # calls another form of the stock module, given first, on the inputs
 
 
 def patched_copy(stock: torch.nn.Module, **options: Any) -> torch.nn.Module:
@@ -44,7 +45,7 @@ def stream(kind: str, batch: int, steps: int, width: int, size: int, **options: 
         return (output, *last) if kind == "LSTM" else (output, last)
 
     inputs = torch.randn(batch, steps, width), *states
-    return Case(Function(partial(run, stock), stock), partial(run, patched_copy(stock)), inputs)
+    return Case(Function(partial(run, stock), stock), partial(run, patched_copy(stock)), inputs, run=run)
 
 
 def padded_bilstm() -> Case:
@@ -87,7 +88,7 @@ def transformer_encoder(batch: int, lengths: Lengths) -> Case:
         return encoder(input, src_key_padding_mask=padding)
 
     ours = partial(run, patched_copy(stock, skip_padding=True))
-    return Case(Function(partial(run, stock), stock), ours, (torch.randn(*kept.shape, 256), ~kept), kept)
+    return Case(Function(partial(run, stock), stock), ours, (torch.randn(*kept.shape, 256), ~kept), kept, run)
 
 
 CASES: dict[str, Callable[[], Case]] = {

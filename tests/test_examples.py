@@ -51,6 +51,17 @@ def test_skip_padding(run, launches):  # noqa: F811
     assert launches["varlen_attn", "backward"] > 0
 
 
+def test_serve_frozen(run, launches):  # noqa: F811
+    printed = run("serve_frozen.py")
+    assert float(re.search(r"int8: accuracy (\S+),", printed)[1]) > 0.9
+    assert launches["frozen_linear", "forward"] > 20
+
+
+def test_custom_cell(run, launches):  # noqa: F811
+    assert "agree with the plain loop" in run("custom_cell.py")
+    assert launches["scan", "backward"] == 1
+
+
 def test_the_readme_lists_every_script():
     listed = re.findall(r"\]\((\w+\.py)\)", (EXAMPLES / "README.md").read_text(encoding="utf-8"))
     assert sorted(listed) == sorted(path.name for path in EXAMPLES.glob("*.py"))

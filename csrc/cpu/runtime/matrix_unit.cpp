@@ -75,8 +75,8 @@ void allow_matrix_unit(bool allowed) { is_allowed = allowed, is_forced = false; 
 
 void force_matrix_unit(MatrixUnit unit) { forced_unit = unit, is_forced = true; }
 
-// The sizes for the dot products are measured. Those for the tiles are where prototypes of these kernels won: see
-// docs/performance.md.
+// The sizes for the dot products are measured. Those for the tiles are where prototypes of these kernels won on
+// Sapphire Rapids.
 
 int terms_for_recurrence(Precision precision, int64_t batch, int64_t hidden_size) {
   return terms_for(precision, hidden_size >= 48, batch >= 32 && hidden_size >= 128 && hidden_size <= 1024);
