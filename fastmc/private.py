@@ -170,7 +170,7 @@ def parameter_without_memory(cls: type[_Subclass], shape: Sequence[int], dtype: 
     """Make a CPU tensor of a subclass that has `__torch_dispatch__`. It counts as a `Parameter`."""
     with torch.inference_mode(False):
         tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=torch.device("cpu"))
-    tensor._is_param = True  # type: ignore[attr-defined]
+    tensor._is_param = True
     return tensor
 
 

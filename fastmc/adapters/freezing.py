@@ -75,7 +75,7 @@ def freeze(
     included = matched(frozen, "include", [""] if include is None else include, "freeze")
     swap_selected(frozen, included, excluded)
     _replace_parameters(frozen, included - excluded, weights)
-    if not any(type(x) is FrozenWeight for x in frozen.parameters()):
+    if not any(isinstance(x, FrozenWeight) for x in frozen.parameters()):
         warnings.warn("fastmc.freeze found no weight that it can pack, so the copy is only patched", stacklevel=2)
     return frozen
 
@@ -139,7 +139,7 @@ def _packable(module: Module) -> Iterator[str]:
     if isinstance(module, (RNNBase, RNNCellBase, MultiheadAttention)):
         # A user's subclass may wrap the stock code. The probe has then shown that it reaches ours.
         adapter = next((x for x in torch_modules.ADAPTERS if isinstance(module, x.fused)), None)
-        stock = adapter and (adapter.stock if adapter_of(module) else adapter.fused)
+        stock: Any = adapter and (adapter.stock if adapter_of(module) else adapter.fused)
         is_plain = stock is not None and not user_code.skipped_code(module, stock, private.RNN_WEIGHT_METHODS)
     else:
         kinds = [kind for kind in (Linear, nn.GatedGRU, nn.EpisodicMemory) if isinstance(module, kind)]

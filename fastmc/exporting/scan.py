@@ -75,7 +75,7 @@ def scan(
     if tracing.exporter() == "jit":
         with private.tracing_paused():
             # Tracing keeps the arguments apart only if they are different objects.
-            body = torch.jit.trace(body, (*example, [x.detach() for x in constants]), check_trace=False)  # type: ignore[no-untyped-call]
+            body = torch.jit.trace(body, (*example, [x.detach() for x in constants]), check_trace=False)
     last, history = time_loop(body, initial, rows, flags, constants)
     outputs = torch.where(keep.unsqueeze(2), history[:, :, : widths[0]], 0.0)
     return tracing.dense((outputs.flip(0) if reverse else outputs).transpose(0, 1)), list(last.split(widths, 1))

@@ -41,7 +41,24 @@ class GRUCell(torch.nn.GRUCell):
     """
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        """Map `input` `[B,I]` and the state `hx` `[B,H]`, by default zeros, to the next state. `B` may be left out."""
+        """Take one step. An unbatched call leaves `B` out of every shape.
+
+        Args:
+            input: The step's input, `[B,I]`.
+            hx: The state, `[B,H]`. The default is zeros.
+
+        Returns:
+            The next state, in the form of `hx`.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cell, state = fastmc.nn.GRUCell(4, 6), None
+            >>> for x in torch.randn(5, 3, 4):
+            ...     state = cell(x, state)
+            >>> state.shape
+            torch.Size([3, 6])
+        """
         return _step(self, "GRUCell", "gru", input, hx, None)[0]
 
     if TYPE_CHECKING:
@@ -69,7 +86,24 @@ class LSTMCell(torch.nn.LSTMCell):
     """
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
-        """Map `input` `[B,I]` and `(h, c)`, each `[B,H]` or by default zeros, to the next state. `B` is optional."""
+        """Take one step. An unbatched call leaves `B` out of every shape.
+
+        Args:
+            input: The step's input, `[B,I]`.
+            hx: The state `(h, c)`, each `[B,H]`. The default is zeros.
+
+        Returns:
+            The next state, in the form of `hx`.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cell, state = fastmc.nn.LSTMCell(4, 6), None
+            >>> for x in torch.randn(5, 3, 4):
+            ...     state = cell(x, state)
+            >>> state[0].shape
+            torch.Size([3, 6])
+        """
         if hx is not None and (len(hx) != 2 or hx[0] is None or hx[1] is None):
             raise TypeError(f"LSTMCell: hx is a {type(hx).__name__} of {len(hx)}, but must be a pair of tensors (h, c)")
         h0, c0 = (None, None) if hx is None else hx
@@ -102,7 +136,24 @@ class RNNCell(torch.nn.RNNCell):
     """
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> Tensor:
-        """Map `input` `[B,I]` and the state `hx` `[B,H]`, by default zeros, to the next state. `B` may be left out."""
+        """Take one step. An unbatched call leaves `B` out of every shape.
+
+        Args:
+            input: The step's input, `[B,I]`.
+            hx: The state, `[B,H]`. The default is zeros.
+
+        Returns:
+            The next state, in the form of `hx`.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> cell, state = fastmc.nn.RNNCell(4, 6), None
+            >>> for x in torch.randn(5, 3, 4):
+            ...     state = cell(x, state)
+            >>> state.shape
+            torch.Size([3, 6])
+        """
         return _step(self, "RNNCell", f"rnn_{self.nonlinearity}", input, hx, None)[0]
 
     if TYPE_CHECKING:

@@ -338,7 +338,24 @@ class RNN(_Recurrent):
     def forward(
         self, input: Any, hx: Tensor | None = None, *, mask: Tensor | None = None, reset: Tensor | None = None
     ) -> tuple[Any, Tensor]:
-        """Run all the layers over a padded, unbatched or packed input, as `GRU.forward` describes."""
+        """Run all the layers over a padded, unbatched or packed input.
+
+        Args:
+            input: The sequences, as for `GRU.forward`.
+            hx: The initial state, as for `GRU.forward`.
+            mask: The positions to keep, as for `GRU.forward`.
+            reset: The steps that start a new sequence, as for `GRU.forward`.
+
+        Returns:
+            The pair `(output, h_n)`, as for `GRU.forward`.
+
+        Example:
+            >>> import torch
+            >>> import fastmc
+            >>> output, h_n = fastmc.nn.RNN(4, 6, batch_first=True)(torch.randn(2, 5, 4), mask=torch.tensor([5, 3]))
+            >>> output.shape, h_n.shape
+            (torch.Size([2, 5, 6]), torch.Size([1, 2, 6]))
+        """
         output, h_n = self._run(input, hx, None, mask, reset)
         return output, h_n
 

@@ -56,7 +56,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
     if private.is_intercepted() or input.is_nested or (rank := input.dim()) == 0:
         return None
     if rank > 4:
-        return frozen_linear(input.flatten(0, -2), weight, bias)[0].unflatten(0, input.shape[:-1])
+        return torch.unflatten(frozen_linear(input.flatten(0, -2), weight, bias)[0], 0, input.shape[:-1])
     return frozen_linear(input, weight, bias)[0]
 
 

@@ -105,7 +105,7 @@ class FrozenWeight(Tensor):
             )
         return self._splits[sizes]
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.thaw()
 
@@ -146,7 +146,7 @@ def reload(module: torch.nn.Module, state_dict: dict[str, Any], prefix: str, *_:
     """A hook for `load_state_dict` that freezes a module's new weights. Saved models refer to it by name."""
     for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
         new = state_dict.get(prefix + name)
-        if type(old) is FrozenWeight and isinstance(new, Tensor) and new.shape == old.shape:
+        if isinstance(old, FrozenWeight) and isinstance(new, Tensor) and new.shape == old.shape:
             state_dict[prefix + name] = old.with_values(new, prefix + name)
             setattr(module, name, state_dict[prefix + name])
 

@@ -139,10 +139,6 @@ def test_other_combination_is_left_alone():
     assert "'x,y,x-y'" in reason_for_leaving(outside.LinearMatrixAttention("x,y,x-y"))
 
 
-def test_projected_lstm_is_left_alone():
-    assert "proj_size" in reason_for_leaving(nn.LSTM(3, 4, proj_size=2))
-
-
 def test_hooked_cell_is_left_alone():
     module = outside.DynamicGRU()
     module.gru_cell.h2h.register_forward_hook(lambda *_: None)

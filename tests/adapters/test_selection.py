@@ -52,11 +52,10 @@ def test_bad_patterns():
 
 
 def test_layers_without_a_kernel_are_named():
-    layers = {"plain": nn.RNN(2, 2), "gru": nn.GRUCell(2, 2), "lstm": nn.LSTMCell(2, 2), "cell": nn.RNNCell(2, 2)}
-    model = nn.ModuleDict({**layers, "ours": fastmc.nn.EpisodicMemory(2), "hidden": nn.RNN(2, 2)})
-    report = fastmc.patch(model, exclude="hidden")
-    assert (list(report.unsupported), report.left) == (list(layers), {})
+    own = {"plain": nn.RNNCellBase(2, 2, True, 1), "hidden": nn.RNNCellBase(2, 2, True, 1)}
+    report = fastmc.patch(nn.ModuleDict({**own, "ours": fastmc.nn.EpisodicMemory(2, variant="dmn+")}), exclude="hidden")
+    assert (list(report.unsupported), report.left) == (["plain"], {})
     assert str(report).splitlines()[:2] == [
-        "fastmc.patch: 0 swapped, 0 left alone, 4 unsupported",
+        "fastmc.patch: 0 swapped, 0 left alone, 1 unsupported",
         f"  unsupported plain: {report.unsupported['plain']}",
     ]

@@ -91,10 +91,11 @@ def test_a_size_that_torch_has_fixed_at_one_is_refused():
         onnx_file(Calling(attend), ONES)
 
 
-def test_torch_export_refuses_a_mask_beside_a_projection():
-    lstm = nn.LSTM(4, 3, proj_size=2)
-    with pytest.raises(NotImplementedError, match="beside proj_size"):
-        torch.export.export(lstm, (torch.randn(5, 2, 4),), {"mask": torch.tensor([5, 2])})
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_torch_export_records_a_mask_beside_a_projection(dtype):
+    lstm, x = nn.LSTM(4, 3, proj_size=2, dtype=dtype), torch.randn(5, 2, 4, dtype=dtype)
+    program, lengths = torch.export.export(lstm, (x,), {"mask": torch.tensor([5, 2])}), torch.tensor([1, 4])
+    torch.testing.assert_close(program.module()(x, mask=lengths), lstm(x, mask=lengths))
 
 
 def test_another_thread_computes_as_usual_during_an_export():

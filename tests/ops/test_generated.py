@@ -184,8 +184,6 @@ def test_drawn_calls(target, op):
     @hypothesis.settings(
         max_examples=examples,
         derandomize=True,
-        # Shrinking a failure takes minutes, so only a run that asks for a number of examples does it.
-        phases=list(hypothesis.Phase) if "FASTMC_TEST_EXAMPLES" in os.environ else [hypothesis.Phase.generate],
         database=None,
         deadline=None,
         suppress_health_check=list(hypothesis.HealthCheck),

@@ -13,6 +13,7 @@ from fastmc.recipes.catalog import RECIPES
 from fastmc.recipes.readers.babi import Story
 from fastmc.recipes.readers.dialogues import Exchange
 from fastmc.recipes.readers.squad import Question
+from fastmc.weights.frozen import FrozenWeight
 from tests.recipes import samples
 from tests.recipes.samples import MODELS
 
@@ -170,3 +171,16 @@ def test_a_run_reads_korean_in_the_tokens_of_its_revision(name, example, revisio
     ids = recipe.tokenise("런던에서")
     assert [recipe.words.tokens[index] for index in (ids[:, 2] if name == "bidaf" else ids)] == tokens
     assert not [*recipe.unread(example)]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_run_is_served_with_frozen_weights(fastmc, files, runs, name):
+    plain, frozen = (load(runs / name, device="cpu", weights=weights) for weights in (None, "float32"))
+    assert any(isinstance(x, FrozenWeight) for x in frozen.model.parameters())
+    assert_same(frozen.predict_many(TEXTS), plain.predict_many(TEXTS))
+    rounded = load(runs / name, weights="int8").predict(*TEXTS[0])
+    assert fastmc("predict", runs / name, "--json", "--weights", "int8", *TEXTS[0]) == rounded
+    command = "evaluate", runs / name, "--json", "--data", files[name]
+    assert fastmc(*command, "--weights", "float32") == pytest.approx(fastmc(*command), abs=2e-3)
+    with pytest.raises(ValueError, match="int4"):
+        load(runs / name, weights="int4")

@@ -133,7 +133,7 @@ def run_frozen(
         return None
     if padding is not None and not (isinstance(padding, Tensor) and padding.dtype == torch.bool):
         return None
-    own = [memo.recall(layer) or _own_arguments(layer) for layer in layers]
+    own: list[Any] = [memo.recall(layer) or _own_arguments(layer) for layer in layers]
     if not all(own):
         return None
     for arguments in own:

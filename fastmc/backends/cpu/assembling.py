@@ -294,7 +294,9 @@ class _Assembler:
         lists: list[int] = []
         for operation, width, result, args, size, index in self._flat:
             if isinstance(index, tuple):
-                index, lists = len(lists), [*lists, *index]
+                first = len(lists)
+                lists += index
+                index = first
             words += [operations.index(operation), width, size, index]
             for place in [result, *args, None, None, None][:4]:
                 if place is None:

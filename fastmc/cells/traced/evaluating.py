@@ -33,19 +33,20 @@ def _evaluate(node: Node, args: list[Tensor], operands: Sequence[Tensor], state:
         return state
     if operation == "constant":
         return state.new_tensor(node.detail).expand(shape)
-    if operation in ("input", "vector"):
-        return operands[node.detail].expand(shape)
-    if operation == "product":
-        return F.linear(args[0], operands[node.detail])
+    if operation in ("input", "vector", "product"):
+        operand: Tensor = operands[node.detail]
+        return F.linear(args[0], operand) if operation == "product" else operand.expand(shape)
     if operation in ("sum", "max"):
         return (torch.sum if operation == "sum" else torch.amax)(args[0].unflatten(1, (node.width, node.detail)), 2)
     if operation == "repeat":
         return args[0].repeat_interleave(node.detail, 1)
     if operation == "inverse_std":
         size, eps = node.detail
-        return (args[0].unflatten(1, (-1, size)) - args[1].unsqueeze(2)).square().mean(2).add(eps).rsqrt()
+        return (torch.unflatten(args[0], 1, (-1, size)) - args[1].unsqueeze(2)).square().mean(2).add(eps).rsqrt()
     if operation == "standardise":
-        return ((args[0].unflatten(1, (-1, node.detail)) - args[1].unsqueeze(2)) * args[2].unsqueeze(2)).flatten(1)
+        return ((torch.unflatten(args[0], 1, (-1, node.detail)) - args[1].unsqueeze(2)) * args[2].unsqueeze(2)).flatten(
+            1
+        )
     if operation == "gather":
         return args[0][:, list(node.detail)]
     return (_ELEMENTWISE.get(operation) or getattr(torch, operation))(*args)

@@ -137,7 +137,7 @@ def _operand(operand: Operand, recorder: Recorder, inputs: Sequence[Tensor]) -> 
         return getattr(torch.empty((batch, steps, width), dtype=torch.float32, device="cpu"), method)(*parameters)  # type: ignore[no-any-return]
     if kind == "countdown":
         return torch.arange(first, 0, -1, dtype=torch.float32, device="cpu")
-    x = inputs[first] if kind == "input" else recorder.constants[first]
+    x: Tensor = inputs[first] if kind == "input" else recorder.constants[first]
     if id(x) in recorder.frozen:
         return recorder.frozen[id(x)]
     x = x if x.dtype in _FLOATS else x.float()
