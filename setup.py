@@ -35,13 +35,19 @@ if platform.machine() == "x86_64":
 
 OLDEST_NVCC = 12
 OLDEST_ARCHITECTURE = 75
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
+DEFAULT_ARCHITECTURES = "7.5 8.0 9.0 10.0 12.0+PTX"
 NAMED_ARCHITECTURES = {
+    **dict.fromkeys(
+        ["Kepler", "Kepler+Tesla", "Maxwell", "Maxwell+Tegra", "Pascal", "Volta", "Volta+Tegra"], ""
+    ),  # too old
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
+    "Ampere+Tegra": "8.7",
     "Ada": "8.9+PTX",
     "Hopper": "9.0+PTX",
     "Blackwell": "10.0 12.0+PTX",
+    "Blackwell+Tegra": "11.0",
+    "Rubin": "10.7+PTX",
 }
 
 
@@ -129,10 +135,20 @@ def wants_cuda() -> bool:
     return True
 
 
-def cuda_architectures() -> dict[int, bool]:
+def words_printed_by(*command: str) -> list[str]:
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+
+
+def cuda_architectures(nvcc: str) -> dict[int, bool]:
     """Map each compute capability in TORCH_CUDA_ARCH_LIST, such as 90, to whether its PTX is embedded too."""
     requested = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
     names = re.split(r"[\s;,]+", requested)
+    if requested == "native":
+        if not shutil.which("nvidia-smi"):
+            raise PlatformError(
+                "TORCH_CUDA_ARCH_LIST is 'native', but nvidia-smi was not found: list the architectures"
+            )
+        names = words_printed_by("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
     chosen: dict[int, bool] = {}
     for entry in " ".join(NAMED_ARCHITECTURES.get(name, name) for name in names).split():
         # A suffix, as in 9.0a, is dropped, since the kernels use none of the instructions that it enables.
@@ -143,12 +159,17 @@ def cuda_architectures() -> dict[int, bool]:
             chosen[capability] = chosen.get(capability, False) or bool(parts[3])
     if not chosen:
         raise PlatformError(f"TORCH_CUDA_ARCH_LIST is {requested!r}, but fastmc needs 7.5 or newer, or FASTMC_CUDA=0")
+    # For a GPU that is newer than the toolkit, the driver compiles the PTX of the newest architecture before it.
+    known = [int(code[3:]) for code in words_printed_by(nvcc, "--list-gpu-code") if code[3:].isdigit()]
+    for capability in chosen.keys() - known:
+        del chosen[capability]
+        chosen[max(number for number in known if number < capability)] = True
     return dict(sorted(chosen.items()))
 
 
 def cuda_plan() -> BuildPlan:
     nvcc = [find_nvcc(), "--forward-unknown-to-host-compiler", *(f"-ccbin={name}" for name in flags_from("CXX")[-1:])]
-    architectures = cuda_architectures()
+    architectures = cuda_architectures(nvcc[0])
     codes = {f"sm_{number}": number for number in architectures}
     codes |= {f"compute_{number}": number for number, with_ptx in architectures.items() if with_ptx}
     targets = [f"-gencode=arch=compute_{number},code={code}" for code, number in codes.items()]

@@ -244,6 +244,17 @@ def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False)
 
 
+@contextmanager
+def autograd_inside_an_op() -> Iterator[None]:
+    """Let autograd record again in the implementation of a registered op, which the dispatcher runs beneath it."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.AutogradFunctionality, False),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 # This maps a GPU's index to the handle of its current stream, without the cost of a `Stream` object.
 current_stream: Callable[[int], int] = getattr(
     _C, "_cuda_getCurrentRawStream", lambda index: torch.cuda.current_stream(index).cuda_stream

@@ -209,6 +209,7 @@ def add_term_grads(partial: KeyGrads, queries: Rows, score_grad: tl.tensor, has_
     rows, sums = partial_rows(queries), tl.sum(score_grad, 0)
     if has_earlier:
         sums += load_per_row(partial.terms, rows)
+        tl.debug_barrier()  # Several warps load each sum, and one of them stores it.
     store_per_row(partial.terms, rows, sums)
 
 

@@ -203,11 +203,11 @@ class QueryGrad {
         grads.at[i][j] = apply_dropout(grads.at[i][j], survived, params_);
       });
     }
-    delta_check_.inspect(scores, grads, delta_, statistics_, params_.exp2_scale);
     Scores::for_each(
         [&](int i, int j) { scores.at[i][j] = probability_of(scores.at[i][j], statistics_[i], params_.exp2_scale); });
     if (one_chunk) delta_from_score_tile(scores, grads);
     Scores::for_each([&](int i, int j) { grads.at[i][j] = scores.at[i][j] * (grads.at[i][j] - delta_[i]); });
+    delta_check_.add(grads);
   }
 
   // Makes one pass over the keys, which adds dS K to `query_grad` and writes the mask's gradient.

@@ -12,6 +12,18 @@ class Decline(NamedTuple):
 
     reason: str
     is_able: bool = False  # If so, the kernels could run the call, but stock torch is faster.
+    is_silent: bool = False  # If so, the call is meant for stock torch, and nobody is warned.
+
+
+class Sizes(NamedTuple):
+    """The sizes of a call that change from batch to batch."""
+
+    batch: int
+    length: int  # the steps, facts or context positions, or attention's queries
+    other_length: int  # bi-attention's query positions, or attention's keys; otherwise 0
+
+    def __str__(self) -> str:
+        return " x ".join(map(str, self if self.other_length else self[:2]))
 
 
 class Backend(Protocol):
@@ -30,6 +42,16 @@ class Backend(Protocol):
 
     def launcher(self, op: str) -> "Launcher":
         """Import the kernels of one op."""
+
+
+class GpuBackend(Backend, Protocol):
+    """A backend whose kernels have a trial before their first use. It never declines a call that it is able to run."""
+
+    def trial_sizes(self, call: Any, sizes: Sizes) -> tuple[Sizes, ...]:
+        """Return small sizes at which calls like `call`, taken together, run every kernel that it runs at `sizes`."""
+
+    def fingerprint(self) -> str:
+        """Return a text that changes whenever the kernels, or the tools that compile them, do."""
 
 
 class Launcher(Protocol):

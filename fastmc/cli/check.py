@@ -1,6 +1,8 @@
 """`fastmc check` tests an installation, by comparing each available backend with the reference on small inputs."""
 
 import argparse
+from collections.abc import Sequence
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -8,12 +10,13 @@ from torch import Tensor
 
 import fastmc
 from fastmc import backends, private
+from fastmc.runtime.choosing import DeclinedError
 from fastmc.runtime.comparing import GRADIENT_FACTOR, OUTPUT_FACTOR, share_of_bound
 from fastmc.runtime.record import RECORDS, Case, OpRecord
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """This command has no arguments."""
+    parser.add_argument("--all", action="store_true", help="run every case on Triton too, which compiles for minutes")
 
 
 def _evaluate(
@@ -43,6 +46,20 @@ def _worst_share(op: OpRecord, case: Case, backend: str, device: str, dtype: tor
     return max(share_of_bound(x, y, z, factor) for factor, *lists in kinds for x, y, z in zip(*lists, strict=True))
 
 
+def _selection(
+    name: str, cases: dict[str, list[Case]], everything: bool
+) -> list[tuple[str, Case, Sequence[torch.dtype]]]:
+    """The cases to run on a backend, each with its op and its dtypes.
+
+    Triton compiles kernels for each case and dtype, at seconds apiece, so it gets one of each for an op. The kernels
+    that a program really uses have their own trial.
+    """
+    ops, dtypes = backends.KERNELS[name].OPS, backends.FUSED_DTYPES
+    if everything or name != "triton":
+        return [(op, case, dtypes) for op in ops for case in cases[op]]
+    return [(op, cases[op][0], [dtype]) for op, dtype in zip(ops, cycle(dtypes))]
+
+
 def run(args: argparse.Namespace) -> int:
     torch.manual_seed(0)
     cases, passed, failed = {name: list(op.cases()) for name, op in RECORDS.items()}, 0, 0
@@ -55,11 +72,14 @@ def run(args: argparse.Namespace) -> int:
             failed += name == "cpu"  # Every installation should have this backend.
             continue
         print(f"\n{f'{name} on {device}':30}" + "".join(f"{str(dtype)[6:]:>10}" for dtype in backends.FUSED_DTYPES))
-        for op, case in [(x, y) for x in backend.OPS for y in cases[x]]:
-            shares = [_worst_share(RECORDS[op], case, name, device, dtype) for dtype in backends.FUSED_DTYPES]
-            good = all(share <= 1 for share in shares)
+        for op, case, dtypes in _selection(name, cases, args.all):
+            try:
+                shares = {dtype: _worst_share(RECORDS[op], case, name, device, dtype) for dtype in dtypes}
+            except DeclinedError:  # This backend has no kernel for the case's cell.
+                continue
+            good = all(share <= 1 for share in shares.values())
             passed, failed = passed + good, failed + (not good)
-            figures = "".join(f"{share:10.2f}" for share in shares)
+            figures = "".join(f"{shares[x]:10.2f}" if x in shares else f"{'-':>10}" for x in backends.FUSED_DTYPES)
             print(f"  {f'{op} {case.label}':28}{figures}  {'ok' if good else 'MISMATCH'}", flush=True)
     print(f"\n{passed} passed, {failed} failed")
     return int(failed > 0)

@@ -32,6 +32,12 @@ def _flops(call: MaskedAttention) -> int:
     return 2 * batch * heads * rows * call.key.shape[2] * (width + call.value.shape[3])
 
 
+def _is_fused_in_torch(call: MaskedAttention) -> bool:
+    """Whether the call is one that SDPA takes as it is."""
+    has_extras = call.key_mask is not None or call.query_mask is not None or call.need_weights
+    return not has_extras and call.window_left < 0 and call.window_right < 0 and call.causal != "bottom_right"
+
+
 def _check_sizes(check: Arguments, query: Tensor, key: Tensor, value: Tensor) -> None:
     query_shape, key_shape, value_shape = query.shape, key.shape, value.shape
     if query_shape[-1] == 0:
@@ -186,6 +192,7 @@ _OP = Op(
         shapes=_shapes,
         flops=_flops,
         first_layout=lambda call, shape: layout_like(call.query, shape),
+        is_fused_in_torch=_is_fused_in_torch,
         # With dropout the reference cannot supply a second derivative, as it would draw a different mask from SDPA's.
         needs_second_order=lambda call: not call.need_weights and call.dropout_p == 0,
     )

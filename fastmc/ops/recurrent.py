@@ -97,6 +97,8 @@ def _build(
     check_input(check, input, input_size, packed=batch_sizes is not None)
     if check.autocast:
         check.dtype = _autocast_result(check.autocast, cell, input, h0 if c0 is None else c0, batch_sizes is not None)
+        if time_major and input.is_cuda and torch.backends.cudnn.enabled:
+            check.dtype = torch.float16  # This module replaces torch's, whose cuDNN call autocast always makes float16.
         input = check.data("input", input)
     if batch_sizes is None:
         batch, steps = (input.shape[0], input.shape[1]) if batch_first else (input.shape[1], input.shape[0])
@@ -136,6 +138,15 @@ def _first_layout(call: Recurrent, shape: tuple[int, ...]) -> Layout:
 
 def _flops(call: Recurrent) -> int:
     return 2 * call.input.numel() // call.input.shape[-1] * sum(x.numel() for x in call.weights if x.dim() == 2)
+
+
+def _is_plain(call: Recurrent) -> bool:
+    return call.mask is None and call.reset is None
+
+
+def _hides_stock(call: Recurrent) -> bool:
+    """`torch.compile` would unroll cuDNN's recurrence step by step, and no graph can pack a batch by its mask."""
+    return call.input.is_cuda and not (_is_plain(call) and torch.compiler.is_exporting())
 
 
 def _divide(call: Recurrent, backend: Backend) -> Callable[[Runner, Recurrent], Sequence[Tensor]] | None:
@@ -184,6 +195,8 @@ recurrent = Op(
         cases=_cases,
         first_layout=_first_layout,
         divide=_divide,
+        is_fused_in_torch=_is_plain,
+        hides_stock=_hides_stock,
         stock_obeys_autocast=True,
     )
 )

@@ -147,7 +147,7 @@ def make_differentiable(registered: RegisteredOp) -> None:
 
     def set_up(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         call, (backend, ctx.was_training) = registered.parse_forward(inputs)
-        launch = Launch(op, backend, call)
+        launch = registered.new_launch(call, backend)
         count = len(launch.outputs)
         ctx.mark_non_differentiable(*output[count:])
         _save(ctx, launch, call, output[:count], output[count:])

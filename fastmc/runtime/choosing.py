@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from fastmc import private
-from fastmc.backends import FUSED_DTYPES, KERNELS, signature
+from fastmc.backends import AUTOMATIC, FUSED_DTYPES, KERNELS, signature
 from fastmc.backends.interface import Decline
+from fastmc.runtime.first_use import verdicts
+from fastmc.runtime.record import RECORDS, OpRecord
 
 NAMES = ("reference", "torch", *KERNELS)  # The first two are written in PyTorch, and can run every call.
 _EXPLAIN = os.environ.get("FASTMC_EXPLAIN", "0") not in ("", "0")
@@ -36,6 +38,8 @@ def use_backend(name: str) -> Iterator[None]:
     its forward pass. Activation checkpointing runs forward again during backward, so put the `with` block inside the
     checkpointed function. To force a backend for the whole process, set the environment variable `FASTMC_BACKEND`
     before importing fastmc.
+
+    Forced GPU kernels skip the trial that they otherwise have before their first use, and raise if they fail.
 
     Args:
         name: `"cpu"`, `"triton"` or `"cuda"` for fastmc's kernels; `"torch"` for stock PyTorch's kernels; or
@@ -63,6 +67,10 @@ def use_backend(name: str) -> Iterator[None]:
         request.name = previous
 
 
+class DeclinedError(ValueError):
+    """The backend that was requested cannot run a call."""
+
+
 class Choice(NamedTuple):
     """A backend's name, and the reason for choosing it that `FASTMC_EXPLAIN=1` prints."""
 
@@ -73,14 +81,29 @@ class Choice(NamedTuple):
 def choose(op: str, call: Any, *, explain: bool = True) -> Choice:
     """Choose one of our backends if it can run the call and stock torch is not faster, and otherwise "torch".
 
-    The choice reads no tensor's values, so it is repeatable and never waits for a GPU.
+    The choice reads no tensor's values. On a GPU, the first call of its kind waits here for the kernels' trial.
     """
     choice = _choose(op, call)
     if _EXPLAIN and explain and not torch.compiler.is_compiling():
-        first = call[0]
-        where = f"{op} {tuple(first.shape)} {str(first.dtype).removeprefix('torch.')} on {first.device}"
-        print(f"fastmc: {where} runs on {choice.backend!r}: {choice.reason}", file=sys.stderr)
+        _explain(op, call, choice)
     return choice
+
+
+def choose_in_graph(op: OpRecord, name: str, call: Any, training: bool) -> Choice:
+    """Make the choice between the GPU backend `name` and "torch" that was left open when a graph was traced."""
+    # A stored graph may run on another device than the one that it was traced for.
+    if decline := _decline(name, call):
+        _warn_once(op.name, decline.reason)
+    choice = Choice("torch", decline.reason) if decline else _by_verdict(op, name, call, training)
+    if _EXPLAIN:
+        _explain(op.name, call, choice)
+    return choice
+
+
+def _explain(op: str, call: Any, choice: Choice) -> None:
+    first = call[0]
+    where = f"{op} {tuple(first.shape)} {str(first.dtype).removeprefix('torch.')} on {first.device}"
+    print(f"fastmc: {where} runs on {choice.backend!r}: {choice.reason}", file=sys.stderr)
 
 
 def _choose(op: str, call: Any) -> Choice:
@@ -91,7 +114,7 @@ def _choose(op: str, call: Any) -> Choice:
         return Choice("torch", "only torch has an LSTM with projections")
     if requested in KERNELS and op in KERNELS[requested].OPS:
         if (decline := _decline(requested, call)) and not decline.is_able:
-            raise ValueError(f"{op}: the {requested!r} backend was requested, but {decline.reason}")
+            raise DeclinedError(f"{op}: the {requested!r} backend was requested, but {decline.reason}")
         return Choice(requested, "it was requested")
     if requested and requested not in KERNELS:
         return Choice(requested, "it was requested")
@@ -107,17 +130,42 @@ def _choose(op: str, call: Any) -> Choice:
         if device.type != backend.DEVICE_TYPE or op not in backend.OPS:
             continue
         if not (decline := _decline(name, call)):
-            return Choice(name, "its kernels serve the call")
+            return (
+                _on_gpu(RECORDS[op], name, call)
+                if device.type == "cuda"
+                else Choice(name, "its kernels serve the call")
+            )
+        if decline.is_silent:
+            return Choice("torch", decline.reason)
         if not decline.is_able:
             reason = decline.reason
         elif getattr(call, "dropout_p", 0) > 0:
-            return Choice(name, "only our kernels draw one dropout mask for a seed on every device")
+            return Choice(name, "with dropout, one backend serves both gradient modes")
         elif _is_deterministic():
             return Choice(name, "deterministic algorithms are on, and our kernels give repeatable bits")
         else:
             return Choice("torch", decline.reason)
     _warn_once(op, reason)
     return Choice("torch", reason)
+
+
+def _on_gpu(op: OpRecord, name: str, call: Any) -> Choice:
+    """Choose between "torch" and a GPU backend that is able to run the call."""
+    # A trial needs real, ordinary tensors, which are those that have a signature.
+    is_deferred = torch.compiler.is_compiling() or private.is_making_a_graph() or private.is_transformed(call)
+    is_deferred = is_deferred or signature.signature(op.tensors(call)) is None
+    if (is_deferred or _is_deterministic()) and op.is_fused_in_torch(call):
+        return Choice("torch", "torch has a fused kernel for just this call")
+    if is_deferred:
+        return Choice(AUTOMATIC, "the registered op chooses when it runs")
+    return _by_verdict(op, name, call)
+
+
+def _by_verdict(op: OpRecord, name: str, call: Any, graph_trains: bool | None = None) -> Choice:
+    verdict = verdicts.verdict(op, name, call, graph_trains)
+    if verdict.is_fault:
+        _warn_once(op.name, verdict.reason)
+    return Choice(name if verdict.is_ours else "torch", verdict.reason)
 
 
 def _decline(name: str, call: Any) -> Decline | None:
@@ -140,6 +188,7 @@ def _warn_once(op: str, reason: str) -> bool:
 
 
 def forget_choices() -> None:
-    """Clear the cached plans and warnings. Tests call this after changing what a backend accepts."""
+    """Clear the cached plans, verdicts and warnings. Tests call this after changing what a backend accepts."""
     signature.clear_caches()
+    verdicts.forget()
     _warned.clear()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastmc import backends, private
 from fastmc.backends.calls import dtype_of
+from fastmc.backends.interface import Launcher
 from fastmc.reference.masks import unexpanded
 from fastmc.runtime.layouts import Layout, contiguous, layout_like
 from fastmc.runtime.record import OpRecord
@@ -27,11 +28,13 @@ class Launch:
     """Runs the calls of one signature on one backend's kernels.
 
     It works out the layouts of the results once, and holds no tensor, so a plan can cache it. `plain` means that the
-    calls' tensors are ordinary ones and that nothing is intercepting torch.
+    calls' tensors are ordinary ones and that nothing is intercepting torch. A `launcher` replaces the backend's own.
     """
 
-    def __init__(self, op: OpRecord, backend: str, call: Any, *, plain: bool = False) -> None:
-        self.op, self.backend, self._launcher = op, backend, backends.launcher(backend, op.name)
+    def __init__(
+        self, op: OpRecord, backend: str, call: Any, launcher: Launcher | None = None, *, plain: bool = False
+    ) -> None:
+        self.op, self.backend, self._launcher = op, backend, launcher or backends.launcher(backend, op.name)
         main, *others = op.shapes(call)
         self.outputs = [op.first_layout(call, main), *map(contiguous, others)]
         self._dtype = dtype_of(call)

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from fastmc import exporting, private, tracing
 from fastmc.backends.signature import SignatureCache, signature
-from fastmc.runtime import autograd, choosing
+from fastmc.runtime import autograd, choosing, in_graph
 from fastmc.runtime.arguments import Arguments, Conversion, autocast_dtype
 from fastmc.runtime.record import OpRecord, Runner
 from fastmc.runtime.registration import RegisteredOp
@@ -48,7 +48,7 @@ class Op:
         # False marks a signature that has been seen, but has no plan.
         self._plans: SignatureCache[_Plan | Literal[False]] = SignatureCache()
         if record.has_backward:
-            autograd.make_differentiable(RegisteredOp(record))
+            autograd.make_differentiable(RegisteredOp(record, in_graph.launcher))
 
     def __call__(self, *arguments: Any) -> Sequence[Tensor]:
         if torch.compiler.is_compiling() or private.is_intercepted():  # a tracer must see the builder's conversions

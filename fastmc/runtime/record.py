@@ -53,6 +53,10 @@ class OpRecord:
     divide: Callable[[Any, Backend], Callable[[Runner, Any], Sequence[Tensor]] | None] = lambda call, backend: None
     # Whether the stock form runs on a kernel that has no second derivative. The reference then supplies that.
     needs_second_order: Callable[[Any], bool] = lambda call: False
+    # Whether stock torch has one fused GPU kernel for just this call. Where nothing can be timed, that one serves it.
+    is_fused_in_torch: Callable[[Any], bool] = lambda call: False
+    # Whether a graph should hold the stock form inside the registered op, because it cannot be traced well.
+    hides_stock: Callable[[Any], bool] = lambda call: False
     stock_obeys_autocast: bool = False  # If not, the builder has applied autocast, and the stock form runs without it.
     has_backward: bool = True  # If not, the stock form serves every call that needs gradients or is being traced.
 

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fastmc import backends, private
+from fastmc.backends.interface import Launcher
 from fastmc.backends.signature import SignatureCache, signature
 from fastmc.runtime import released
 from fastmc.runtime.launching import Launch
@@ -49,9 +50,12 @@ class RegisteredOp:
     - the extra arguments: `backend` and `training` for forward, or `backend`, `saved`, `output_grads` and `wanted` for
       backward;
     - the fields that were added later, each with a default.
+
+    `find_launcher` maps the record and the `backend` argument to the launcher that the ops run.
     """
 
-    def __init__(self, op: OpRecord) -> None:
+    def __init__(self, op: OpRecord, find_launcher: Callable[[OpRecord, str], Launcher]) -> None:
+        self._find_launcher = find_launcher
         hints = get_type_hints(op.call_type)
         optional = {field: None for field, hint in hints.items() if hint == Tensor | None}
         self.op, self._defaults = op, optional | op.call_type._field_defaults
@@ -79,6 +83,9 @@ class RegisteredOp:
 
     def register_autograd(self, backward: Callable[..., Any], set_up: Callable[..., None]) -> None:
         torch.library.register_autograd(self.forward_op, backward, setup_context=set_up, lib=released.library)
+
+    def new_launch(self, call: Any, backend: str) -> Launch:
+        return Launch(self.op, backend, call, self._find_launcher(self.op, backend))
 
     def parse_forward(self, arguments: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
         return self._parse(arguments, _FORWARD_EXTRA_COUNT)
@@ -135,11 +142,11 @@ class RegisteredOp:
         key = signature(call, backend)
         if (launch := self._launches.get(key)) is None:
             # A stored graph may be run on another device than the one that it was traced for.
-            if decline := backends.KERNELS[backend].declines(call[0].device):
+            if backend in backends.KERNELS and (decline := backends.KERNELS[backend].declines(call[0].device)):
                 raise ValueError(
                     f"{self.op.name}: this graph was traced for the {backend!r} backend, but {decline.reason}"
                 )
-            self._launches.keep(key, launch := Launch(self.op, backend, call))
+            self._launches.keep(key, launch := self.new_launch(call, backend))
         return launch
 
     def _forward(self, *arguments: Any, run: bool) -> list[Tensor]:
@@ -151,7 +158,7 @@ class RegisteredOp:
             clear = backend == "cpu" or torch.are_deterministic_algorithms_enabled()
             outputs, saved = self._launch(call, backend).forward(call, training, clear=clear)
         else:
-            outputs, saved = Launch(self.op, backend, call).allocate(call, training)
+            outputs, saved = self.new_launch(call, backend).allocate(call, training)
         return outputs + saved
 
     def _backward(self, *arguments: Any, run: bool) -> list[Tensor]:
@@ -161,7 +168,7 @@ class RegisteredOp:
             output_grads = [None if x is None or private.is_lazy_zero(x) else x.resolve_neg() for x in output_grads]
             grads = self._launch(call, backend).backward(call, saved, output_grads, wanted)
         else:
-            grads = Launch(self.op, backend, call).allocate_grads(call, wanted)
+            grads = self.new_launch(call, backend).allocate_grads(call, wanted)
         return [grad for grad in grads if grad is not None]
 
 

@@ -16,8 +16,13 @@ def configure(monkeypatch, tmp_path):
     def configure(release="13.0", **variables):
         if release:
             (tmp_path / "bin").mkdir()
-            (tmp_path / "bin" / "nvcc").write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {release}, V'\n")
-            (tmp_path / "bin" / "nvcc").chmod(0o755)
+            codes = "sm_75 sm_80 sm_86 sm_87 sm_89 sm_90" + " sm_100 sm_110 sm_120" * (release == "13.0")
+            banner = f"Cuda compilation tools, release {release}, V"
+            scripts = {"nvcc": f'[ "$1" = --version ] && echo {banner} || echo {codes}', "nvidia-smi": "echo 8.9"}
+            for name, script in scripts.items():
+                (tmp_path / "bin" / name).write_text(f"#!/bin/sh\n{script}\n")
+                (tmp_path / "bin" / name).chmod(0o755)
+            monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=":")
         for name, value in {"FASTMC_CUDA": "", "TORCH_CUDA_ARCH_LIST": "", "CUDA_HOME": tmp_path, **variables}.items():
             monkeypatch.setenv(name, str(value))
         with mock.patch("setuptools.setup") as setup, mock.patch("setuptools.find_packages", return_value=[]):
@@ -36,16 +41,19 @@ def test_the_module_is_built_if_it_can_be_and_is_not_refused(configure, choice, 
 
 
 @pytest.mark.parametrize(
-    ("requested", "codes"),
+    ("release", "requested", "codes"),
     [
-        ("", "sm_75 sm_80 sm_90 compute_90"),
-        ("8.6", "sm_86"),
-        ("9.0a;9.0 12.0+PTX", "sm_90 sm_120 compute_120"),
-        ("6.1 7.0 Ampere", "sm_80 sm_86 compute_86"),
+        ("13.0", "", "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120"),
+        ("12.4", "", "sm_75 sm_80 sm_90 compute_90"),
+        ("13.0", "8.6", "sm_86"),
+        ("13.0", "9.0a;9.0 12.0+PTX", "sm_90 sm_120 compute_120"),
+        ("13.0", "6.1 7.0 Ampere", "sm_80 sm_86 compute_86"),
+        ("13.0", "Pascal;Volta+Tegra;Ampere+Tegra;Blackwell+Tegra;Rubin", "sm_87 sm_100 sm_110 compute_100"),
+        ("13.0", "native", "sm_89"),
     ],
 )
-def test_architectures(configure, requested, codes):
-    _, plan = configure(TORCH_CUDA_ARCH_LIST=requested)
+def test_architectures(configure, release, requested, codes):
+    _, plan = configure(release, TORCH_CUDA_ARCH_LIST=requested)
     _, command = plan().objects["float16"]
     assert [flag.rpartition("=")[2] for flag in command if flag.startswith("-gencode")] == codes.split()
 

@@ -2,6 +2,7 @@
 
 import bisect
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -92,6 +93,19 @@ def test_values_far_from_zero_keep_the_gradients_within_the_bound(emulate, rows,
     query, key, value = operands(1, 1, rows, 150, 40)
     args = query, key + 100, value + 100, randn(rows, 150)
     agrees(emulate(reverse=reverse), masked_attention, *args, key_mask=torch.tensor([140]), dtype=dtype)
+
+
+@each_dtype
+def test_values_that_leave_zero_after_the_first_chunk_keep_the_gradients_within_the_bound(emulate, dtype):
+    query, key, value = operands(1, 1, 70, 200, 40)
+    is_late = torch.arange(200) >= 64
+    args = query, key + 100 * is_late[:, None], value + 100 * is_late[:, None]
+    # The first chunk is visible, but has no weight.
+    agrees(emulate(), partial(with_bias, torch.where(is_late, 0.0, -1000.0)), *args, dtype=dtype)
+
+
+def with_bias(bias, query, key, value):
+    return masked_attention(query, key, value, bias.to(query.dtype))
 
 
 @each_arithmetic

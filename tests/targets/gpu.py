@@ -1,4 +1,4 @@
-"""Both GPU backends on a real GPU."""
+"""The GPU backends on a real GPU."""
 
 import os
 
@@ -21,7 +21,10 @@ def obstacle(backend):
 
 
 def targets():
-    for backend in BACKENDS:
+    """The backends that this GPU can run. Triton needs a newer one than the CUDA kernels do."""
+    too_old = torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
+    names = ["cuda"] if too_old else BACKENDS
+    for backend in names:
         if reason := obstacle(backend):
             raise pytest.UsageError(f"--target gpu cannot run the {backend!r} backend: {reason}")
-    return [Target(backend, backend, device="cuda") for backend in BACKENDS]
+    return [Target(backend, backend, device="cuda") for backend in names]

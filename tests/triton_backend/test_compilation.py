@@ -11,7 +11,7 @@ from collections import Counter
 import pytest
 import torch
 
-from fastmc.backends.triton.scan_tiles import weights_stay_on_chip
+from fastmc.backends.triton.scan_tiles import loop_tiles
 from tests.triton_backend.calls import (
     COATTENTION,
     DMN_PLUS,
@@ -155,7 +155,8 @@ def test_a_batch_of_128_has_a_program_for_each_sample(fake_gpu, op):
 @pytest.mark.parametrize("arithmetic", ["half", "tf32", "ieee"])
 def test_the_papers_weights_stay_on_the_chip(shared_memory, arithmetic):
     for cell in ("gru", "lstm", "agru", "augru"):
-        stay = [weights_stay_on_chip(cell, size, arithmetic, shared_memory * 1024) for size in (36, 80, 100, 129)]
+        tiles = [loop_tiles(cell, size, arithmetic, shared_memory * 1024, 1, False) for size in (36, 80, 100, 129)]
+        stay = [x.held > 0 for x in tiles]
         assert stay == [True, True, True, False], cell
 
 

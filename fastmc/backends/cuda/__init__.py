@@ -1,5 +1,7 @@
 """The backend that runs attention on the CUDA C++ extension, `_fastmc_cuda`. `docs/cuda.md` describes it."""
 
+import hashlib
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +13,8 @@ from fastmc.backends.interface import Decline
 
 OPS = ("masked_attention", "varlen_attn")
 DEVICE_TYPE, READS_PACKED_ROWS, TAKES_STACKS = "cuda", False, False
-launcher = AttentionLauncher
+_NOT_NVIDIA = "the CUDA kernels are written for NVIDIA cards"
+launcher, trial_sizes = AttentionLauncher, routing.trial_sizes
 
 
 def _describe_build() -> str:
@@ -22,6 +25,8 @@ def _describe_build() -> str:
 
 def describe() -> str:
     """Say how the extension was built and whether it can run here, for `fastmc info`."""
+    if torch.version.hip:
+        return f"unavailable: {_NOT_NVIDIA}"
     try:
         build = _describe_build()
     except ImportError as error:
@@ -33,9 +38,12 @@ def describe() -> str:
 
 
 def declines(device: torch.device, call: Any = None) -> Decline | None:
-    if reason := (call is not None and routing.why_too_wide(call)) or why_unusable(device):
-        return Decline(reason)
-    return Decline(reason, is_able=True) if call is not None and (reason := routing.why_slower(call)) else None
+    reason = (call is not None and routing.why_too_wide(call)) or why_unusable(device)
+    return Decline(reason) if reason else None
+
+
+def fingerprint() -> str:
+    return hashlib.sha256(Path(str(runtime.module().__file__)).read_bytes()).hexdigest()
 
 
 @private.constant_while_compiling
@@ -43,6 +51,8 @@ def why_unusable(device: torch.device) -> str | None:
     """Return the reason why the kernels cannot run on `device`, or None if they can."""
     if device.type != runtime.DEVICE_TYPE:
         return f"the CUDA kernels take CUDA tensors, and these are on {device.type}"
+    if torch.version.hip:
+        return _NOT_NVIDIA
     try:
         runtime.module()
     except ImportError as error:

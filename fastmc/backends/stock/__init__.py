@@ -16,6 +16,8 @@ from fastmc.backends.stock.masked_attention import masked_attention
 from fastmc.backends.stock.recurrent import recurrent
 from fastmc.backends.stock.varlen_attn import varlen_attn
 
+TAKES_STACKS = True
+
 __all__ = [
     "bi_attention",
     "dropout",

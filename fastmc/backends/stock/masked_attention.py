@@ -33,6 +33,20 @@ def _matmul(left: Tensor, right: Tensor) -> Tensor:
     return tracing.dense(left) @ tracing.dense(right) if tracing.exporter() == "onnx" else left @ right
 
 
+def _with_key_padding(call: MaskedAttention, kept_keys: Tensor) -> Tensor:
+    """Attend with no mask but the keys' padding, in as few launches as torch's own module needs for that.
+
+    A sample without keys is given zeros for its queries, keys and values, and sees them all, so it comes out as zeros.
+    """
+    has_keys = kept_keys.any(1, keepdim=True)
+    # This is 1 at a hidden key, and 0 elsewhere. It also replaces the padding, which a scalar would take a launch to do.
+    hidden = torch.ne(kept_keys, has_keys, out=call.query.new_empty(kept_keys.shape))
+    query = torch.where(has_keys[:, None, :, None], call.query, hidden[:, None, :1, None])
+    key, value = (torch.where(kept_keys[:, None, :, None], x, hidden[:, None, :, None]) for x in (call.key, call.value))
+    mask = torch.xlogy(hidden, 0)[:, None, None, :]  # -inf for 1, and 0 for 0
+    return F.scaled_dot_product_attention(query, key, value, mask, call.dropout_p, scale=call.scale)
+
+
 def masked_attention(call: MaskedAttention) -> list[Tensor]:
     query, key, value, scale = call.query, call.key, call.value, call.scale
     rows, columns, group = query.shape[2], key.shape[2], int(query.shape[1]) // max(1, int(key.shape[1]))
@@ -40,6 +54,11 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
     in_onnx = recording and tracing.exporter() == "onnx"
     kept_queries = flags(call.query_mask, query, "masked_attention: query_mask", dim=2)
     kept_keys = flags(call.key_mask, key, "masked_attention: key_mask", dim=2)
+    use_sdpa = not call.need_weights and call.dropout_p < 1 and (recording or (query.numel() > 0 and key.numel() > 0))
+    band = band_of(call.causal, call.align, call.window_left, call.window_right)
+    is_simple = use_sdpa and not recording and not torch.compiler.is_compiling() and group == 1 and scale > 0
+    if is_simple and kept_keys is not None and kept_queries is None and call.attn_mask is None and not band:
+        return [_with_key_padding(call, kept_keys)]
 
     # The padding is zeroed, since an attention weight of zero would not cancel a NaN in it.
     kept_rows = None if kept_queries is None else kept_queries[:, None, :, None]
@@ -54,9 +73,7 @@ def masked_attention(call: MaskedAttention) -> list[Tensor]:
     bias = call.attn_mask if call.attn_mask is None or recording else unexpanded(call.attn_mask)
     if bias is not None and bias.dtype == torch.bool:
         allowed, bias = _and(allowed, bias), None
-    use_sdpa = not call.need_weights and call.dropout_p < 1 and (recording or (query.numel() > 0 and key.numel() > 0))
     unmasked = allowed is None and bias is None
-    band = band_of(call.causal, call.align, call.window_left, call.window_right)
     if band == _BOTTOM_RIGHT_CAUSAL and kept_queries is None and kept_keys is None and not recording:
         if rows == 1:  # A single query sees every key.
             band = None

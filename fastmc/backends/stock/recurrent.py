@@ -123,6 +123,10 @@ def _run_in_pieces(call: Recurrent, batch: int, steps: int) -> list[Tensor]:
     return [states.view(*call.input.shape[:2], output.shape[1]), *final]
 
 
+def _is_captured(x: Tensor | None) -> bool:
+    return x is not None and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def recurrent(call: Recurrent) -> list[Tensor]:
     """Run a stack under the caller's autocast, which lets cuDNN keep the weights in one buffer."""
     dtype, steps = call.input.dtype, call.input.shape[1 if call.batch_first else 0]
@@ -137,6 +141,11 @@ def recurrent(call: Recurrent) -> list[Tensor]:
         )
     elif call.input.is_cpu and torch.compiler.is_compiling() and not call.proj_size:
         results = reference.recurrent(call)  # Packing depends on the mask's values, which a compiled graph cannot read.
+    elif _is_captured(call.mask) or _is_captured(call.reset):
+        results = reference.recurrent(call)  # Nor can a CUDA graph.
     else:
-        results = _run_in_pieces(call, call.batch, steps)
+        # cuDNN has a backward pass only in training mode, whereas our kernels have one in either.
+        results = _run_in_pieces(
+            call._replace(is_training=call.is_training or torch.is_grad_enabled()), call.batch, steps
+        )
     return [y.to(dtype) for y in results]

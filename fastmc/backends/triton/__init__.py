@@ -1,9 +1,12 @@
 """The Triton backend. `docs/triton.md` describes it; the kernels are in `fastmc._kernels`."""
 
 import functools
+import hashlib
 import importlib.metadata
 import importlib.util
 import os
+import shutil
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +18,7 @@ from fastmc.backends.triton import routing
 OPS = ("trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "episodic_memory")
 DEVICE_TYPE, READS_PACKED_ROWS, TAKES_STACKS = "cuda", False, False
 _OLDEST_CAPABILITY = (8, 0)
+trial_sizes = routing.trial_sizes
 
 
 @functools.cache
@@ -35,7 +39,20 @@ def describe() -> str:
         name = "Triton"
     if _interpreted():
         return f"{name}, in its interpreter"
-    return name if torch.cuda.is_available() else f"{name}, but torch sees no GPU"
+    if not torch.cuda.is_available():
+        return f"{name}, but torch sees no GPU"
+    reason = why_unusable(torch.device("cuda", torch.cuda.current_device()))
+    return f"unavailable: {reason}" if reason else f"{name}; ready"
+
+
+def fingerprint() -> str:
+    """Triton builds its launchers with a C compiler, so installing one must bring a new trial too."""
+    import triton
+
+    package = Path(__file__).parents[2]
+    sources = sorted([*package.glob("_kernels/*.py"), *package.glob("backends/triton/*.py")])
+    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    return f"{triton.__version__} {compiler} {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()}"
 
 
 def launcher(op: str) -> Any:
@@ -45,22 +62,22 @@ def launcher(op: str) -> Any:
 
 
 def declines(device: torch.device, call: Any = None) -> Decline | None:
-    if reason := (call is not None and routing.why_too_wide(call)) or why_unusable(device):
-        return Decline(reason)
-    return Decline(reason, is_able=True) if call is not None and (reason := routing.why_slower(call)) else None
+    if call is not None and (decline := routing.declines(call)):
+        return decline
+    return Decline(reason) if (reason := why_unusable(device)) else None
 
 
 @private.constant_while_compiling
 def why_unusable(device: torch.device) -> str | None:
     """Why the backend cannot run on `device`, or None if it can."""
+    if torch.version.hip and device.type == "cuda":
+        return "the Triton kernels are written for NVIDIA cards"
     if not _installed():
         return "Triton is not installed; it comes with torch's CUDA builds"
     if device.type == "cpu" and _interpreted():
         return None
     if device.type != "cuda":
         return f"Triton takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1, and these are on {device}"
-    if torch.version.hip:
-        return "the Triton kernels are written for NVIDIA cards"
     # Fake CUDA tensors can be traced with no GPU present.
     if torch.cuda.is_available():
         major, minor = torch.cuda.get_device_capability(device)

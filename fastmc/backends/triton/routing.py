@@ -1,30 +1,16 @@
-"""Which calls the Triton kernels can serve, and which of those stock torch is expected to serve faster.
+"""Which calls the Triton kernels can serve, and the small calls that stand for them in a trial."""
 
-A time loop wins while its recurrent weights stay on a multiprocessor. Beyond that size, each program reads all of them
-through one multiprocessor at every step, whereas torch's products use the whole GPU. `python -m bench.card` measures
-the crossovers.
-"""
-
-from typing import Any, NamedTuple
+import functools
+from typing import Any
 
 import torch
 
-from fastmc import private
 from fastmc.backends.calls import BiAttention, EpisodicMemory, GatedGRU, Recurrent
-from fastmc.backends.triton.scan_tiles import ARCHITECTURES, weights_stay_on_chip
+from fastmc.backends.interface import Decline, Sizes
+from fastmc.backends.triton.scan_tiles import large_batch
 
 MAX_WIDTH = 1024
-
-
-class Crossover(NamedTuple):
-    """The hidden size from which a call goes to "torch", for each precision. The figures below are estimates."""
-
-    half: int
-    float32: int
-
-
-GATED_GRU_CROSSOVER = Crossover(half=768, float32=512)
-EPISODIC_MEMORY_CROSSOVER = Crossover(half=512, float32=384)
+_CELLS = ("gru", "lstm")  # those of `recurrent` that `kernels/cells.py` has
 
 
 def _width(call: Any) -> int:
@@ -36,35 +22,27 @@ def _width(call: Any) -> int:
     return call.facts.shape[2] if isinstance(call, EpisodicMemory) else 0
 
 
-def why_too_wide(call: Any) -> str | None:
-    """Why the kernels cannot serve `call`, or None if they can."""
-    return f"the Triton kernels take widths up to {MAX_WIDTH}" if _width(call) > MAX_WIDTH else None
+def declines(call: Any) -> Decline | None:
+    """Why the kernels cannot serve `call` on any device, or None if they can."""
+    if isinstance(call, Recurrent) and (call.proj_size or call.cell not in _CELLS):
+        missing = "an LSTM with projections" if call.proj_size else f"the cell {call.cell!r}"
+        return Decline(f"Triton has no kernel for {missing}, which cuDNN serves", is_silent=True)
+    return Decline(f"the Triton kernels take widths up to {MAX_WIDTH}") if _width(call) > MAX_WIDTH else None
 
 
-@private.constant_while_compiling
-def _stays_on_chip(cell: str, size: int, half: bool, device: torch.device) -> bool:
-    shared_memory = ARCHITECTURES["sm_90"].shared_memory * 1024  # for the interpreter, and for fake tensors
-    if device.type == "cuda" and torch.cuda.is_available():
-        properties: Any = torch.cuda.get_device_properties(device)
-        shared_memory = properties.shared_memory_per_block_optin
-    return weights_stay_on_chip(cell, size, "half" if half else "ieee", shared_memory)
+@functools.cache
+def _large_batch(size: int, device: torch.device) -> int | None:
+    properties: Any = torch.cuda.get_device_properties(device)
+    return large_batch(size, properties.shared_memory_per_block_optin)
 
 
-def why_slower(call: Any) -> str | None:
-    """Why stock torch should be faster on `call`, or None if it should not."""
-    half = call[0].dtype != torch.float32  # a call's first tensor has its dtype
-    if isinstance(call, Recurrent) and call.mask is None and call.reset is None:
-        return "cuDNN takes a recurrence with no mask as it is"
-    if torch.compiler.is_exporting():  # a loop in Python would tie the graph to one length
-        return None
-    if isinstance(call, Recurrent):
-        if not _stays_on_chip(call.cell, call.hidden_size, half, call.input.device):
-            return (
-                f"the recurrent weights of hidden size {call.hidden_size} do not stay on the chip, so cuDNN is faster"
-            )
-    elif isinstance(call, (GatedGRU, EpisodicMemory)):
-        crossover = GATED_GRU_CROSSOVER if isinstance(call, GatedGRU) else EPISODIC_MEMORY_CROSSOVER
-        min_size = crossover.half if half else crossover.float32
-        if _width(call) >= min_size:
-            return f"torch's products are faster than our time loop from a hidden size of {min_size}"
-    return None
+def trial_sizes(call: Any, sizes: Sizes) -> tuple[Sizes, ...]:
+    """Only two sizes affect compilation: the query's length, by its bucket, and the batch of a time loop."""
+    if isinstance(call, (GatedGRU, Recurrent)):
+        size, directions = (call.hidden_size, call.directions) if isinstance(call, Recurrent) else (_width(call), 1)
+        sequences = _large_batch(size, call.input.device)
+        is_large = sequences is not None and sizes.batch * directions >= sequences
+        return (Sizes(-(-sequences // directions), 3, 0) if sequences and is_large else Sizes(4, 9, 0),)
+    if isinstance(call, EpisodicMemory):
+        return (Sizes(4, 9, 0),)
+    return (Sizes(4, 70, 11 if sizes.other_length <= 32 else 50 if sizes.other_length <= 64 else 70),)

@@ -156,10 +156,16 @@ def _tensor_cores(cell: str, size: int, arithmetic: str, gpu: Architecture) -> L
     return LoopTiles(16, tiles.columns, tiles.columns, warps=tiles.columns // 8, stages=1, held=tiles.columns)
 
 
+def large_batch(size: int, shared_memory: int) -> int | None:
+    """The number of sequences from which a loop of this hidden size may use tensor cores, or None if none does."""
+    resident = _resident(size)
+    return None if resident is None else resident.tensor_cores_from * architecture(shared_memory).multiprocessors
+
+
 def loop_tiles(cell: str, size: int, arithmetic: str, shared_memory: int, sequences: int, backward: bool) -> LoopTiles:
     """Choose the time loop's form and tiles. `sequences` is the batch size times the number of directions."""
-    gpu, resident = architecture(shared_memory), _resident(size)
-    is_large_batch = resident is not None and sequences >= resident.tensor_cores_from * gpu.multiprocessors
+    gpu, threshold = architecture(shared_memory), large_batch(size, shared_memory)
+    is_large_batch = threshold is not None and sequences >= threshold
     on_tensor_cores = _tensor_cores(cell, size, arithmetic, gpu) if is_large_batch else None
     return on_tensor_cores or _one_sample(cell, size, gpu, backward) or STREAMED[arithmetic]
 
@@ -168,14 +174,6 @@ def story_tiles(cell: str, size: int, shared_memory: int, backward: bool) -> Loo
     """The time loop's tiles in the episodic memory, where a program always takes one sample."""
     resident = _one_sample(cell, size, architecture(shared_memory), backward)
     return resident or STREAMED_STORY["backward" if backward else "forward"]
-
-
-def weights_stay_on_chip(cell: str, size: int, arithmetic: str, shared_memory: int) -> bool:
-    """Whether a loop fetches weight_hh to its multiprocessor only once, and not at each step.
-
-    `cell` is "gru", "lstm" or a mode of the gated GRU, and `size` the hidden size.
-    """
-    return loop_tiles(cell, size, arithmetic, shared_memory, sequences=1, backward=False).held > 0
 
 
 def product_tiles(
