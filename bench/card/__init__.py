@@ -1,1 +1,1 @@
-"""`python -m bench.card` measures the crossovers that the GPU routing tables need. `scripts/test-gpu` runs it."""
+"""`python -m bench.card` times the automatic choice of backend against stock torch. `scripts/test-gpu` runs it."""

@@ -6,10 +6,11 @@ the card and the processor to itself while it times.
 """
 
 import multiprocessing
+import os
 import sys
+import tempfile
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
@@ -44,8 +45,17 @@ class Case(NamedTuple):
 
 
 def _warm_up(case: Case) -> Contest:
-    """Build a case, run each contender once, and record which backends the automatic choice used."""
+    """Build a case, and run each contender once."""
     contest = case.build()
+    for call in contest.calls.values():
+        call()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # the processes share the card's memory
+    return contest
+
+
+def _chosen(contest: Contest) -> str:
+    """Run the automatic choice, with its trials, and return the backends that it used."""
     choosing.forget_choices()
     choices: list[str] = []
 
@@ -53,13 +63,9 @@ def _warm_up(case: Case) -> Contest:
         choices.append((choice := choose(*args, **options)).backend)
         return choice
 
-    for name, call in contest.calls.items():
-        with mock.patch.object(choosing, "choose", recording_choose) if name == AUTOMATIC else nullcontext():
-            call()
-    contest.facts["chosen"] = "+".join(sorted(set(choices)))
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()  # the processes share the card's memory
-    return contest
+    with mock.patch.object(choosing, "choose", recording_choose):
+        contest.calls[AUTOMATIC]()
+    return "+".join(sorted(set(choices)))
 
 
 def _capture_graph(call: Timed) -> Timed:
@@ -83,6 +89,7 @@ def _microseconds(calls: dict[str, Timed], device: str, rounds: int) -> dict[str
 
 def _time_case(case: Case, contest: Contest, device: str, rounds: int) -> dict[str, Any]:
     row = {name: getattr(case, name) for name in ("suite", "series", "size", "training")} | contest.facts
+    row["chosen"] = _chosen(contest)
     row["eager"] = _microseconds(contest.calls, device, rounds)
     if device == "cuda":
         graphs = _microseconds({name: _capture_graph(contest.calls[name]) for name in contest.graphed}, device, 3)
@@ -100,16 +107,19 @@ def _attempt(case: Case, action: Callable[..., Any], *args: Any) -> Any:
         return None
 
 
-def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection) -> None:
+def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection, stores: str) -> None:
     """Warm up this process's cases, wait for its turn, and then send the parent one row for each case."""
     torch.manual_seed(0)
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
+    # Trials that are timed while all the processes share the card must decide nothing, so they get a store of their own.
+    os.environ["XDG_CACHE_HOME"] = f"{stores}/shared"
     contests = [_attempt(case, _warm_up) for case in cases]
     if device == "cuda":
         torch.cuda.synchronize()
     parent.send("ready")
     parent.recv()
+    os.environ["XDG_CACHE_HOME"] = f"{stores}/alone"
     for case in cases:
         contest = contests.pop(0)
         row = contest and _attempt(case, _time_case, contest, device, rounds)
@@ -121,9 +131,10 @@ def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection) -
 def run(shares: Sequence[Sequence[Case]], device: str, rounds: int) -> Iterator[dict[str, Any] | None]:
     """Yield a row of results for each case, or None where it failed. Each share runs in its own process."""
     context, workers = multiprocessing.get_context("spawn"), []
+    stores = tempfile.TemporaryDirectory()
     for share in shares:
         ours, theirs = context.Pipe()
-        workers.append((context.Process(target=_work, args=(share, device, rounds, theirs)), ours))
+        workers.append((context.Process(target=_work, args=(share, device, rounds, theirs, stores.name)), ours))
         workers[-1][0].start()
         theirs.close()
     for _, pipe in workers:
@@ -137,3 +148,4 @@ def run(shares: Sequence[Sequence[Case]], device: str, rounds: int) -> Iterator[
             yield None
         process.kill()  # an orderly exit of torch's compiler takes seconds
         process.join()
+    stores.cleanup()

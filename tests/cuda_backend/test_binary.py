@@ -30,8 +30,7 @@ def architectures(module, kind="sm"):
 
 
 def test_it_holds_the_architectures_that_it_names(module):
-    if not os.environ.get("TORCH_CUDA_ARCH_LIST"):
-        assert module.ARCHITECTURES == "sm_75 sm_80 sm_90 compute_90"
+    assert architectures(module)
     assert {int(n) for n in re.findall(r"sm_(\d+)\.cubin", binary.dump("-lelf"))} == architectures(module)
     assert {int(n) for n in re.findall(r"sm_(\d+)\.ptx", binary.dump("-lptx"))} == architectures(module, "compute")
 

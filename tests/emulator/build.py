@@ -70,17 +70,21 @@ def build(sanitized=False):
     if reason := obstacle():
         raise RuntimeError(reason)
     folder = ROOT / "build" / "emulator" / f"{sysconfig.get_config_var('SOABI')}{'-sanitized' * sanitized}"
+    run_ninja(folder, ninja_file(sanitized))
+    return folder / "module.so"
+
+
+def run_ninja(folder, rules):
     folder.mkdir(parents=True, exist_ok=True)
     ninja = shutil.which("ninja", path=sysconfig.get_path("scripts")) or "ninja"
     jobs = os.environ.get("MAX_JOBS") or str(os.cpu_count() or 1)
     environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        (folder / "build.ninja").write_text(ninja_file(sanitized))
+        (folder / "build.ninja").write_text(rules)
         result = subprocess.run([ninja, "-C", folder, "-j", jobs], capture_output=True, text=True, env=environment)
     if result.returncode:
-        raise RuntimeError(f"the emulator did not build:\n{result.stdout}{result.stderr}")
-    return folder / "module.so"
+        raise RuntimeError(f"{folder} did not build:\n{result.stdout}{result.stderr}")
 
 
 def sanitizer_environment():

@@ -9,6 +9,14 @@ from tests.ops.checking import agrees, evaluate, on
 from tests.ops.examples import OPS, example
 
 
+@pytest.fixture
+def room(target):
+    if target.device == "cuda":
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 16 << 30:
+            pytest.skip("it needs 16 GiB of GPU memory")
+
+
 def spread_out(x, dim):
     """A copy of `x` that reaches past 2^31 elements along `dim`, with a stride that fits 32 bits."""
     strides = list(x.contiguous().stride())
@@ -20,6 +28,7 @@ def spread_out(x, dim):
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize("dim", [0, -2], ids=["batch", "length"])
+@pytest.mark.usefixtures("room")
 def test_input_offsets_past_two_to_the_31(target, op, dim):
     function, args, options = on(target, *example(op, width=16), dtype=torch.bfloat16)
     far = [spread_out(x, dim) if x.dim() > 2 else x for x in args]
@@ -41,6 +50,7 @@ def large_output_call(op):
 @pytest.mark.hardware
 @pytest.mark.once
 @pytest.mark.parametrize("op", ["trilinear_similarity", "bi_attention", "gated_gru", "masked_attention"])
+@pytest.mark.usefixtures("room")
 def test_output_offsets_past_two_to_the_31(target, op):
     function, args, options = on(target, *large_output_call(op), dtype=torch.bfloat16)
 

@@ -39,7 +39,7 @@ def _with_key_padding(call: MaskedAttention, kept_keys: Tensor) -> Tensor:
     A sample without keys is given zeros for its queries, keys and values, and sees them all, so it comes out as zeros.
     """
     has_keys = kept_keys.any(1, keepdim=True)
-    # This is 1 at a hidden key, and 0 elsewhere. It also replaces the padding, which a scalar would take a launch to do.
+    # This is 1 at a hidden key, and 0 elsewhere. It also replaces the padding, since a scalar would cost a launch.
     hidden = torch.ne(kept_keys, has_keys, out=call.query.new_empty(kept_keys.shape))
     query = torch.where(has_keys[:, None, :, None], call.query, hidden[:, None, :1, None])
     key, value = (torch.where(kept_keys[:, None, :, None], x, hidden[:, None, :, None]) for x in (call.key, call.value))
