@@ -112,7 +112,7 @@ def _work(cases: Sequence[Case], device: str, rounds: int, parent: Connection, s
     torch.manual_seed(0)
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # the default stream cannot be captured
-    # Trials that are timed while all the processes share the card must decide nothing, so they get a store of their own.
+    # Trials that are timed while all the processes share the card must decide nothing, so their store is dropped.
     os.environ["XDG_CACHE_HOME"] = f"{stores}/shared"
     contests = [_attempt(case, _warm_up) for case in cases]
     if device == "cuda":

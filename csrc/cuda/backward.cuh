@@ -203,6 +203,7 @@ class QueryGrad {
         grads.at[i][j] = apply_dropout(grads.at[i][j], survived, params_);
       });
     }
+    delta_check_.inspect(scores, grads, delta_);
     Scores::for_each(
         [&](int i, int j) { scores.at[i][j] = probability_of(scores.at[i][j], statistics_[i], params_.exp2_scale); });
     if (one_chunk) delta_from_score_tile(scores, grads);

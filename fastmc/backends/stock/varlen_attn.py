@@ -32,9 +32,8 @@ def _has_flash_kernel(call: VarlenAttn) -> bool:
         return False
     as_one_sample = (x.transpose(0, 1).unsqueeze(0) for x in call[:3])
     is_grouped = call.query.shape[1] != call.key.shape[1]
-    return torch.backends.cuda.can_use_flash_attention(
-        torch.backends.cuda.SDPAParams(*as_one_sample, None, 0.0, False, is_grouped)
-    )
+    params = torch.backends.cuda.SDPAParams(*as_one_sample, None, 0.0, False, is_grouped)  # type: ignore[arg-type, call-arg]
+    return torch.backends.cuda.can_use_flash_attention(params)
 
 
 def _clamped(offsets: Tensor, rows: int) -> Tensor:

@@ -60,8 +60,15 @@ def compiled_kernels(monkeypatch):
     return found
 
 
-def check(case, precision, training, compiled_kernels, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32" if precision == "tf32" else "ieee")
+@pytest.fixture(autouse=True)
+def restored_precision():
+    previous = torch.backends.cuda.matmul.fp32_precision
+    yield
+    torch.backends.cuda.matmul.fp32_precision = previous
+
+
+def check(case, precision, training, compiled_kernels):
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if precision == "tf32" else "ieee"
     tried, emulator, seen = set(), emulated.load(), [0]
 
     def take_kernels():
@@ -88,19 +95,19 @@ def check(case, precision, training, compiled_kernels, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["float32", "autocast"])
 @pytest.mark.parametrize("name", TRITON | CUDA)
-def test_training(name, precision, compiled_kernels, monkeypatch):
-    check((TRITON | CUDA)[name], precision, True, compiled_kernels, monkeypatch)
+def test_training(name, precision, compiled_kernels):
+    check((TRITON | CUDA)[name], precision, True, compiled_kernels)
 
 
 @pytest.mark.parametrize("precision", ["tf32", "float16"])
 @pytest.mark.parametrize("name", ["memory-dmn+-50", "max-200", "stack"])
-def test_other_precisions(name, precision, compiled_kernels, monkeypatch):
-    check(TRITON[name], precision, True, compiled_kernels, monkeypatch)
+def test_other_precisions(name, precision, compiled_kernels):
+    check(TRITON[name], precision, True, compiled_kernels)
 
 
 @pytest.mark.parametrize("name", ["max-200", "stack", "split decode"])
-def test_inference(name, compiled_kernels, monkeypatch):
-    check((TRITON | CUDA)[name], "bfloat16", False, compiled_kernels, monkeypatch)
+def test_inference(name, compiled_kernels):
+    check((TRITON | CUDA)[name], "bfloat16", False, compiled_kernels)
 
 
 def test_tall_tiles(compiled_kernels, monkeypatch):
@@ -108,6 +115,6 @@ def test_tall_tiles(compiled_kernels, monkeypatch):
     monkeypatch.setattr(emulator, "reset", partial(emulator.reset, multiprocessors=4))
     emulated.forget_devices()
     try:
-        check(partial(attention, 600, 520, 40, batch=1), "bfloat16", True, compiled_kernels, monkeypatch)
+        check(partial(attention, 600, 520, 40, batch=1), "bfloat16", True, compiled_kernels)
     finally:
         emulated.forget_devices()
