@@ -97,11 +97,11 @@ def test_values_far_from_zero_keep_the_gradients_within_the_bound(emulate, rows,
 
 @each_dtype
 def test_values_that_leave_zero_after_the_first_chunk_keep_the_gradients_within_the_bound(emulate, dtype):
-    query, key, value = operands(1, 1, 70, 200, 40)
-    is_late = torch.arange(200) >= 64
-    args = query, key + 100 * is_late[:, None], value + 100 * is_late[:, None]
-    # The first chunk is visible, but has no weight.
-    agrees(emulate(), partial(with_bias, torch.where(is_late, 0.0, -1000.0)), *args, dtype=dtype)
+    query, key, value = operands(1, 1, 70, 400, 40)
+    is_late = torch.arange(400) >= 64
+    args = query, key + 10, value + 100 * is_late[:, None] * randn(40)
+    # The first chunk is visible, but has next to no weight.
+    agrees(emulate(), partial(with_bias, torch.where(is_late, 0.0, -30.0)), *args, dtype=dtype)
 
 
 def with_bias(bias, query, key, value):
