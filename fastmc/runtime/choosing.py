@@ -130,11 +130,9 @@ def _choose(op: str, call: Any) -> Choice:
         if device.type != backend.DEVICE_TYPE or op not in backend.OPS:
             continue
         if not (decline := _decline(name, call)):
-            return (
-                _on_gpu(RECORDS[op], name, call)
-                if device.type == "cuda"
-                else Choice(name, "its kernels serve the call")
-            )
+            if device.type == "cuda":
+                return _on_gpu(RECORDS[op], name, call)
+            return Choice(name, "its kernels serve the call")
         if decline.is_silent:
             return Choice("torch", decline.reason)
         if not decline.is_able:
@@ -152,7 +150,9 @@ def _choose(op: str, call: Any) -> Choice:
 def _on_gpu(op: OpRecord, name: str, call: Any) -> Choice:
     """Choose between "torch" and a GPU backend that is able to run the call."""
     # A trial needs real, ordinary tensors, which are those that have a signature.
-    is_deferred = torch.compiler.is_compiling() or private.is_making_a_graph() or private.is_transformed(call)
+    is_deferred = torch.compiler.is_compiling()
+    if not is_deferred and private.is_intercepted():
+        is_deferred = private.is_making_a_graph() or private.is_transformed(call)
     is_deferred = is_deferred or signature.signature(op.tensors(call)) is None
     if (is_deferred or _is_deterministic()) and op.is_fused_in_torch(call):
         return Choice("torch", "torch has a fused kernel for just this call")

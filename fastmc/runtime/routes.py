@@ -41,7 +41,7 @@ def runner(op: OpRecord, call: Any, backend: str, plain: bool, launcher: Launche
     if is_stock or not (op.has_backward or (plain and not training)):
         wraps = training and not in_graph and op.needs_second_order(call)
         return partial(autograd.train_stock if wraps else _run_stock, op)
-    kernels, run_simpler = _kernels_of(op, backend), partial(_run, op, backend, plain, launcher)
+    kernels, run_simpler = _kernels_of(op, backend), partial(_run, op, backend, plain, launcher=launcher)
     if getattr(call, "packed_batch", 0) and backend != "torch" and (in_graph or not kernels.READS_PACKED_ROWS):
         return partial(run_padded, run_simpler)
     if divided := op.divide(call, kernels):
@@ -58,7 +58,7 @@ def _kernels_of(op: OpRecord, backend: str) -> Backend:
     return backends.KERNELS[backends.gpu_backend(op.name) if backend == backends.AUTOMATIC else backend]
 
 
-def _run(op: OpRecord, backend: str, plain: bool, launcher: Launcher | None, call: Any) -> Sequence[Tensor]:
+def _run(op: OpRecord, backend: str, plain: bool, call: Any, launcher: Launcher | None = None) -> Sequence[Tensor]:
     return runner(op, call, backend, plain, launcher)(call)
 
 

@@ -6,7 +6,7 @@ from fastmc.backends.interface import Sizes
 
 MAX_WIDTH = 256
 # csrc/cuda/attention.cpp chooses among the kernels by these limits.
-_DECODE_QUERIES = (4, 16)
+_FEW_QUERIES, _MORE_QUERIES = 4, 16  # the most for `decode`, without and with split keys
 _MIN_KEYS_PER_SPLIT = 256
 _MIN_TALL_LENGTH, _TALL_ROWS, _TALL_WIDTHS = 512, 128, range(33, 129)
 _BLOCKS_PER_MULTIPROCESSOR = 2
@@ -21,7 +21,7 @@ def why_too_wide(call: MaskedAttention | VarlenAttn) -> str | None:
 
 
 def trial_sizes(call: MaskedAttention | VarlenAttn, sizes: Sizes) -> tuple[Sizes, ...]:
-    queries = next((limit for limit in _DECODE_QUERIES if sizes.length <= limit), 70)
+    queries = _FEW_QUERIES if sizes.length <= _FEW_QUERIES else _MORE_QUERIES if sizes.length <= _MORE_QUERIES else 70
     # One chunk of keys, several, and enough for `decode` to split them.
     keys = 30 if sizes.other_length <= 32 else 150 if sizes.other_length <= _MIN_KEYS_PER_SPLIT else 300
     regular, tall_batch = Sizes(4, queries, keys), _tall_batch(call, sizes)

@@ -30,13 +30,17 @@ def _interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
+def _name() -> str:
+    try:
+        return f"Triton {importlib.metadata.version('triton')}"
+    except importlib.metadata.PackageNotFoundError:  # nightly builds ship it under another name
+        return "Triton"
+
+
 def describe() -> str:
     if not _installed():
         return "Triton is not installed"
-    try:
-        name = f"Triton {importlib.metadata.version('triton')}"
-    except importlib.metadata.PackageNotFoundError:  # nightly builds ship it under another name
-        name = "Triton"
+    name = _name()
     if _interpreted():
         return f"{name}, in its interpreter"
     if not torch.cuda.is_available():
@@ -47,12 +51,10 @@ def describe() -> str:
 
 def fingerprint() -> str:
     """Triton builds its launchers with a C compiler, so installing one must bring a new trial too."""
-    import triton
-
     package = Path(__file__).parents[2]
     sources = sorted([*package.glob("_kernels/*.py"), *package.glob("backends/triton/*.py")])
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return f"{triton.__version__} {compiler} {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()}"
+    return f"{_name()} {compiler} {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()}"
 
 
 def launcher(op: str) -> Any:

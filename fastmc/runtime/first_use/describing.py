@@ -1,5 +1,6 @@
 """Splits a call into its *kind*, which selects the kernels, and the sizes that change from batch to batch."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -25,6 +26,14 @@ _DIMENSIONS = {
     "varlen_attn": {"query": "r", "key": "k", "value": "k", "cu_seq_q": "n", "cu_seq_k": "n"},
 }
 _PACKED = {"input": "r", "gate": "r", "batch_sizes": "t"}
+# For each of those forms, the slice of a shape that holds the fixed sizes.
+_FIXED = {
+    "": slice(None),
+    ".b": slice(0, None, 2),
+    "b.t": slice(1, None, 2),
+    "b.s": slice(1, None, 2),
+    "b.ts": slice(1, 2),
+}
 _IGNORED_OPTIONS = ("scale", "max_q", "max_k")  # The last two count as sizes.
 _SWITCHES = ("dropout_p", "dropout", "packed_batch")  # Only whether they are 0 matters.
 _WINDOW_SIDES = ("window_left", "window_right")
@@ -70,9 +79,23 @@ def bucket(size: int) -> int:
 
 
 def dimensions(op: OpRecord, call: Any) -> dict[str, str]:
-    if getattr(call, "packed_batch", 0):
-        return _DIMENSIONS[op.name] | _PACKED
-    return _DIMENSIONS[op.name] if getattr(call, "batch_first", True) else _DIMENSIONS[op.name] | {"input": "tb"}
+    return _form(op, bool(getattr(call, "packed_batch", 0)), getattr(call, "batch_first", True)).letters
+
+
+class _Form(NamedTuple):
+    """Where an op's calls have their sizes. It is worked out once, since a decoder's every step is described."""
+
+    letters: dict[str, str]  # by field
+    fixed: list[slice]  # for each single tensor
+    other_length: int | None  # the dimension of the second tensor that has it
+
+
+@functools.cache
+def _form(op: OpRecord, is_packed: bool, batch_first: bool) -> _Form:
+    letters = _DIMENSIONS[op.name] | (_PACKED if is_packed else {} if batch_first else {"input": "tb"})
+    own = [letters.get(field, "") for field in op.fields[: op.single_count]]
+    fixed = [_FIXED.get(x, slice(len(x), None)) for x in own]
+    return _Form(letters, fixed, own[1].index("s") if "s" in own[1] else None)
 
 
 def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
@@ -82,15 +105,31 @@ def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
             yield op.fields[min(position, op.single_count)], x
 
 
-def sizes_of(op: OpRecord, call: Any) -> Sizes:
+def outline(op: OpRecord, call: Any) -> tuple[tuple[Any, ...], Sizes]:
+    """Return a key that stands for the call's kind but is far quicker to make, and the call's sizes."""
+    packed_batch, options = getattr(call, "packed_batch", 0), op.options(call)
+    form = _form(op, packed_batch > 0, getattr(call, "batch_first", True))
+    tensors = [
+        None if x is None else (x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape[fixed])
+        for x, fixed in zip(call, form.fixed, strict=False)
+    ]
+    if op.has_tuple:
+        tensors += [(x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape) for x in call[op.single_count]]
     if isinstance(call, VarlenAttn):
-        return Sizes(len(call.cu_seq_q) - 1, call.max_q, call.max_k)
-    if getattr(call, "packed_batch", 0):
-        return Sizes(call.packed_batch, len(call.batch_sizes), 0)
-    letters = dimensions(op, call)
-    found = dict(zip(letters[op.fields[0]], call[0].shape, strict=False))
-    found.update(zip(letters.get(op.fields[1], ""), () if call[1] is None else call[1].shape, strict=False))
-    return Sizes(found["b"], found["t"], found.get("s", 0))
+        sizes = Sizes(call.cu_seq_q.shape[0] - 1, call.max_q, call.max_k)
+        options = call.dropout_p, call.window_left, call.window_right
+    elif packed_batch:
+        sizes = Sizes(packed_batch, call.batch_sizes.shape[0], 0)
+    else:
+        shape, letters = call[0].shape, form.letters[op.fields[0]]
+        other_length = 0 if form.other_length is None else call[1].shape[form.other_length]
+        sizes = Sizes(shape[letters.index("b")], shape[letters.index("t")], other_length)
+    return (op, options, _broadcast(call), *tensors), sizes
+
+
+def _broadcast(call: Any) -> tuple[int, ...]:
+    mask = getattr(call, "attn_mask", None)
+    return () if mask is None else tuple(dim for dim, stride in enumerate(mask.stride()) if stride == 0)
 
 
 def kind_of(op: OpRecord, call: Any, all_gradients: bool | None, with_layout: bool) -> Kind:
@@ -111,6 +150,4 @@ def kind_of(op: OpRecord, call: Any, all_gradients: bool | None, with_layout: bo
         for name, value in zip(op.fields[-len(values) :], values, strict=True)
         if name not in _IGNORED_OPTIONS
     ]
-    mask = getattr(call, "attn_mask", None) if with_layout else None
-    broadcast = () if mask is None else tuple(dim for dim, stride in enumerate(mask.stride()) if stride == 0)
-    return Kind(op.name, tuple(operands), tuple(options), broadcast)
+    return Kind(op.name, tuple(operands), tuple(options), _broadcast(call) if with_layout else ())

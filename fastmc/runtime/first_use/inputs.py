@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastmc.backends.calls import VarlenAttn
 from fastmc.backends.interface import Sizes
-from fastmc.runtime.first_use.describing import Kind, Operand, named_tensors
+from fastmc.runtime.first_use.describing import Kind, Operand, dimensions, named_tensors
 from fastmc.runtime.record import OpRecord
 
 _DROPOUT = 0.1
@@ -49,12 +49,14 @@ def random_call(op: OpRecord, call: Any, kind: Kind, sizes: Sizes, rounded_to: t
         lengths["t"] = lengths["t"].clamp(min=1)
     extents = {**longest, "b": sizes.batch, "n": sizes.batch + 1}
     extents |= {"r": int(lengths["t"].sum()), "k": int(lengths["s"].sum())}
+    letters = dimensions(op, call)
+
+    def shape_of(like: Operand) -> list[int]:
+        return [extents[size] if isinstance(size, str) else size for size in like.shape]
 
     def draw(like: Operand) -> Tensor:
-        shape = [extents[size] if isinstance(size, str) else size for size in like.shape]
-        own_lengths = lengths["s" if like.field.endswith(("key_mask", "_k")) or "s" in like.shape else "t"]
-        if like.field == "query_mask" and op.name == "bi_attention":
-            own_lengths = lengths["s"]
+        shape, own_letters = shape_of(like), letters.get(like.field, "")
+        own_lengths = lengths["s" if "s" in own_letters or like.field == "cu_seq_k" else "t"]
         if like.field == "seed":
             return torch.randint(2**31, shape, generator=generator, device="cpu")
         if like.field == "batch_sizes":
@@ -72,13 +74,11 @@ def random_call(op: OpRecord, call: Any, kind: Kind, sizes: Sizes, rounded_to: t
             return (uniform < 0.9) & (torch.arange(shape[1], device="cpu") < own_lengths[:, None])
         if like.field == "gate":
             return uniform.to(rounded_to)
-        is_weight = not any(isinstance(size, str) for size in like.shape)
         values = uniform.normal_(generator=generator)
-        return (values / (3 * shape[-1]) ** 0.5 if is_weight else values).to(rounded_to)
+        return (values if own_letters else values / (3 * shape[-1]) ** 0.5).to(rounded_to)  # Weights are small.
 
     def placed(like: Operand) -> Tensor:
-        x = draw(like).to("cpu" if like.on_host else call[0].device, like.dtype)
-        return x.expand([extents[size] if isinstance(size, str) else size for size in like.shape])
+        return draw(like).to("cpu" if like.on_host else call[0].device, like.dtype).expand(shape_of(like))
 
     drawn = _without_layer_dropout(with_tensors(op, call, kind, map(placed, kind.operands)))
     if is_packed:

@@ -10,8 +10,9 @@ import torch
 
 from fastmc import backends, private
 from fastmc.backends.interface import Sizes
+from fastmc.backends.signature import SignatureCache
 from fastmc.runtime.first_use import steps
-from fastmc.runtime.first_use.describing import bucket, has_dropout, kind_of, sizes_of
+from fastmc.runtime.first_use.describing import bucket, has_dropout, kind_of, outline
 from fastmc.runtime.first_use.steps import Candidate
 from fastmc.runtime.first_use.store import Outcome, Store
 from fastmc.runtime.record import OpRecord
@@ -25,9 +26,10 @@ class Verdict(NamedTuple):
     is_fault: bool = False  # If so, the user is warned.
 
 
-# Neither is ever trimmed: a checkpointed forward pass must find the same verdict when it runs again.
+# The first two are never trimmed: a checkpointed forward pass must find the same verdict when it runs again.
 _verdicts: dict[tuple[Any, ...], Verdict] = {}
 _checked: dict[tuple[Any, ...], Outcome] = {}  # the outcomes of steps 1 and 2, which many buckets share
+_recent: SignatureCache[Verdict] = SignatureCache()  # `_verdicts` again, under keys that are quicker to make
 _one_at_a_time = threading.Lock()
 
 
@@ -37,29 +39,36 @@ def verdict(op: OpRecord, backend: str, call: Any, graph_trains: bool | None = N
     `graph_trains` is given only inside a registered op, where it says whether a backward pass will follow. That pass
     asks again and must get the same answer, so there the verdict depends on no stride and no setting.
     """
-    in_graph, device = graph_trains is not None, call[0].device
-    # With dropout, one backend serves both gradient modes, since checkpointing may run forward once in each.
-    all_gradients = has_dropout(call) or (graph_trains if in_graph else None if torch.is_grad_enabled() else False)
-    kind, sizes = kind_of(op, call, all_gradients, with_layout=not in_graph), sizes_of(op, call)
-    if 0 in sizes[:2]:
+    quick_key, sizes = outline(op, call)
+    if not sizes.batch or not sizes.length:
         return Verdict(False, "the call is empty")
     trial_sizes = backends.ON_GPU[backend].trial_sizes(call, sizes)
-    buckets = Sizes(*map(bucket, sizes)), bucket(len(call[0]))  # The last tells packed batches of one shape apart.
-    is_deterministic = torch.are_deterministic_algorithms_enabled()
-    key = device, kind, trial_sizes, buckets, "graph" if in_graph else (is_deterministic, private.allows_tf32())
-    if (found := _verdicts.get(key)) is not None:
+    # The last tells packed batches of one shape apart by their rows.
+    buckets = bucket(sizes.batch), bucket(sizes.length), bucket(sizes.other_length), bucket(call[0].shape[0])
+    settings = torch.are_deterministic_algorithms_enabled(), private.allows_tf32()
+    place = call[0].get_device(), trial_sizes, buckets, settings if graph_trains is None else "graph"
+    key: Any = quick_key, place, graph_trains, torch.is_grad_enabled()
+    if (found := _recent.get(key)) is not None:
         return found
-    with _one_at_a_time, torch.cuda.device(device):
-        if key not in _verdicts:
+
+    in_graph = graph_trains is not None
+    # With dropout, one backend serves both gradient modes, since checkpointing may run forward once in each.
+    all_gradients = has_dropout(call) or (graph_trains if in_graph else None if torch.is_grad_enabled() else False)
+    kind = kind_of(op, call, all_gradients, with_layout=not in_graph)
+    with _one_at_a_time, torch.cuda.device(call[0].device):
+        if (kind, place) not in _verdicts:
             trial = _Trial(Candidate(op, backend, call, kind), torch.cuda.is_current_stream_capturing())
-            _verdicts[key] = trial.decide(trial_sizes, None if is_deterministic else buckets, in_graph)
-        return _verdicts[key]
+            is_timed = not torch.are_deterministic_algorithms_enabled()
+            _verdicts[kind, place] = trial.decide(trial_sizes, buckets if is_timed else None, in_graph)
+        _recent.keep(key, found := _verdicts[kind, place])
+    return found
 
 
 def forget() -> None:
     """Forget this process's verdicts, but not the stored ones. This is for tests."""
     _verdicts.clear()
     _checked.clear()
+    _recent.clear()
 
 
 class _Undecided(Exception):
@@ -72,7 +81,7 @@ class _Trial:
         self._store = Store(candidate.backend, self._device)
         self._kernels = repr((candidate.kind, steps.arithmetic(candidate)))
 
-    def decide(self, trial_sizes: tuple[Sizes, ...], buckets: tuple[Sizes, int] | None, in_graph: bool) -> Verdict:
+    def decide(self, trial_sizes: tuple[Sizes, ...], buckets: tuple[int, ...] | None, in_graph: bool) -> Verdict:
         """Without `buckets` nothing is timed, and kernels that are right serve the call."""
         try:
             for sizes in trial_sizes:
@@ -82,7 +91,7 @@ class _Trial:
             return Verdict(False, f"its kernels could not be tried: {obstacle}")
         if buckets is None:
             return Verdict(True, "deterministic algorithms are on, and its kernels passed their trial")
-        subject = f"up to {buckets[0]}{', in a graph' * in_graph}"
+        subject = f"up to {Sizes(*buckets[:3])}{', in a graph' * in_graph}"
         key = f"{self._kernels} {trial_sizes} {buckets} {in_graph}"
         try:
             outcome = self._store.read(key) or self._try(key, subject, partial(steps.is_faster, in_graph=in_graph))

@@ -88,6 +88,12 @@ uint64_t look_up(uint64_t a, uint64_t b, uint64_t c, uint64_t table) {
   return result;
 }
 
+// Adds two pairs of 16-bit integers, with no carry from one sum to the other.
+void add_halves(Step& s) {
+  const Lanes &A = s.operand(1), &B = s.operand(2);
+  s.set([&](int lane) { return low_bits(A[lane] + B[lane], 16) | ((A[lane] >> 16) + (B[lane] >> 16)) << 16; });
+}
+
 const Table INTEGERS = {
     {"add", INTEGER(a + b)},
     {"sub", INTEGER(a - b)},
@@ -274,6 +280,8 @@ void decode(Instruction& x) {
     if (x.has("approx") || name == "div" || name == "rcp" || name == "sqrt") x.unit = SPECIAL;
   } else if (x.types.size() == 1 && x.types[0].count == 1) {
     x.run = find(INTEGERS, key);
+  } else if (x.opcode == "add.s16x2" || x.opcode == "add.u16x2") {
+    x.run = add_halves;
   }
   if (!x.run) throw Fault("not simulated: " + x.opcode + " at line " + std::to_string(x.ptx_line) + " of the PTX");
 }
