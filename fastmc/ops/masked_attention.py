@@ -172,7 +172,7 @@ def _build(
 
 def _cases() -> Iterator[Case]:
     def causal(keep: Tensor, *args: Any, **options: Any) -> Any:
-        return masked_attention(*args, is_causal=True, key_mask=keep, **options)  # type: ignore[misc]
+        return partial(masked_attention, is_causal=True, key_mask=keep)(*args, **options)
 
     (query, key, value), keep = torch.randn(3, 4, 2, 70, 32), cases.mask(70)
     yield Case("dropout", causal, (keep, query, key, value, torch.randn(70, 70), 0.1))

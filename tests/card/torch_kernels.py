@@ -152,7 +152,7 @@ def install():
         warnings.simplefilter("ignore")  # Torch warns of each kernel that is overridden.
         for name, op in cuda_operators():
             # These may get a Python number for a tensor, which only another overload takes.
-            function = op.overloadpacket if name.startswith(("bitwise", "remainder", "fmod", "xlogy")) else op
+            function = op.overloadpacket if name.startswith(("bitwise", "remainder", "fmod")) else op
             kernel = from_cpu_kernel(op, dropout if op is aten.native_dropout.default else function)
             LIBRARY.impl(op, kernel, "CUDA", allow_override=True)
         for op, kernel in composed.items():

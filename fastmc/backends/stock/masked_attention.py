@@ -43,7 +43,7 @@ def _with_key_padding(call: MaskedAttention, kept_keys: Tensor) -> Tensor:
     hidden = torch.ne(kept_keys, has_keys, out=call.query.new_empty(kept_keys.shape))
     query = torch.where(has_keys[:, None, :, None], call.query, hidden[:, None, :1, None])
     key, value = (torch.where(kept_keys[:, None, :, None], x, hidden[:, None, :, None]) for x in (call.key, call.value))
-    mask = torch.xlogy(hidden, 0)[:, None, None, :]  # -inf for 1, and 0 for 0
+    mask = torch.xlogy(hidden, torch.zeros((), device="cpu"))[:, None, None, :]  # -inf for 1, and 0 for 0
     return F.scaled_dot_product_attention(query, key, value, mask, call.dropout_p, scale=call.scale)
 
 

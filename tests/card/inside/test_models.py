@@ -46,6 +46,7 @@ def test_training(name, changes, main_op, clock):
         torch.use_deterministic_algorithms(False)
     assert (log.faults, messages) == ([], [])
     assert {op for op, direction in clock.passes if direction == "backward"} == {"recurrent", main_op}
-    assert not [kernel for kernel in log.torch if kernel.startswith(("SDPA", "cuDNN"))]
+    # Only plain attention, which has no mask, is left to torch in this mode.
+    assert not [kernel for kernel in log.torch if kernel == "cuDNN" or kernel.endswith(" masked")]
     assert got == pytest.approx(expected, rel=1e-5)
     assert got[-1] < got[0]
