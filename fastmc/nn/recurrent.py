@@ -12,7 +12,7 @@ from fastmc import cells, private
 from fastmc.nn.factory import Device
 from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
 from fastmc.ops.recurrent import check_input, check_state, recurrent
-from fastmc.runtime.arguments import Arguments, check_choice
+from fastmc.runtime.arguments import Arguments, autocast_dtype, check_choice
 
 
 def _list_weight_names(layers: int, bidirectional: bool, bias: bool, projected: bool) -> tuple[str, ...]:
@@ -286,6 +286,8 @@ class LSTM(_Recurrent):
             raise TypeError(f"LSTM: hx is a {type(hx).__name__}, but must be a pair of tensors (h_0, c_0)")
         h0, c0 = (None, None) if hx is None else hx
         output, h_n, c_n = self._run(input, h0, c0, mask, reset)
+        if self.proj_size and h_n.is_cpu and h_n.dtype != torch.float64 and (dtype := autocast_dtype(h_n)):
+            output, h_n = output.to(dtype), h_n.to(dtype)  # A projection is a product, which autocast casts.
         return output, (h_n, c_n)
 
     if TYPE_CHECKING:

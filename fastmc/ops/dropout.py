@@ -44,6 +44,7 @@ _OP = Op(
         cases=_cases,
         shapes=lambda call: [tuple(call.input.shape)],
         flops=lambda call: 0,
+        is_slow_only_on_cpu=True,
     )
 )
 

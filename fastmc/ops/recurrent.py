@@ -60,14 +60,14 @@ def _checked_weights(check: Arguments, call: Recurrent, hidden_size: int) -> tup
     return tuple(weights) if any(x is not y for x, y in zip(weights, call.weights, strict=True)) else call.weights
 
 
-def _autocast_result(autocast: torch.dtype, cell: Cell, input: Tensor, state: Any, is_packed: bool) -> torch.dtype:
+def _autocast_result(autocast: torch.dtype, cell: Cell, input: Tensor, state: Any, suits_onednn: bool) -> torch.dtype:
     """Return the dtype that torch's own module gives under autocast.
 
     On a GPU, autocast casts the results of every call. On a CPU, it casts those of an LSTM that runs on oneDNN. Torch's
     other code casts only the products, so its results have the dtype of the state that it adds them to. An RNN adds
     them to none.
     """
-    if not input.is_cpu or cell.gates == 1 or (cell.name == "lstm" and not is_packed and input.dtype != torch.float16):
+    if not input.is_cpu or cell.gates == 1 or (cell.name == "lstm" and suits_onednn and input.dtype != torch.float16):
         return autocast
     return state.dtype if isinstance(state, Tensor) and state.is_floating_point() else input.dtype
 
@@ -97,7 +97,10 @@ def _build(
     check, cell, batch = Arguments(mode, "input", input), cells.named(mode.lower()), packed_batch
     check_input(check, input, input_size, packed=batch_sizes is not None)
     if check.autocast:
-        check.dtype = _autocast_result(check.autocast, cell, input, h0 if c0 is None else c0, batch_sizes is not None)
+        suits_onednn = batch_sizes is None and not proj_size
+        check.dtype = _autocast_result(check.autocast, cell, input, h0 if c0 is None else c0, suits_onednn)
+        if time_major and input.is_cuda and torch.backends.cudnn.enabled:
+            check.dtype = torch.float16  # This module replaces torch's, whose cuDNN call autocast always makes float16.
         input = check.data("input", input)
     if batch_sizes is None:
         batch, steps = (input.shape[0], input.shape[1]) if batch_first else (input.shape[1], input.shape[0])
@@ -138,6 +141,15 @@ def _first_layout(call: Recurrent, shape: tuple[int, ...]) -> Layout:
 
 def _flops(call: Recurrent) -> int:
     return 2 * call.input.numel() // call.input.shape[-1] * sum(x.numel() for x in call.weights if x.dim() == 2)
+
+
+def _is_plain(call: Recurrent) -> bool:
+    return call.mask is None and call.reset is None
+
+
+def _hides_stock(call: Recurrent) -> bool:
+    """`torch.compile` would unroll cuDNN's recurrence step by step, and no graph can pack a batch by its mask."""
+    return call.input.is_cuda and not (_is_plain(call) and torch.compiler.is_exporting())
 
 
 def _divide(call: Recurrent, backend: Backend) -> Callable[[Runner, Recurrent], Sequence[Tensor]] | None:
@@ -192,6 +204,8 @@ recurrent = Op(
         cases=_cases,
         first_layout=_first_layout,
         divide=_divide,
+        is_fused_in_torch=_is_plain,
+        hides_stock=_hides_stock,
         stock_obeys_autocast=True,
     )
 )

@@ -99,5 +99,6 @@ recurrent_cell = Op(
         exported=_formula,
         cases=_cases,
         stock_obeys_autocast=True,
+        is_slow_only_on_cpu=True,
     )
 )

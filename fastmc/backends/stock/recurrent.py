@@ -123,6 +123,10 @@ def _run_in_pieces(call: Recurrent, batch: int, steps: int) -> list[Tensor]:
     return [states.view(*call.input.shape[:2], output.shape[1]), *final]
 
 
+def _is_captured(x: Tensor | None) -> bool:
+    return x is not None and x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def recurrent(call: Recurrent) -> list[Tensor]:
     """Run a stack under the caller's autocast, which lets cuDNN keep the weights in one buffer."""
     dtype, steps = call.input.dtype, call.input.shape[1 if call.batch_first else 0]
@@ -130,13 +134,13 @@ def recurrent(call: Recurrent) -> list[Tensor]:
         call = in_one_dtype(call)
     if call.packed_batch or (call.mask is None and call.reset is None and steps > 0):
         results = run_kernel(call, call.input, call.batch_sizes, initial_state(call, call.batch))
-    elif call.proj_size and torch.compiler.is_exporting():
-        raise NotImplementedError(
-            "LSTM: torch.export cannot record `mask` or `reset` beside proj_size, which has no kernel of ours: "
-            "use torch.onnx.export or torch.jit.trace"
-        )
-    elif call.input.is_cpu and torch.compiler.is_compiling() and not call.proj_size:
+    elif torch.compiler.is_compiling() and (call.input.is_cpu or torch.compiler.is_exporting()):
         results = reference.recurrent(call)  # Packing depends on the mask's values, which a compiled graph cannot read.
+    elif _is_captured(call.mask) or _is_captured(call.reset):
+        results = reference.recurrent(call)  # Nor can a CUDA graph.
     else:
-        results = _run_in_pieces(call, call.batch, steps)
+        # cuDNN has a backward pass only in training mode, whereas our kernels have one in either.
+        results = _run_in_pieces(
+            call._replace(is_training=call.is_training or torch.is_grad_enabled()), call.batch, steps
+        )
     return [y.to(dtype) for y in results]

@@ -1,0 +1,153 @@
+"""Splits a call into its *kind*, which selects the kernels, and the sizes that change from batch to batch."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastmc.backends.calls import VarlenAttn
+from fastmc.backends.interface import Sizes
+from fastmc.runtime.record import OpRecord
+
+# The leading dimensions of each tensor that is not a weight: b is the batch, t the length, s the other length, and a
+# dot any fixed size. r and k are the packed rows of the two lengths, and n is b + 1.
+_FLOW = {"context": "bt", "score_context": "bt", "context_mask": "bt"}
+_FLOW |= {"query": "bs", "score_query": "bs", "query_mask": "bs"}
+_DIMENSIONS = {
+    "trilinear_similarity": _FLOW,
+    "bi_attention": _FLOW,
+    "gated_gru": {"input": "bt", "gate": "bt", "mask": "bt", "h0": "b"},
+    "recurrent": {"input": "bt", "mask": "bt", "reset": "bt", "h0": ".b", "c0": ".b"},
+    "episodic_memory": {"facts": "bt", "question": "b", "mask": "bt"},
+    "masked_attention": {"query": "b.t", "key": "b.s", "value": "b.s", "attn_mask": "b.ts"}
+    | {"key_mask": "bs", "query_mask": "bt"},
+    "varlen_attn": {"query": "r", "key": "k", "value": "k", "cu_seq_q": "n", "cu_seq_k": "n"},
+}
+_PACKED = {"input": "r", "gate": "r", "batch_sizes": "t"}
+# For each of those forms, the slice of a shape that holds the fixed sizes.
+_FIXED = {
+    "": slice(None),
+    ".b": slice(0, None, 2),
+    "b.t": slice(1, None, 2),
+    "b.s": slice(1, None, 2),
+    "b.ts": slice(1, 2),
+}
+_IGNORED_OPTIONS = ("scale", "max_q", "max_k")  # The last two count as sizes.
+_SWITCHES = ("dropout_p", "dropout", "packed_batch")  # Only whether they are 0 matters.
+_WINDOW_SIDES = ("window_left", "window_right")
+
+
+class Operand(NamedTuple):
+    """What a kind says about one tensor."""
+
+    field: str
+    dtype: torch.dtype
+    on_host: bool
+    shape: tuple[int | str, ...]  # with a letter for each size that changes
+    has_gradient: bool
+
+
+class Kind(NamedTuple):
+    op: str
+    operands: tuple[Operand, ...]
+    options: tuple[tuple[str, Any], ...]
+    broadcast: tuple[int, ...]  # the dimensions along which `attn_mask` is expanded
+
+    @property
+    def is_training(self) -> bool:
+        return any(x.has_gradient for x in self.operands)
+
+    def __str__(self) -> str:
+        """A short form for people. Unlike `repr`, it does not tell all kinds apart."""
+        first = self.operands[0]
+        words = [self.op, f"[{','.join(str(x).upper() for x in first.shape)}]", str(first.dtype).removeprefix("torch.")]
+        words += [value for name, value in self.options if name in ("cell", "mode", "variant")]
+        words += [x.field for x in self.operands if x.field.endswith(("mask", "reset", "batch_sizes"))]
+        words += ["dropout"] * any(x.field == "seed" for x in self.operands)
+        return " ".join([*words, "training" if self.is_training else "inference"])
+
+
+def has_dropout(call: Any) -> bool:
+    return bool(getattr(call, "dropout_p", 0) or getattr(call, "dropout", 0))
+
+
+def bucket(size: int) -> int:
+    """Round up to a power of two. Sizes below 1 stay as they are."""
+    return 1 << (size - 1).bit_length() if size > 0 else size
+
+
+def dimensions(op: OpRecord, call: Any) -> dict[str, str]:
+    return _form(op, bool(getattr(call, "packed_batch", 0)), getattr(call, "batch_first", True)).letters
+
+
+class _Form(NamedTuple):
+    """Where an op's calls have their sizes. It is worked out once, since a decoder's every step is described."""
+
+    letters: dict[str, str]  # by field
+    fixed: list[slice]  # for each single tensor
+    other_length: int | None  # the dimension of the second tensor that has it
+
+
+@functools.cache
+def _form(op: OpRecord, is_packed: bool, batch_first: bool) -> _Form:
+    letters = _DIMENSIONS[op.name] | (_PACKED if is_packed else {} if batch_first else {"input": "tb"})
+    own = [letters.get(field, "") for field in op.fields[: op.single_count]]
+    fixed = [_FIXED.get(x, slice(len(x), None)) for x in own]
+    return _Form(letters, fixed, own[1].index("s") if "s" in own[1] else None)
+
+
+def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that are present, with their fields' names. Those in a tuple all have the tuple's."""
+    for position, x in enumerate(op.tensors(call)):
+        if x is not None:
+            yield op.fields[min(position, op.single_count)], x
+
+
+def outline(op: OpRecord, call: Any) -> tuple[tuple[Any, ...], Sizes]:
+    """Return a key that stands for the call's kind but is far quicker to make, and the call's sizes."""
+    packed_batch, options = getattr(call, "packed_batch", 0), op.options(call)
+    form = _form(op, packed_batch > 0, getattr(call, "batch_first", True))
+    tensors = [
+        None if x is None else (x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape[fixed])
+        for x, fixed in zip(call, form.fixed, strict=False)
+    ]
+    if op.has_tuple:
+        tensors += [(x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape) for x in call[op.single_count]]
+    if isinstance(call, VarlenAttn):
+        sizes = Sizes(call.cu_seq_q.shape[0] - 1, call.max_q, call.max_k)
+        options = call.dropout_p, call.window_left, call.window_right
+    elif packed_batch:
+        sizes = Sizes(packed_batch, call.batch_sizes.shape[0], 0)
+    else:
+        shape, letters = call[0].shape, form.letters[op.fields[0]]
+        other_length = 0 if form.other_length is None else call[1].shape[form.other_length]
+        sizes = Sizes(shape[letters.index("b")], shape[letters.index("t")], other_length)
+    return (op, options, _broadcast(call), *tensors), sizes
+
+
+def _broadcast(call: Any) -> tuple[int, ...]:
+    mask = getattr(call, "attn_mask", None)
+    return () if mask is None else tuple(dim for dim, stride in enumerate(mask.stride()) if stride == 0)
+
+
+def kind_of(op: OpRecord, call: Any, all_gradients: bool | None, with_layout: bool) -> Kind:
+    """`all_gradients` says whether all the inputs and weights get a gradient, or none. If None, each says so itself."""
+    letters, operands = dimensions(op, call), []
+    for field, x in named_tensors(op, call):
+        shape: list[int | str] = list(x.shape)
+        for dim, letter in enumerate(letters.get(field, "")[: len(shape)]):
+            if letter != ".":
+                shape[dim] = letter
+        has_gradient = x.requires_grad
+        if all_gradients is not None:
+            has_gradient = all_gradients and x.is_floating_point() and field != "attn_mask"
+        operands.append(Operand(field, x.dtype, x.is_cpu, tuple(shape), has_gradient))
+    values = op.options(call)
+    options = [
+        (name, bool(value) if name in _SWITCHES else bucket(value) if name in _WINDOW_SIDES else value)
+        for name, value in zip(op.fields[-len(values) :], values, strict=True)
+        if name not in _IGNORED_OPTIONS
+    ]
+    return Kind(op.name, tuple(operands), tuple(options), _broadcast(call) if with_layout else ())
