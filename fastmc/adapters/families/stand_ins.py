@@ -34,7 +34,7 @@ def _stack_forward(stock: type[Module], fused: type[Module]) -> Any:
 
     @wraps(fused.forward)
     def forward(module: Any, input: Any, hx: Any = None, **options: Any) -> Any:
-        is_plain = not options and type(input) is Tensor and input.dim() == 3
+        is_plain = not options and type(input) is Tensor and input.dim() == 3 and not module.proj_size
         if not is_plain or (is_lstm and hx is not None and (type(hx) is not tuple or len(hx) != 2)):
             return checked(module, input, hx, **options)
         if (own := memo.recall(module)) is None:
