@@ -171,8 +171,8 @@ def _build(
 
 
 def _cases() -> Iterator[Case]:
-    def causal(keep: Tensor, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
-        return masked_attention(query, key, value, is_causal=True, key_mask=keep, **options)
+    def causal(keep: Tensor, *args: Any, **options: Any) -> Any:
+        return partial(masked_attention, is_causal=True, key_mask=keep)(*args, **options)
 
     (query, key, value), keep = torch.randn(3, 4, 2, 70, 32), cases.mask(70)
     yield Case("dropout", causal, (keep, query, key, value, torch.randn(70, 70), 0.1))

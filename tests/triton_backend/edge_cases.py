@@ -67,7 +67,9 @@ def test_several_tiles_of_samples(target):
 def test_several_tiles_of_samples_in_both_directions(target):
     function, args, options = example("recurrent", 19, 4, 0, 8)
     with large_batch_tiles():
-        agrees(target, function, *args, **options, c0=torch.randn(2, 19, 8), dtype=torch.float16)
+        agrees(
+            target, function, *args, **options, h0=torch.randn(2, 19, 8), c0=torch.randn(2, 19, 8), dtype=torch.float16
+        )
 
 
 @pytest.mark.op("recurrent")
@@ -80,6 +82,7 @@ def test_resets_in_tiles_of_samples(target):
             *args,
             **options,
             reset=torch.rand(19, 5) < 0.4,
+            h0=torch.randn(2, 19, 8),
             c0=torch.randn(2, 19, 8),
             dtype=torch.float16,
         )
@@ -93,10 +96,11 @@ def test_streamed_lstm_with_gaps_and_an_initial_state(target):
 
 
 @pytest.mark.op("recurrent")
-def test_directions_that_differ_in_dtypes_and_biases(target):
+def test_directions_that_differ_in_dtypes_with_and_without_biases(target):
     function, args, options = example("recurrent", 3, 3, 0, 8)
-    args[3] = args[8] = None
     agrees(target, function, *args, **options, dtype=torch.float16, wide=[args[1], args[6], args[7]])
+    args[3] = args[4] = args[7] = args[8] = None
+    agrees(target, function, *args, **options, dtype=torch.float16, wide=[args[1], args[6]])
 
 
 @pytest.mark.op("episodic_memory")
