@@ -16,6 +16,8 @@ constexpr double kCellWork = 32;
 constexpr double kMinWorkPerShare = 1.2e5;
 // This many floats of weights fit in the L2 cache beside the activations. The smallest L2 cache assumed is 512 KB.
 constexpr int64_t kL2WeightFloats = 100'000;
+// A weight of up to this many floats (1 MB) stays in the L2 cache or close to it.
+constexpr int64_t kMiddlingWeightFloats = 1 << 18;
 // With fewer rows than this, a thread spends more time reading the weights, or clearing and adding its partial sums of
 // their gradients, than it spends multiplying.
 constexpr int64_t kEnoughRows = 64;
@@ -40,8 +42,11 @@ Division divide_recurrence(const RecurrentWork& work, int64_t forward_parts) {
   const double speedup_by_samples = std::min<double>(threads, rows_per_step * work.directions);
   const double speedup_by_team =
       std::min<double>(threads, hh_elements * (rows_per_step + kRowsPerRead) / kMinWorkPerShare);
+  // Over a long call, threads that never wait make up for each reading a middling weight whole.
+  const bool is_long = work.rows >= 4 * kEnoughRows * threads;
+  const int64_t enough_per_step = is_long && hh_elements <= kMiddlingWeightFloats ? kEnoughRows / 4 : kEnoughRows;
   const bool has_few_rows = work.rows * work.directions < kEnoughRows * threads ||
-                            (exceeds_cache(int64_t(hh_elements / 2)) && rows_per_step < kEnoughRows * threads);
+                            (exceeds_cache(int64_t(hh_elements / 2)) && rows_per_step < enough_per_step * threads);
   const bool wants_team = speedup_by_team > 1.25 * speedup_by_samples ||
                           (has_few_rows && speedup_by_team >= std::min(2., speedup_by_samples));
   if (threads > 1 && forward_parts <= 1 && wants_team) {
