@@ -292,8 +292,25 @@ empty_cpu: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor] = (
     else lambda sizes, strides, dtype: torch.empty_strided(sizes, strides, dtype=dtype, device="cpu")
 )
 
+is_deterministic: Callable[[], bool] = getattr(
+    _C, "_get_deterministic_algorithms", torch.are_deterministic_algorithms_enabled
+)
+
 # A quick test for autocast. If it returns False, autocast is certainly off on the CPU.
 may_autocast: Callable[[], bool] = getattr(_C, "_is_any_autocast_enabled", lambda: True)
+
+
+# Functions whose results change with each mode that can send a call another way. They are torch's own native ones where
+# it has them, since a frozen step calls them all.
+MODE_READERS: tuple[Callable[[], Any], ...] = (
+    *(is_profiling, is_deterministic, may_autocast, _C._is_torch_function_mode_enabled),
+    *(
+        (_C._len_torch_dispatch_stack, _C._is_tracing, _C._are_functorch_transforms_active)
+        if _SEES_MODES and _SEES_TRANSFORMS
+        else ()
+    ),
+    partial(getattr, forward_ad, "_current_level") if _SEES_MODES and _SEES_TRANSFORMS else is_intercepted,
+)
 
 
 def autocast_off(device: torch.device) -> AbstractContextManager[Any]:
@@ -542,10 +559,11 @@ def replace_listed_tensors(module: Module, replacements: Mapping[int, Tensor]) -
             state[name] = tree_map(lambda x: replacements.get(id(x), x), value)
 
 
-def tables_of_modules(modules: Sequence[Module]) -> list[dict[Any, Any]]:
-    """List the dicts that hold the modules' attributes, weights and children, and the hooks of their calls."""
+def tables_of_modules(modules: Sequence[Module]) -> list[Any]:
+    """List the tables that hold the modules' attributes, weights and children, and the hooks of their calls."""
     names = "_parameters", "_modules", "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return [*map(vars, modules), *(vars(module)[name] for module in modules for name in names), *_GLOBAL_HOOKS]
+    own = [vars(module)[name] for module in modules for name in (*names, "_flat_weights") if name in vars(module)]
+    return [*map(vars, modules), *own, *_GLOBAL_HOOKS]
 
 
 def module_contents(module: Module) -> tuple[dict[str, Any], list[Any]]:

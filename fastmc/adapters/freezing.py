@@ -108,7 +108,9 @@ def _replace_parameters(model: Module, selected: set[int], format: str) -> None:
             setattr(module, name, copies[id(x), widths])
         if packed:
             module.register_load_state_dict_pre_hook(reload)
-        if (packed and isinstance(module, RNNBase)) or (is_selected and isinstance(module, EncoderLayer)):
+        if (packed and isinstance(module, (RNNBase, RNNCellBase))) or (
+            is_selected and isinstance(module, EncoderLayer)
+        ):
             give_memo(module)
         if isinstance(module, RNNBase) and not is_parametrized(module):
             private.relist_rnn_weights(module)

@@ -48,7 +48,10 @@ class GpuBackend(Backend, Protocol):
     """A backend whose kernels have a trial before their first use. It never declines a call that it is able to run."""
 
     def trial_sizes(self, call: Any, sizes: Sizes) -> tuple[Sizes, ...]:
-        """Return small sizes at which calls like `call`, taken together, run every kernel that it runs at `sizes`."""
+        """Return small sizes at which calls like `call`, taken together, run every kernel that it may run at `sizes`.
+
+        The lengths in `sizes` are rounded up to powers of two.
+        """
 
     def fingerprint(self) -> str:
         """Return a text that changes whenever the kernels, or the tools that compile them, do."""

@@ -18,6 +18,10 @@ _caches: list["SignatureCache[object]"] = []
 # elements: a subclass, or a sparse, nested, meta, lazily negated or lazily zero tensor. It is written in C++
 # (csrc/cpu/runtime/signature.cpp) because every call of every op runs it. Without the CPU module, nothing is cached.
 signature: Callable[..., bytes | None] = cpu.module().signature if cpu.is_built() else lambda *_: None
+# `coarse_signature(call, lengths, *values)` is the same for all calls whose lengths round up to the same powers of two.
+# `lengths` has a byte for each field, whose bits mark the dimensions that are lengths, or an integer that is one. Of
+# the layout it encodes only which strides are 0.
+coarse_signature: Callable[..., bytes | None] = cpu.module().coarse_signature if cpu.is_built() else lambda *_: None
 
 
 class SignatureCache(dict[bytes | None, _Value]):

@@ -7,17 +7,20 @@ import torch
 from torch import Tensor
 
 from fastmc import private
+from fastmc.nn import shortcuts
 from fastmc.ops.recurrent_cell import recurrent_cell
 
 _WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def _step(module: torch.nn.RNNCellBase, name: str, cell: str, input: Tensor, h0: Any, c0: Any) -> Sequence[Tensor]:
+    if outputs := shortcuts.take(module, input, h0 if c0 is None else (h0, c0)):
+        return outputs
     weights = private.read_attributes(module, _WEIGHTS)
     if isinstance(input, Tensor) and input.dim() == 1:
         batched = [x.unsqueeze(0) if isinstance(x, Tensor) else x for x in (input, h0, c0)]
         return [y.squeeze(0) for y in recurrent_cell(*batched, *weights, cell, name)]
-    return recurrent_cell(input, h0, c0, *weights, cell, name)
+    return shortcuts.run(module, recurrent_cell, (input, h0, c0, *weights, cell, name))
 
 
 class GRUCell(torch.nn.GRUCell):

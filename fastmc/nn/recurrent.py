@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from fastmc import cells, private
+from fastmc.nn import shortcuts
 from fastmc.nn.factory import Device
 from fastmc.ops.packing import check_exporter_packs, in_batch_order, longest_first
 from fastmc.ops.recurrent import check_input, check_state, recurrent
@@ -39,6 +40,8 @@ class _Recurrent(torch.nn.RNNBase):
         reset: Tensor | None,
     ) -> Sequence[Any]:
         """Return the output, `h_n`, and for an LSTM `c_n`."""
+        if mask is None and reset is None and (outputs := shortcuts.take(self, input, h0 if c0 is None else (h0, c0))):
+            return outputs
         if isinstance(input, PackedSequence):
             if mask is not None or reset is not None:
                 name = "reset" if mask is None else "mask"
@@ -55,15 +58,13 @@ class _Recurrent(torch.nn.RNNBase):
 
     def _call_op(self, input: Tensor, mask: Any, reset: Any, batch_sizes: Any, h0: Any, c0: Any) -> Sequence[Tensor]:
         packed_batch = 0 if batch_sizes is None else int(batch_sizes[0])
-        return recurrent(input, mask, reset, batch_sizes, h0, c0, packed_batch, *self._own_arguments())
-
-    def _own_arguments(self) -> tuple[Any, ...]:
-        """The op's arguments that come from the module."""
-        return (
-            *(self._read_weights(), self._stands_in_for_torch),
+        arguments = (
+            *(input, mask, reset, batch_sizes, h0, c0, packed_batch, self._read_weights(), self._stands_in_for_torch),
             *(self.mode, self.input_size, self.hidden_size, self.proj_size, self.num_layers, self.bidirectional),
             *(self.bias, self.dropout, self.training, self.batch_first),
         )
+        is_plain = mask is None and reset is None and batch_sizes is None
+        return shortcuts.run(self, recurrent, arguments) if is_plain else recurrent(*arguments)
 
     def _run_unbatched(
         self, input: Tensor, h0: Tensor | None, c0: Tensor | None, mask: Tensor | None, reset: Tensor | None

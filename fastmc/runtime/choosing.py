@@ -11,12 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from fastmc import private
-from fastmc.backends import AUTOMATIC, FUSED_DTYPES, KERNELS, signature
+from fastmc.backends import AUTOMATIC, FUSED_DTYPES, KERNELS, ON_GPU, signature
 from fastmc.backends.interface import Decline
 from fastmc.runtime.first_use import verdicts
+from fastmc.runtime.first_use.describing import quick_key
 from fastmc.runtime.record import RECORDS, OpRecord
 
 NAMES = ("reference", "torch", *KERNELS)  # The first two are written in PyTorch, and can run every call.
+_GPU_OPS = {op for backend in ON_GPU.values() for op in backend.OPS}
 _EXPLAIN = os.environ.get("FASTMC_EXPLAIN", "0") not in ("", "0")
 
 
@@ -78,12 +80,26 @@ class Choice(NamedTuple):
     reason: str
 
 
+_on_gpu_lately: signature.SignatureCache[Choice] = signature.SignatureCache()  # by `quick_key`
+
+
+def _quick_key(op: str, call: Any) -> bytes | None:
+    """The key for an automatic choice on a GPU, or None if that must be made afresh."""
+    if torch.compiler.is_compiling() or not call[0].is_cuda or request.name or private.is_intercepted():
+        return None
+    return quick_key(RECORDS[op], call, None) if op in _GPU_OPS else None
+
+
 def choose(op: str, call: Any, *, explain: bool = True) -> Choice:
     """Choose one of our backends if it can run the call and stock torch is not faster, and otherwise "torch".
 
     The choice reads no tensor's values. On a GPU, the first call of its kind waits here for the kernels' trial.
     """
-    choice = _choose(op, call)
+    key = _quick_key(op, call)
+    if (choice := _on_gpu_lately.get(key) if key else None) is None:
+        choice = _choose(op, call)
+        if key:
+            _on_gpu_lately.keep(key, choice)
     if _EXPLAIN and explain and not torch.compiler.is_compiling():
         _explain(op, call, choice)
     return choice
@@ -91,10 +107,12 @@ def choose(op: str, call: Any, *, explain: bool = True) -> Choice:
 
 def choose_in_graph(op: OpRecord, name: str, call: Any, training: bool) -> Choice:
     """Make the choice between the GPU backend `name` and "torch" that was left open when a graph was traced."""
-    # A stored graph may run on another device than the one that it was traced for.
-    if decline := _decline(name, call):
-        _warn_once(op.name, decline.reason)
-    choice = Choice("torch", decline.reason) if decline else _by_verdict(op, name, call, training)
+    if (choice := _on_gpu_lately.get(key := quick_key(op, call, training))) is None:
+        # A stored graph may run on another device than the one that it was traced for.
+        if decline := _decline(name, call):
+            _warn_once(op.name, decline.reason)
+        choice = Choice("torch", decline.reason) if decline else _by_verdict(op, name, call, training)
+        _on_gpu_lately.keep(key, choice)
     if _EXPLAIN:
         _explain(op.name, call, choice)
     return choice

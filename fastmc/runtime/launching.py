@@ -56,6 +56,10 @@ class Launch:
         self._launcher.forward(call, outputs, ())
         return outputs
 
+    def steps_of_inference(self) -> tuple[tuple[tuple[Any, ...], ...], Any, Callable[..., None]]:
+        """What `infer` does on a CPU, as data: the allocator's arguments for each output, the allocator, the launch."""
+        return tuple((*layout, self._dtype) for layout in self.outputs), self._empty_cpu, self._launcher.forward
+
     def allocate(self, call: Any, training: bool) -> tuple[list[Tensor], list[Tensor]]:
         """Return empty outputs, and empty tensors for what forward saves if `training` is set."""
         outputs = [self._empty(call[0], layout, self._dtype) for layout in self.outputs]

@@ -17,6 +17,7 @@ from fastmc import exporting, private, tracing
 from fastmc.backends.signature import SignatureCache, signature
 from fastmc.runtime import autograd, choosing, in_graph
 from fastmc.runtime.arguments import Arguments, Conversion, autocast_dtype
+from fastmc.runtime.launching import Launch
 from fastmc.runtime.record import OpRecord, Runner
 from fastmc.runtime.registration import RegisteredOp
 from fastmc.runtime.routes import runner
@@ -35,6 +36,10 @@ class _Plan(NamedTuple):
 
 def _has_tensor(value: object) -> bool:
     return isinstance(value, Tensor) or (isinstance(value, tuple) and any(map(_has_tensor, value)))
+
+
+def _settings() -> tuple[Any, ...]:
+    return choosing.request.name, torch.is_grad_enabled(), private.is_deterministic()
 
 
 class Op:
@@ -60,8 +65,7 @@ class Op:
                 return exporting.run(self.record.name, self.record.exported, call)
             return runner(self.record, call, choosing.choose(self.record.name, call).backend, False)(call)
 
-        settings = choosing.request.name, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled()
-        key = signature(arguments, settings)
+        key = signature(arguments, _settings())
         plan = self._plans.get(key)
         if not plan or plan.autocast is not autocast_dtype(arguments[0]):
             call, run = self._check_and_choose(key, arguments, is_repeat=plan is not None)
@@ -77,6 +81,16 @@ class Op:
             with torch.profiler.record_function(self.record.label):
                 return run(call)
         return run(call)
+
+    def direct_launch(self, arguments: tuple[Any, ...]) -> tuple[Any, Launch] | None:
+        """If a plan passes these arguments unchanged to a launcher, for inference, return the call and its launch."""
+        if private.is_intercepted():
+            return None
+        plan = self._plans.get(signature(arguments, _settings()))
+        if not plan or plan.conversions or plan.autocast is not autocast_dtype(arguments[0]):
+            return None
+        launch = getattr(plan.run, "__self__", None)  # Such a plan runs `Launch.infer`.
+        return (self.call_type(*plan.select_fields(arguments + plan.constants)), launch) if launch else None
 
     def _check_and_choose(self, key: bytes | None, arguments: tuple[Any, ...], is_repeat: bool) -> tuple[Any, Runner]:
         """Check the arguments and choose a backend, for a call that has no plan. Return the call and its runner.

@@ -14,6 +14,7 @@
 #include "cpu/runtime/matrix_unit.h"
 #include "cpu/runtime/records.h"
 #include "cpu/runtime/scan_code.h"
+#include "cpu/runtime/shortcut.h"
 #include "cpu/runtime/signature.h"
 #include "cpu/runtime/threads.h"
 #include "cpu/runtime/unchanged.h"
@@ -130,6 +131,7 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
   use_instruction_set(supported[0].name);
   export_signature(module);
   export_unchanged(module);
+  export_shortcut(module);
   py::dict slots;
   for (size_t index = 0; const char* name = baseline::kKernels.summarise_cell(index).name; ++index) {
     slots[name] = baseline::kKernels.summarise_cell(index).record_slots;

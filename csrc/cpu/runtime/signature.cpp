@@ -27,7 +27,7 @@ class Encoder {
     if (type == &PyFloat_Type) return put('f', PyFloat_AS_DOUBLE(value));
     if (type == &PyLong_Type) {
       int overflow = 0;
-      return put('i', PyLong_AsLongLongAndOverflow(value, &overflow)) && !overflow;
+      return put('i', rounded(PyLong_AsLongLongAndOverflow(value, &overflow), 0)) && !overflow;
     }
     if (type == &PyUnicode_Type) {
       Py_ssize_t size = 0;
@@ -48,10 +48,30 @@ class Encoder {
     return true;
   }
 
+  // Appends a call whose field i has lengths in the dimensions given by the bits of lengths[i].
+  bool add_coarsely(PyObject* call, PyObject* lengths) {
+    if (!PyTuple_Check(call) || !PyBytes_Check(lengths) || PyBytes_GET_SIZE(lengths) != PyTuple_GET_SIZE(call)) {
+      return false;
+    }
+    is_coarse_ = true;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(call); ++i) {
+      length_bits_ = PyBytes_AS_STRING(lengths)[i];
+      if (!add(PyTuple_GET_ITEM(call, i))) return false;
+    }
+    length_bits_ = 0;
+    return true;
+  }
+
   PyObject* to_bytes() const { return PyBytes_FromStringAndSize(data_, size_); }
 
  private:
   static constexpr int kMaxDepth = 8;
+
+  // Rounds a length up to a power of two. Any other size stays as it is.
+  int64_t rounded(int64_t size, int dim) const {
+    const bool is_length = dim < 8 && length_bits_ >> dim & 1;
+    return is_length && size > 1 && size < int64_t(1) << 62 ? int64_t(1) << (64 - __builtin_clzll(size - 1)) : size;
+  }
 
   bool put_bytes(const void* data, size_t size) {
     if (size_ + size > capacity_) grow(2 * (size_ + size));
@@ -88,10 +108,12 @@ class Encoder {
     // Sparse, nested and meta tensors cannot be described. A lazy zero has no memory.
     dlpack::Tensor tensor;
     if (dlpack::torch.api->describe(value, &tensor) || !(tensor.data || tensor.empty())) return false;
-    const bool aligned = reinterpret_cast<uintptr_t>(tensor.address()) % kAlignment == 0;
+    const bool aligned = is_coarse_ || reinterpret_cast<uintptr_t>(tensor.address()) % kAlignment == 0;
     put('t', int8_t(tensor.device_type), int16_t(tensor.device_index), tensor.type_code, tensor.bits, aligned,
         tensor.rank);
-    for (int i = 0; i < tensor.rank; ++i) put(tensor.sizes[i], tensor.strides[i]);
+    for (int i = 0; i < tensor.rank; ++i) {
+      put(rounded(tensor.sizes[i], i), is_coarse_ ? int64_t(tensor.strides[i] != 0) : tensor.strides[i]);
+    }
     if (tensor.type_code != dlpack::kFloat && tensor.type_code != dlpack::kBFloat) return true;
     PyObject* const requires_grad =
         consume_bool(Py_TYPE(requires_grad_property)->tp_descr_get(requires_grad_property, value, nullptr));
@@ -100,17 +122,20 @@ class Encoder {
   }
 
   int depth_ = 0;
+  bool is_coarse_ = false;
+  uint8_t length_bits_ = 0;  // of the field that is being added
   char inline_buffer_[2048];
   std::string heap_buffer_;  // replaces `inline_buffer_` for a call with very many tensors
   char* data_ = inline_buffer_;
   size_t size_ = 0, capacity_ = sizeof inline_buffer_;
 };
 
-// This runs on every call of every op, so it is bound without pybind11's dispatcher.
-PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
+// Returns the bytes that write(encoder) has appended, or None if it returned false.
+template <class Write>
+PyObject* encode(Write write) {
   try {
     Encoder encoder;
-    if (encoder.add_all(values, count)) return encoder.to_bytes();
+    if (write(encoder)) return encoder.to_bytes();
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   } catch (pybind11::error_already_set& error) {
@@ -121,14 +146,30 @@ PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
   Py_RETURN_NONE;
 }
 
+// These run on every call of an op, so they are bound without pybind11's dispatcher.
+PyObject* signature(PyObject*, PyObject* const* values, Py_ssize_t count) { return signature_of(values, count); }
+
+PyObject* coarse_signature(PyObject*, PyObject* const* values, Py_ssize_t count) {
+  return encode([&](Encoder& encoder) {
+    return count >= 2 && encoder.add_coarsely(values[0], values[1]) && encoder.add_all(values + 2, count - 2);
+  });
+}
+
 }  // namespace
+
+PyObject* signature_of(PyObject* const* values, Py_ssize_t count) {
+  return encode([&](Encoder& encoder) { return encoder.add_all(values, count); });
+}
 
 void export_signature(pybind11::module_& module) {
   const pybind11::handle tensor_class(reinterpret_cast<PyObject*>(dlpack::torch.tensor_type));
   is_neg_method = pybind11::getattr(tensor_class, "is_neg").release().ptr();
   requires_grad_property = pybind11::getattr(tensor_class, "requires_grad").release().ptr();
   static PyMethodDef methods[] = {
-      {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr}, {}};
+      {"signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(signature)), METH_FASTCALL, nullptr},
+      {"coarse_signature", reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(coarse_signature)), METH_FASTCALL,
+       nullptr},
+      {}};
   if (PyModule_AddFunctions(module.ptr(), methods)) throw pybind11::error_already_set();
 }
 

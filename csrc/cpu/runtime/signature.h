@@ -5,7 +5,10 @@
 
 namespace fastmc {
 
-// Adds `signature(*values)` to the module. fastmc/backends/signature.py says what it returns.
+// Returns a new reference to the signature of `values`, or null with a Python exception set.
+PyObject* signature_of(PyObject* const* values, Py_ssize_t count);
+
+// Adds `signature` and `coarse_signature` to the module. fastmc/backends/signature.py says what they return.
 void export_signature(pybind11::module_& module);
 
 }  // namespace fastmc

@@ -1,5 +1,7 @@
 #include "cpu/runtime/unchanged.h"
 
+#include <algorithm>
+
 namespace fastmc {
 namespace {
 
@@ -15,10 +17,15 @@ bool has_attribute(PyObject* place) {
   return is_same;
 }
 
-// `pair` is a dict, and a tuple of its keys and values in turn.
+// `pair` is a list and a tuple of its items, or a dict and a tuple of its keys and values in turn.
 bool has_items(PyObject* pair) {
   if (!is_tuple(pair, 2)) return false;
   PyObject *const table = PyTuple_GET_ITEM(pair, 0), *const items = PyTuple_GET_ITEM(pair, 1), *key, *value;
+  if (PyList_Check(table)) {
+    PyObject** const now = PySequence_Fast_ITEMS(table);
+    return is_tuple(items, PyList_GET_SIZE(table)) &&
+           std::equal(now, now + PyList_GET_SIZE(table), PySequence_Fast_ITEMS(items));
+  }
   if (!PyDict_Check(table) || !is_tuple(items, 2 * PyDict_GET_SIZE(table))) return false;
   for (Py_ssize_t position = 0, i = 0; PyDict_Next(table, &position, &key, &value); i += 2) {
     if (key != PyTuple_GET_ITEM(items, i) || value != PyTuple_GET_ITEM(items, i + 1)) return false;
@@ -27,6 +34,7 @@ bool has_items(PyObject* pair) {
 }
 
 bool all_of(PyObject* tuple, bool (*holds)(PyObject*)) {
+  if (!PyTuple_Check(tuple)) return false;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(tuple); ++i) {
     if (!holds(PyTuple_GET_ITEM(tuple, i))) return false;
   }
@@ -35,13 +43,15 @@ bool all_of(PyObject* tuple, bool (*holds)(PyObject*)) {
 
 // This is bound without pybind11's dispatcher, which would take longer than most checks.
 PyObject* unchanged(PyObject*, PyObject* const* values, Py_ssize_t count) {
-  if (count != 2 || !PyTuple_Check(values[0]) || !PyTuple_Check(values[1])) {
-    return PyErr_Format(PyExc_TypeError, "unchanged takes two tuples");
-  }
-  return PyBool_FromLong(all_of(values[0], has_attribute) && all_of(values[1], has_items));
+  if (count != 2) return PyErr_Format(PyExc_TypeError, "unchanged takes two tuples");
+  return PyBool_FromLong(is_unchanged(values[0], values[1]));
 }
 
 }  // namespace
+
+bool is_unchanged(PyObject* attributes, PyObject* tables) {
+  return all_of(attributes, has_attribute) && all_of(tables, has_items);
+}
 
 void export_unchanged(pybind11::module_& module) {
   static PyMethodDef methods[] = {

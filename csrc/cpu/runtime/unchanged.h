@@ -6,7 +6,10 @@
 
 namespace fastmc {
 
-// Adds the function `unchanged(attributes, tables)` to the module. fastmc/watching.py documents it.
+// fastmc/watching.py documents the arguments.
+bool is_unchanged(PyObject* attributes, PyObject* tables);
+
+// Adds the same to the module, as `unchanged(attributes, tables)`.
 void export_unchanged(pybind11::module_& module);
 
 }  // namespace fastmc

@@ -4,7 +4,9 @@ They are `fastmc.nn`'s modules with two differences. Their outputs have torch's 
 `forward` whenever the user has replaced any of the code that it would run.
 """
 
+from collections.abc import Callable
 from functools import wraps
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -12,69 +14,50 @@ from torch import Tensor
 from torch.nn import Module
 
 from fastmc import nn, private, user_code
-from fastmc.nn import memo, torch_masks
-from fastmc.ops.recurrent import recurrent
+from fastmc.nn import shortcuts, torch_masks
 
 
-def _recurrent_forward(stock: type[Module], fused: type[Module]) -> Any:
+def _recurrent_forward(stock: type[Module], fused: type[Module], as_result: Callable[[Any], Any]) -> Any:
+    """`as_result` arranges the op's tuple of outputs as the module returns them."""
+
     @wraps(fused.forward)
-    def forward(module: Module, /, *args: Any, **options: Any) -> Any:
+    def forward(module: Module, /, input: Any, hx: Any = None, **options: Any) -> Any:
+        if not options and (outputs := shortcuts.take(module, input, hx)):
+            return as_result(outputs)
         # Torch's `forward` has no `mask` or `reset`, so there is nothing for such a call to fall back on.
         is_torchs_call = "mask" not in options and "reset" not in options
         if is_torchs_call and user_code.replaced_code(module, stock, private.RNN_WEIGHT_METHODS):
-            return stock.forward(module, *args, **options)
-        return fused.forward(module, *args, **options)
-
-    return forward
-
-
-def _stack_forward(stock: type[Module], fused: type[Module]) -> Any:
-    """Like `_recurrent_forward`, with a short way for the plainest call of a frozen module, such as one step."""
-    checked, is_lstm = _recurrent_forward(stock, fused), stock is torch.nn.LSTM
-
-    @wraps(fused.forward)
-    def forward(module: Any, input: Any, hx: Any = None, **options: Any) -> Any:
-        is_plain = not options and type(input) is Tensor and input.dim() == 3 and not module.proj_size
-        if not is_plain or (is_lstm and hx is not None and (type(hx) is not tuple or len(hx) != 2)):
-            return checked(module, input, hx, **options)
-        if (own := memo.recall(module)) is None:
-            if user_code.replaced_code(module, stock, private.RNN_WEIGHT_METHODS):
-                return stock.forward(module, input, hx)
-            memo.remember(module, own := module._own_arguments())
-        if not is_lstm:
-            output, h_n = recurrent(input, None, None, None, hx, None, 0, *own)
-            return output, h_n
-        output, h_n, c_n = recurrent(input, None, None, None, *hx or (None, None), 0, *own)
-        return output, (h_n, c_n)
+            return stock.forward(module, input, hx, **options)
+        return fused.forward(module, input, hx, **options)
 
     return forward
 
 
 class GRU(nn.GRU):
     _stands_in_for_torch = True
-    forward = _stack_forward(torch.nn.GRU, nn.GRU)
+    forward = _recurrent_forward(torch.nn.GRU, nn.GRU, tuple)
 
 
 class LSTM(nn.LSTM):
     _stands_in_for_torch = True
-    forward = _stack_forward(torch.nn.LSTM, nn.LSTM)
+    forward = _recurrent_forward(torch.nn.LSTM, nn.LSTM, lambda outputs: (outputs[0], outputs[1:]))
 
 
 class RNN(nn.RNN):
     _stands_in_for_torch = True
-    forward = _stack_forward(torch.nn.RNN, nn.RNN)
+    forward = _recurrent_forward(torch.nn.RNN, nn.RNN, tuple)
 
 
 class GRUCell(nn.GRUCell):
-    forward = _recurrent_forward(torch.nn.GRUCell, nn.GRUCell)
+    forward = _recurrent_forward(torch.nn.GRUCell, nn.GRUCell, itemgetter(0))
 
 
 class LSTMCell(nn.LSTMCell):
-    forward = _recurrent_forward(torch.nn.LSTMCell, nn.LSTMCell)
+    forward = _recurrent_forward(torch.nn.LSTMCell, nn.LSTMCell, tuple)
 
 
 class RNNCell(nn.RNNCell):
-    forward = _recurrent_forward(torch.nn.RNNCell, nn.RNNCell)
+    forward = _recurrent_forward(torch.nn.RNNCell, nn.RNNCell, itemgetter(0))
 
 
 class MultiheadAttention(nn.MultiheadAttention):

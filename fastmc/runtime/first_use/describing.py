@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastmc import private
 from fastmc.backends.calls import VarlenAttn
 from fastmc.backends.interface import Sizes
+from fastmc.backends.signature import coarse_signature
 from fastmc.runtime.record import OpRecord
 
 # The leading dimensions of each tensor that is not a weight: b is the batch, t the length, s the other length, and a
@@ -26,15 +28,8 @@ _DIMENSIONS = {
     "varlen_attn": {"query": "r", "key": "k", "value": "k", "cu_seq_q": "n", "cu_seq_k": "n"},
 }
 _PACKED = {"input": "r", "gate": "r", "batch_sizes": "t"}
-# For each of those forms, the slice of a shape that holds the fixed sizes.
-_FIXED = {
-    "": slice(None),
-    ".b": slice(0, None, 2),
-    "b.t": slice(1, None, 2),
-    "b.s": slice(1, None, 2),
-    "b.ts": slice(1, 2),
-}
-_IGNORED_OPTIONS = ("scale", "max_q", "max_k")  # The last two count as sizes.
+_LENGTH_OPTIONS = ("max_q", "max_k")
+_IGNORED_OPTIONS = ("scale", *_LENGTH_OPTIONS)
 _SWITCHES = ("dropout_p", "dropout", "packed_batch")  # Only whether they are 0 matters.
 _WINDOW_SIDES = ("window_left", "window_right")
 
@@ -79,23 +74,31 @@ def bucket(size: int) -> int:
 
 
 def dimensions(op: OpRecord, call: Any) -> dict[str, str]:
-    return _form(op, bool(getattr(call, "packed_batch", 0)), getattr(call, "batch_first", True)).letters
+    return _form(op, call).letters
 
 
 class _Form(NamedTuple):
-    """Where an op's calls have their sizes. It is worked out once, since a decoder's every step is described."""
+    """Where an op's calls have their sizes."""
 
     letters: dict[str, str]  # by field
-    fixed: list[slice]  # for each single tensor
-    other_length: int | None  # the dimension of the second tensor that has it
+    lengths: bytes  # as `coarse_signature` takes them
+
+
+def _form(op: OpRecord, call: Any) -> _Form:
+    return _cached_form(op, bool(getattr(call, "packed_batch", 0)), getattr(call, "batch_first", True))
 
 
 @functools.cache
-def _form(op: OpRecord, is_packed: bool, batch_first: bool) -> _Form:
+def _cached_form(op: OpRecord, is_packed: bool, batch_first: bool) -> _Form:
     letters = _DIMENSIONS[op.name] | (_PACKED if is_packed else {} if batch_first else {"input": "tb"})
-    own = [letters.get(field, "") for field in op.fields[: op.single_count]]
-    fixed = [_FIXED.get(x, slice(len(x), None)) for x in own]
-    return _Form(letters, fixed, own[1].index("s") if "s" in own[1] else None)
+    each = ["t" if field in _LENGTH_OPTIONS else letters.get(field, "") for field in op.fields]
+    return _Form(letters, bytes(sum(1 << dim for dim, letter in enumerate(x) if letter in "tsrk") for x in each))
+
+
+def quick_key(op: OpRecord, call: Any, graph_trains: bool | None) -> bytes | None:
+    """A key that only calls with the same verdict share. A decoder's every step is a new shape, so it must be quick."""
+    settings = torch.is_grad_enabled(), private.is_deterministic(), private.allows_tf32()
+    return coarse_signature(call, _form(op, call).lengths, op.name, graph_trains, settings)
 
 
 def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
@@ -105,26 +108,16 @@ def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
             yield op.fields[min(position, op.single_count)], x
 
 
-def outline(op: OpRecord, call: Any) -> tuple[tuple[Any, ...], Sizes]:
-    """Return a key that stands for the call's kind but is far quicker to make, and the call's sizes."""
-    packed_batch, options = getattr(call, "packed_batch", 0), op.options(call)
-    form = _form(op, packed_batch > 0, getattr(call, "batch_first", True))
-    tensors = [
-        None if x is None else (x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape[fixed])
-        for x, fixed in zip(call, form.fixed, strict=False)
-    ]
-    if op.has_tuple:
-        tensors += [(x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape) for x in call[op.single_count]]
+def sizes_of(op: OpRecord, call: Any) -> Sizes:
+    """The call's batch size, and the buckets of its lengths."""
     if isinstance(call, VarlenAttn):
-        sizes = Sizes(call.cu_seq_q.shape[0] - 1, call.max_q, call.max_k)
-        options = call.dropout_p, call.window_left, call.window_right
-    elif packed_batch:
-        sizes = Sizes(packed_batch, call.batch_sizes.shape[0], 0)
-    else:
-        shape, letters = call[0].shape, form.letters[op.fields[0]]
-        other_length = 0 if form.other_length is None else call[1].shape[form.other_length]
-        sizes = Sizes(shape[letters.index("b")], shape[letters.index("t")], other_length)
-    return (op, options, _broadcast(call), *tensors), sizes
+        return Sizes(call.cu_seq_q.shape[0] - 1, bucket(call.max_q), bucket(call.max_k))
+    if packed_batch := getattr(call, "packed_batch", 0):
+        return Sizes(packed_batch, bucket(call.batch_sizes.shape[0]), 0)
+    letters = dimensions(op, call)
+    first, second = letters[op.fields[0]], letters.get(op.fields[1], "")
+    other_length = call[1].shape[second.index("s")] if "s" in second else 0
+    return Sizes(call[0].shape[first.index("b")], bucket(call[0].shape[first.index("t")]), bucket(other_length))
 
 
 def _broadcast(call: Any) -> tuple[int, ...]:

@@ -10,9 +10,8 @@ import torch
 
 from fastmc import backends, private
 from fastmc.backends.interface import Sizes
-from fastmc.backends.signature import SignatureCache
 from fastmc.runtime.first_use import steps
-from fastmc.runtime.first_use.describing import bucket, has_dropout, kind_of, outline
+from fastmc.runtime.first_use.describing import bucket, has_dropout, kind_of, sizes_of
 from fastmc.runtime.first_use.steps import Candidate
 from fastmc.runtime.first_use.store import Outcome, Store
 from fastmc.runtime.record import OpRecord
@@ -26,10 +25,9 @@ class Verdict(NamedTuple):
     is_fault: bool = False  # If so, the user is warned.
 
 
-# The first two are never trimmed: a checkpointed forward pass must find the same verdict when it runs again.
+# These are never trimmed: a checkpointed forward pass must find the same verdict when it runs again.
 _verdicts: dict[tuple[Any, ...], Verdict] = {}
 _checked: dict[tuple[Any, ...], Outcome] = {}  # the outcomes of steps 1 and 2, which many buckets share
-_recent: SignatureCache[Verdict] = SignatureCache()  # `_verdicts` again, under keys that are quicker to make
 _one_at_a_time = threading.Lock()
 
 
@@ -39,18 +37,14 @@ def verdict(op: OpRecord, backend: str, call: Any, graph_trains: bool | None = N
     `graph_trains` is given only inside a registered op, where it says whether a backward pass will follow. That pass
     asks again and must get the same answer, so there the verdict depends on no stride and no setting.
     """
-    quick_key, sizes = outline(op, call)
+    sizes = sizes_of(op, call)
     if not sizes.batch or not sizes.length:
         return Verdict(False, "the call is empty")
     trial_sizes = backends.ON_GPU[backend].trial_sizes(call, sizes)
     # The last tells packed batches of one shape apart by their rows.
-    buckets = bucket(sizes.batch), bucket(sizes.length), bucket(sizes.other_length), bucket(call[0].shape[0])
+    buckets = bucket(sizes.batch), sizes.length, sizes.other_length, bucket(call[0].shape[0])
     settings = torch.are_deterministic_algorithms_enabled(), private.allows_tf32()
     place = call[0].get_device(), trial_sizes, buckets, settings if graph_trains is None else "graph"
-    key: Any = quick_key, place, graph_trains, torch.is_grad_enabled()
-    if (found := _recent.get(key)) is not None:
-        return found
-
     in_graph = graph_trains is not None
     # With dropout, one backend serves both gradient modes, since checkpointing may run forward once in each.
     all_gradients = has_dropout(call) or (graph_trains if in_graph else None if torch.is_grad_enabled() else False)
@@ -60,15 +54,13 @@ def verdict(op: OpRecord, backend: str, call: Any, graph_trains: bool | None = N
             trial = _Trial(Candidate(op, backend, call, kind), torch.cuda.is_current_stream_capturing())
             is_timed = not torch.are_deterministic_algorithms_enabled()
             _verdicts[kind, place] = trial.decide(trial_sizes, buckets if is_timed else None, in_graph)
-        _recent.keep(key, found := _verdicts[kind, place])
-    return found
+        return _verdicts[kind, place]
 
 
 def forget() -> None:
     """Forget this process's verdicts, but not the stored ones. This is for tests."""
     _verdicts.clear()
     _checked.clear()
-    _recent.clear()
 
 
 class _Undecided(Exception):
