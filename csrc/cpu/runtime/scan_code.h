@@ -1,5 +1,5 @@
-// The code into which fastmc/scanning/assembling.py compiles a traced cell. It is an array of int32: a ScanHeader, its
-// instructions, and then the lists of columns that some of those refer to.
+// The code into which fastmc/backends/cpu/assembling.py compiles a traced cell. It is an array of int32: a ScanHeader,
+// its instructions, and then the lists of columns that some of those refer to.
 //
 // An instruction applies one operation to some rows. Its operands are ranges of columns in a few matrices, the
 // *spaces*.

@@ -104,6 +104,11 @@ class Interpreter {
   }
 
   void start(const ScanInstruction& instruction) const {
+    if (is_row_operation(instruction)) {
+      Spaces spaces;
+      spaces.at[kSharedSpace] = shared_;
+      return run_row_operations(&instruction, &instruction + 1, spaces, 1, lists_);
+    }
     float* const to = shared_[0] + instruction.result.column;
     if (instruction.operation == ScanOperation::read)
       return read(call_.operands[instruction.index], 0, instruction.width, to);

@@ -25,21 +25,15 @@ _ON_ALL_ROWS = ("product", "input_grad", "weight_grad", "read", "write")
 _ON_GROUPS = ("sum", "max", "repeat", "standardise", "standardise_grad")
 _READS_ADJACENT = (*_ON_ALL_ROWS, *_ON_GROUPS, "inverse_std", "gather", "scatter", "sum_rows")  # These ignore `step`.
 _COSTLY = (
-    "divide",
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "sigmoid",
-    "logsigmoid",
-    "tanh",
-    "erf",
-    "sin",
-    "cos",
-    "gather",
-    "scatter",
+    *("divide", "sqrt", "exp", "expm1", "log", "log1p", "sigmoid", "logsigmoid", "tanh", "erf", "sin", "cos"),
+    *("gather", "scatter"),
 )
+# Repeating one of these takes less time than saving its result and reading that back.
+_CHEAP = (
+    *("add", "subtract", "multiply", "multiply_add", "maximum", "minimum", "abs", "relu"),
+    *("less", "less_equal", "equal", "where", "repeat", "join"),
+)
+_OPERANDS = ("input", "vector", "constant")
 
 
 class Assembled(NamedTuple):
@@ -98,12 +92,13 @@ def assembled(
     forward_roots = [*source.pieces(source.next_state), output]
     graph, find = fused(source, [*forward_roots, *backward_roots])
 
-    # Forward saves whichever of its nodes backward reads, whatever is wanted later. An operand can be read again.
+    # What forward saves does not depend on which gradients are wanted later.
     forward = graph.needed_by(map(find, forward_roots))
     backward = graph.needed_by(map(find, backward_roots)) - forward
     read = {x.node for x in map(find, backward_roots)} | {x.node for index in backward for x in graph.nodes[index].args}
-    saved = [x for x in sorted(read & forward) if graph.nodes[x].operation not in ("input", "vector", "constant")]
-    assembler = _Assembler(graph, source.next_state.width, saved, is_backward=wanted is not None)
+    assembler = _Assembler(
+        graph, source.next_state.width, _to_save(graph, read & forward), is_backward=wanted is not None
+    )
     if grads is None or wanted is None:
         assembler.add_forward([find(x) for x in forward_roots[:-1]], find(output))
     else:
@@ -112,6 +107,18 @@ def assembled(
         vectors = {node.detail for node in source.nodes if node.operation == "vector"}
         assembler.add_backward([find(x) for x in source.pieces(grads.state)], rows, weights, vectors)
     return Assembled(assembler.encode(operations, _work(graph, forward)), assembler.record_size)
+
+
+def _to_save(graph: Graph, read: set[int]) -> list[int]:
+    """Of the forward nodes that backward reads, list those that it cannot cheaply compute from the others."""
+    saved, at_hand = [], set()
+    for index, node in enumerate(graph.nodes):
+        if node.operation in _OPERANDS or (node.operation in _CHEAP and all(x.node in at_hand for x in node.args)):
+            at_hand.add(index)
+        elif index in read:
+            saved.append(index)
+            at_hand.add(index)
+    return saved
 
 
 def _work(graph: Graph, forward: set[int]) -> list[int]:
@@ -197,6 +204,8 @@ class _Assembler:
             self._buffers[index] = self._state
             return
         is_shared = operation in ("constant", "vector")
+        if operation == "add" and all(self._buffers[x.node].space == _SHARED for x in node.args):
+            is_shared, section = True, _START  # such as the sum of two biases
         buffer = self._records.get(index) or self._new_buffer(index, _SHARED if is_shared else _NO_SPACE)
         result = _Place(buffer)
         args = [self._lasting(x) if section == _AFTER else self._place(x) for x in node.args]
