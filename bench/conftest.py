@@ -12,7 +12,7 @@ import torch
 import fastmc
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import Setting
-from fastmc.runtime import timing
+from fastmc.runtime import noise, timing
 
 Compare = Callable[..., None]
 ROUND_SECONDS = 0.05  # A contender is called repeatedly for about this long in each round.
@@ -108,15 +108,19 @@ def compare(benchmark: Any, setting: Setting, pytestconfig: pytest.Config) -> Co
             rounds = 3
         ours = calls[measure.OURS], [setting.device], repeats[measure.OURS]
         benchmark.group = group
-        benchmark.pedantic(lambda: timing.seconds(*ours), setup=time_peers, rounds=rounds)
-        per_call = benchmark.stats.stats.data
+        with noise.watched() as conditions:
+            benchmark.pedantic(lambda: timing.seconds(*ours), setup=time_peers, rounds=rounds)
+            per_call = benchmark.stats.stats.data
+            for times in per_call, *samples.values():
+                noise.note_rounds(times)
         per_call[:] = [total / repeats[measure.OURS] for total in per_call]
         seconds = {measure.OURS: statistics.median(per_call)}
         seconds |= {peer: statistics.median(times[1:]) for peer, times in samples.items()}
         # The extras come last: a naive form frees gigabytes, and the next call would pay to fault memory back in.
         seconds |= timing.median_seconds({key: calls[key] for key in extras}, [setting.device], rounds=3)
-        benchmark.extra_info.update(name=name, seconds=seconds, extras=list(extras), facts=facts)
+        doubt = conditions.doubt()
+        benchmark.extra_info.update(name=name, seconds=seconds, extras=list(extras), facts=facts, doubt=doubt)
         listed = ", ".join(f"{contender} {value * 1e3:.4g}" for contender, value in seconds.items())
-        pytestconfig.stash[_RESULT_LINES].append(f"{name}: {listed}")
+        pytestconfig.stash[_RESULT_LINES].append(f"{name}: {listed}" + (f"; {doubt}" if doubt else ""))
 
     return run

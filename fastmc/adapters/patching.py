@@ -50,6 +50,8 @@ _ADAPTERS = {adapter.name: adapter for adapter in (*_SKIPPING, *_ORDINARY)}
 # The generated classes are cached by family name and original class.
 _REPLACEMENTS: dict[str, dict[type[Module], type[Module]]] = {}
 
+_MOST_EXCESS = 1.03  # of the modules' times over the step's, before the report doubts them
+
 
 def patch(
     model: Module,
@@ -264,7 +266,7 @@ def _obstacle(module: Module, adapter: Adapter) -> str | None:
 
 
 def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdict | None) -> PatchReport:
-    report = PatchReport(step_seconds=None if verdict is None else verdict.step_seconds)
+    report = PatchReport() if verdict is None else _timed_report(candidates, verdict)
     # Some of our own layers store their weights in a torch cell that they never call. It is not "unsupported".
     owners = [x.module for x in candidates.values() if type(x.module).__module__.startswith("fastmc.nn.")]
     selected = selected - {id(inner) for owner in owners for inner in owner.modules()}
@@ -278,16 +280,28 @@ def _report(candidates: dict[str, Candidate], selected: set[int], verdict: Verdi
             report.unsupported[name] = reason
         if note := candidate.note or (id(candidate.module) in selected and advice(candidate.module, explained)):
             report.notes[name] = note
-        if candidate.speedup is not None:
-            report.speedups[name] = candidate.speedup
-        if candidate.seconds is not None and verdict is not None:
-            report.shares[name] = min(candidate.seconds / verdict.step_seconds[1], 1.0)
     if selected and not (report.swapped or report.left or report.unsupported or report.notes or owners):
         report.notes[""] = NOTHING_FOUND
     if verdict is not None and not verdict.is_repeatable:
         note = "the example's result changes from run to run, so it was checked for errors but not compared"
         report.notes[""] = f"{report.notes['']}; {note}" if "" in report.notes else note
     return report
+
+
+def _timed_report(candidates: dict[str, Candidate], verdict: Verdict) -> PatchReport:
+    """A report that holds only the figures which the example gave."""
+    speedups = {name: x.speedup for name, x in candidates.items() if x.speedup is not None}
+    seconds = {name: x.seconds for name, x in candidates.items() if x.seconds is not None}
+    inner = {id(part) for name in seconds for child in candidates[name].module.children() for part in child.modules()}
+    total = sum(value for name, value in seconds.items() if id(candidates[name].module) not in inner)
+    # The modules and the step are timed apart, so noise can make the parts seem to take longer than the whole.
+    step, doubt = max(total, *seconds.values(), verdict.step_seconds[1]), verdict.doubt
+    if doubt is None and total > _MOST_EXCESS * verdict.step_seconds[1]:
+        doubt = (
+            f"the machine was noisy (the modules' times add up to {total / verdict.step_seconds[1]:.0%} of the step)"
+        )
+    shares = {name: value / step for name, value in seconds.items()}
+    return PatchReport(speedups=speedups, shares=shares, step_seconds=verdict.step_seconds, doubt=doubt)
 
 
 def _known_name_reason(module: Module) -> str | None:

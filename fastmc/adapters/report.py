@@ -20,6 +20,7 @@ class PatchReport:
             that were timed by themselves are listed.
         step_seconds: With an `example`, the seconds that one run of it took before `patch` and after. It is None
             without an `example`, or if there was nothing to swap.
+        doubt: With an `example`, why its timings should not be trusted, if the machine was busy or noisy.
 
     Example:
         >>> import torch
@@ -39,6 +40,7 @@ class PatchReport:
     speedups: dict[str, float] = field(default_factory=dict)
     shares: dict[str, float] = field(default_factory=dict)
     step_seconds: tuple[float, float] | None = None
+    doubt: str | None = None
 
     def __repr__(self) -> str:
         counts = f"{len(self.swapped)} swapped, {len(self.left)} left alone"
@@ -52,6 +54,8 @@ class PatchReport:
             lines.append(
                 f"  the step took {before * 1e3:.2f} ms and now takes {after * 1e3:.2f} ms ({before / after:.2f}x)"
             )
+        if self.doubt:
+            lines.append(f"  these timings are unreliable, since {self.doubt}: measure again on a quiet one")
         return "\n".join(lines)
 
     def _figures(self, name: str) -> str:

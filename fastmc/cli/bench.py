@@ -9,6 +9,7 @@ import torch
 from fastmc import __version__, backends
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import WORKLOADS, Setting, names_for
+from fastmc.runtime import noise
 from fastmc.runtime.timing import median_seconds
 
 _DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in backends.FUSED_DTYPES}
@@ -43,12 +44,14 @@ def _rows(name: str, setting: Setting, limits: measure.Limits, args: argparse.Na
         with torch.set_grad_enabled(training):
             error, floor = measure.error(work, training), limits.floor(work, training)
             calls = measure.contenders(work, training, compile=args.compile, extras=setting.device != "cpu")
-            times = median_seconds(calls, [setting.device])
+            with noise.watched() as conditions:
+                times = median_seconds(calls, [setting.device])
         ours = times.pop(measure.OURS)
         best = min((peer for peer in times if peer not in work.extras), key=times.__getitem__)
         figures = f"{ours * 1e3:.3f}", f"{times[best] * 1e3:.3f}", f"{times[best] / ours:.1f}x", f"{error:.0e}"
         others = ", ".join(f"{peer} {time * 1e3:.3f}" for peer, time in times.items())
-        yield [name, label, *figures, best, f"{floor / ours:.0%}", others]
+        warning = f"; unreliable, since {doubt}" if (doubt := conditions.doubt()) else ""
+        yield [name, label, *figures, best + warning, f"{floor / ours:.0%}", others]
 
 
 def run(args: argparse.Namespace) -> int:

@@ -127,8 +127,8 @@ def varlen_attn(
 ) -> Tensor:
     """Compute attention within each sample of a batch whose samples are concatenated without padding.
 
-    The arguments are those of `torch.nn.attention.varlen.varlen_attn`, which has no CPU or float32 kernel. A query that
-    sees no key gives zeros.
+    It follows `torch.nn.attention.varlen.varlen_attn`, which has no CPU or float32 kernel. It adds `dropout_p`, and
+    lacks `return_aux`, `seqused_k`, `block_table` and `num_splits`. A query that sees no key gives zeros.
 
     Args:
         query: The queries of all the samples, one sample after another, `[rows,heads,d]`.

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import torch
 
+from fastmc.runtime import noise
+
 Timed = Callable[[], object]
 Devices = Collection[torch.device | str]
 Seconds = tuple[float, ...]  # the times of the parts of one run
@@ -56,7 +58,10 @@ def median_seconds(
 ) -> dict[str, float]:
     """Each call's median time, over rounds in which it runs for about `duration` seconds."""
     samplers = [partial(seconds, call, devices, repeats_for(call, devices, duration)) for call in calls.values()]
-    return dict(zip(calls, map(statistics.median, in_turns(samplers, rounds)), strict=True))
+    samples = in_turns(samplers, rounds)
+    for times in samples:
+        noise.note_rounds(times)
+    return dict(zip(calls, map(statistics.median, samples), strict=True))
 
 
 def fastest(*samplers: Callable[[], Seconds]) -> list[Seconds]:
@@ -64,4 +69,7 @@ def fastest(*samplers: Callable[[], Seconds]) -> list[Seconds]:
 
     Taking the fastest leaves out compilation, and interference from other programs.
     """
-    return [min(samples, key=sum) for samples in in_turns(samplers, _FEWEST_ROUNDS, _MOST_ROUNDS, budget=0.2)]
+    samples = in_turns(samplers, _FEWEST_ROUNDS, _MOST_ROUNDS, budget=0.2)
+    for rounds in samples:
+        noise.note_rounds([sum(parts) for parts in rounds])
+    return [min(rounds, key=sum) for rounds in samples]

@@ -18,7 +18,7 @@ from fastmc.adapters.adapter import adapter_of
 from fastmc.adapters.trial import example as example_module
 from fastmc.adapters.trial import replay
 from fastmc.adapters.trial.state import SavedState
-from fastmc.runtime import timing
+from fastmc.runtime import noise, timing
 from tests.adapters import weight_drop
 from tests.adapters.look_alikes import AttentionGRU
 from tests.nn.comparing import assert_close
@@ -41,6 +41,7 @@ def costs(monkeypatch):
 
     monkeypatch.setattr(replay._Replay, "_run", timed_run)
     monkeypatch.setattr(example_module, "clock", lambda devices: next(ticks))
+    monkeypatch.setattr(noise, "_seconds_waited", dict)
     monkeypatch.setattr(timing, "_MOST_ROUNDS", 1)
     monkeypatch.setattr(timing, "_FEWEST_ROUNDS", 1)
     return costs

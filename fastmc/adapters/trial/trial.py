@@ -17,6 +17,7 @@ from fastmc.adapters.candidates import Candidate
 from fastmc.adapters.trial.example import Example
 from fastmc.adapters.trial.recording import RecordedCall, tensors_in
 from fastmc.adapters.trial.replay import Timing, measure
+from fastmc.runtime import noise
 from fastmc.runtime.timing import fastest
 
 _CLEARLY_SLOWER = 1.15  # A smaller ratio between two times of the whole example may be only noise.
@@ -26,6 +27,7 @@ _MANY_STEPS = 16
 class Verdict(NamedTuple):
     step_seconds: tuple[float, float]  # The time of one run of the example, before and after the swaps.
     is_repeatable: bool
+    doubt: str | None  # Why the timings should not be trusted.
 
 
 class _Group(NamedTuple):
@@ -37,7 +39,9 @@ def try_swaps(model: Module, function: Callable[[Any], object], candidates: Sequ
     """Remove from `candidates` the swaps that are wrong or slower in `function(model)`. No swap is left applied."""
     example = Example(function, model, candidates)
     try:
-        return Verdict(_Trial(example, candidates).run(), example.is_repeatable)
+        with noise.watched() as conditions:
+            step_seconds = _Trial(example, candidates).run()
+        return Verdict(step_seconds, example.is_repeatable, conditions.doubt())
     finally:
         example.restore()
 
