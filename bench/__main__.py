@@ -15,7 +15,7 @@ from tempfile import TemporaryDirectory
 from bench import report, summary
 
 ROOT = Path(__file__).resolve().parent.parent
-SEPARATE = ("frozen", "scan", "drawn", "policy")  # Each of these tables comes from one file.
+SEPARATE = ("frozen", "scan", "drawn", "outside")  # Each of these tables comes from one file.
 
 
 def python(*arguments: str) -> None:

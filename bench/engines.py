@@ -57,9 +57,7 @@ def engines(
         options.intra_op_num_threads, options.log_severity_level = threads, 3
         model = _in_int8(file.getvalue()) if rounded else file.getvalue()
         session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        found["ONNX Runtime" + ", int8" * rounded] = lambda inputs: session.run(
-            None, dict(zip(names, inputs, strict=True))
-        )[0]
+        found["ORT" + "-int8" * rounded] = lambda inputs: session.run(None, dict(zip(names, inputs, strict=True)))[0]
     if importlib.util.find_spec("openvino"):
         import openvino
 
@@ -67,7 +65,7 @@ def engines(
         settings = {"INFERENCE_NUM_THREADS": threads, "ENABLE_CPU_PINNING": False}
         settings |= {} if rounded else {"INFERENCE_PRECISION_HINT": "f32"}
         request = core.compile_model(core.read_model(file.getvalue()), "CPU", settings).create_infer_request()
-        found["OpenVINO" + ", its own precision" * rounded] = lambda inputs: request.infer(
+        found["OpenVINO" + "-auto" * rounded] = lambda inputs: request.infer(
             inputs, share_inputs=True, share_outputs=True
         )[0]
     return found

@@ -15,22 +15,26 @@ from bench import summary
 from bench.summary import Row
 from fastmc.benchmarks.measure import OURS
 from fastmc.benchmarks.workloads import WORKLOADS
+from fastmc.weights import FORMATS
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = (ROOT / "docs" / "performance.md", ROOT / "README.md")
-PEER_NAMES = {"compile": "`torch.compile`", "sdpa": "SDPA", "torch": "stock torch", "eager": "eager PyTorch"}
+PEER_NAMES = {"compile": "`torch.compile`", "sdpa": "SDPA", "eager": "torch"}
 # The README's rows: a stored row's name, and the words for it there.
 HEADLINES = {
+    "A recurrent policy: sb3-contrib's `RecurrentPPO`": "`patch`: training sb3-contrib's recurrent policy",
+    "Speech enhancement: Asteroid's DPRNN": "`patch`: training Asteroid's speech enhancer, DPRNN",
+    "Forecasting: GluonTS's DeepAR": "`patch`: training GluonTS's forecaster, DeepAR",
+    "Tagging: bi-lstm-crf": "`patch`: training a BiLSTM-CRF tagger",
+    "DIEN from torch-rechub": "`patch`: training torch-rechub's recommender, DIEN",
+    "LSTM 512, 32 streams of 50 steps": "`patch`: a wide LSTM on 32 streams, inference",
+    "GRU 256 in three layers, one stream of 160 steps: int8": "`freeze`, int8: one stream through three GRU layers",
+    "LSTM 128, one step of one stream: float32": "`freeze`, float32: one step of an LSTM",
+    "`nn.TransformerEncoder`, 32 padded texts: int8": "`freeze`, int8: a Transformer encoder on padded texts",
+    "Layer-norm LSTM 128, 32 x 100 steps, training": "`scan`: training a layer-norm LSTM",
     "bidaf, training": "BiDAF's bi-attention, training",
-    "augru, training": "DIEN's attention-gated GRU, training",
     "memory, training": "A DMN's episodic memory, training",
-    "response, training": "Causal attention on short padded texts, training",
-    "BiLSTM 2 x 100, 60 padded passages": "A BiLSTM on a padded batch, inference",
-    "LSTM 512, one stream of 100 steps": "One stream through an LSTM of 512, inference",
-    "LSTM 128, one step of one stream": "One step of an LSTM of 128, inference",
-    "`nn.TransformerEncoder`, one text of 24 tokens": "A Transformer encoder on one short text, inference",
-    "DIEN from torch-rechub": "A whole DIEN training step after `patch`",
-    "Hugging Face BERT, 32 padded texts, with `skip_padding`": "Training a Hugging Face BERT with `skip_padding`",
+    "response, training": "ReCoSa's causal attention on padded texts, training",
 }
 
 
@@ -50,7 +54,7 @@ def ratio(value: float) -> str:
 def ratios(span: list[float]) -> str:
     """The range over the runs, in bold if the median run is a loss."""
     lowest, median, highest = span
-    text = " to ".join(dict.fromkeys(map(ratio, (lowest, highest)))) + "x"
+    text = "-".join(dict.fromkeys(map(ratio, (lowest, highest)))) + "x"
     return f"**{text}**" if median < 1 else text
 
 
@@ -58,8 +62,12 @@ def peer(row: Row) -> str:
     return PEER_NAMES.get(row["peer"], row["peer"])
 
 
+def gain(row: Row) -> str:
+    return f"{ratios(row['speed_up'])} {peer(row)}"
+
+
 def timing(row: Row) -> list[str]:
-    return [milliseconds(row["ms"][OURS]), peer(row), ratios(row["speed_up"])]
+    return [milliseconds(row["ms"][OURS]), gain(row)]
 
 
 def over_torch(row: Row) -> str:
@@ -71,18 +79,18 @@ def op_cells(row: Row) -> list[str]:
     # Linux counts resident pages only approximately, so a tiny peak can come out below zero.
     peaks = {contender: max(0.0, peak) for contender, peak in row["peak_mb"].items()}
     leanest = min(peak for contender, peak in peaks.items() if contender != OURS)
-    workload = WORKLOADS[name].summary if label == WORKLOADS[name].passes[0] else ""
+    workload = f"{WORKLOADS[name].summary}, {label}" if label == WORKLOADS[name].passes[0] else f"... {label}"
     floor = f"{row['floor_ms'][1] / row['ms'][OURS]:.0%}"
-    return [workload, label, *timing(row), floor, f"{peaks[OURS]:.1f} / {leanest:.1f}"]
+    return [workload, *timing(row), floor, f"{peaks[OURS]:.1f}/{leanest:.1f}"]
 
 
 def size_cells(rows: list[Row]) -> list[list[str]]:
-    """For each op, the size at which it gains least and the one at which it gains most."""
-    families = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row["speed_up"][1]):
+    """For each op, the size at which it gains least."""
+    least = {}
+    for row in sorted(rows, key=lambda row: -row["speed_up"][1]):
         family, size = row["name"].split(": ")
-        families[family].append(f"{ratios(row['speed_up'])} over {peer(row)} at {size}")
-    return [[family, cases[0], cases[-1]] for family, cases in families.items()]
+        least[family] = [family, size, gain(row)]
+    return list(least.values())
 
 
 def growth_text(rows: list[Row]) -> str:
@@ -104,10 +112,7 @@ def machine_text(source: dict[str, Any]) -> str:
 def frozen_cells(rows: list[Row]) -> list[list[str]]:
     cases = defaultdict(list)
     for row in rows:
-        cases[row["name"].rpartition(": ")[0]] += [
-            milliseconds(row["ms"][OURS]),
-            f"{ratios(row['speed_up'])} {peer(row)}",
-        ]
+        cases[row["name"].rpartition(": ")[0]].append(gain(row))
     return [[name, *cells] for name, cells in cases.items()]
 
 
@@ -117,7 +122,7 @@ def scan_cells(row: Row) -> list[str]:
 
 
 def drawn_cells(rows: list[Row]) -> list[list[str]]:
-    """For each precision, the geometric mean of the gains and the two least."""
+    """For each precision, the geometric mean of the gains and the least."""
     precisions = defaultdict(list)
     for row in sorted(rows, key=lambda row: row["speed_up"][1]):
         precisions[row["name"].partition(": ")[0]].append(row)
@@ -125,7 +130,7 @@ def drawn_cells(rows: list[Row]) -> list[list[str]]:
         [
             name,
             f"{ratio(geometric_mean(row['speed_up'][1] for row in cases))}x",
-            *(f"{ratios(row['speed_up'])} at {row['name'].partition(': ')[2]}" for row in cases[:2]),
+            f"{ratios(cases[0]['speed_up'])} at {cases[0]['name'].partition(': ')[2]}",
         ]
         for name, cases in sorted(precisions.items())
     ]
@@ -136,7 +141,7 @@ def blocks(stored: dict[str, Any]) -> dict[str, str]:
     groups, by_name = defaultdict(list), {row["name"]: row for row in stored["rows"]}
     for row in stored["rows"]:
         groups[row["group"]].append(row)
-    columns = ["fastmc, ms", "Fastest peer", "Speed-up"]
+    columns = ["ms", "Over the fastest peer"]
     found = {
         "machine": machine_text(stored),
         "headlines": table(
@@ -148,19 +153,16 @@ def blocks(stored: dict[str, Any]) -> dict[str, str]:
             [[row["name"], *timing(row), over_torch(row)] for row in groups["serving"]],
         ),
         "ops": table(
-            ["Workload", "Pass", *columns, "Floor / time", "Peak MB: ours / leanest peer"],
+            ["Workload", *columns, "Floor/time", "Peak MB, ours/leanest peer"],
             [op_cells(row) for row in groups["ops"]],
         )
         + f"\n\nThe largest error in any row is {max(row['error'][2] for row in groups['ops']):.0e}.",
-        "sizes": table(["Op", "Least gain", "Most gain"], size_cells(groups["sizes"])),
+        "sizes": table(["Op", "Size with the least gain", columns[1]], size_cells(groups["sizes"])),
         "growth": growth_text(groups["growth"]),
-        "frozen": table(
-            ["Case", "float32, ms", "Over the fastest peer", "int8, ms", "Over the fastest peer"],
-            frozen_cells(groups["frozen"]),
-        ),
+        "frozen": table(["Case", *FORMATS], frozen_cells(groups["frozen"])),
         "scan": table(["Cell", *columns, "Time / our built-in layer's"], list(map(scan_cells, groups["scan"]))),
-        "drawn": table(["Precision", "Geometric mean", "Least gain", "Next least"], drawn_cells(groups["drawn"])),
-        "policy": table(["Model", *columns], [[row["name"], *timing(row)] for row in groups["policy"]]),
+        "drawn": table(["Precision", "Geometric mean", "Least gain"], drawn_cells(groups["drawn"])),
+        "outside": table(["Model", *columns], [[row["name"], *timing(row)] for row in groups["outside"]]),
     }
     for group, source in stored.get("groups", {}).items():
         found[group] += f"\n\n{machine_text(source)}"

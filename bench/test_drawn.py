@@ -14,7 +14,7 @@ import fastmc
 from bench.conftest import Compare
 from fastmc.benchmarks.measure import OURS
 
-PRECISIONS = ("float32", "high", "bfloat16", "autocast")
+PRECISIONS = ("float32", "high", "bfloat16", "float16", "autocast")
 KINDS = ("GRU", "LSTM", "RNN", "GRUCell", "LSTMCell", "MultiheadAttention")
 CASES = 12  # for each precision
 MOST_MULTIPLICATIONS = 4e9
@@ -44,7 +44,7 @@ def precision(request: pytest.FixtureRequest) -> Iterator[str]:
 def test_drawn(compare: Compare, pytestconfig: pytest.Config, precision: str, index: int) -> None:
     kind, training = KINDS[index % len(KINDS)], index // len(KINDS) % 2 == 1
     batch, length, width = draw(kind, random.Random(f"{pytestconfig.getoption('seed')} {precision} {index}"))
-    dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
+    dtype = getattr(torch, precision) if precision.endswith("16") else torch.float32
     stock = getattr(torch.nn, kind)(width, 8 if kind == "MultiheadAttention" else width, dtype=dtype).train(training)
     fastmc.patch(patched := copy.deepcopy(stock))
     x = torch.randn(

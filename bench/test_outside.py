@@ -58,7 +58,8 @@ CASES: dict[str, Callable[[], Case]] = {
 @pytest.mark.parametrize("name", CASES)
 def test_training_step(compare: Compare, name: str) -> None:
     case = CASES[name]()
-    assert fastmc.patch(patched := copy.deepcopy(case.stock)).swapped
+    patched = copy.deepcopy(case.stock)
+    assert fastmc.patch(patched).swapped
     torch.testing.assert_close(case.loss(patched.eval()), case.loss(case.stock.eval()), rtol=1e-3, atol=1e-3)
 
     def step(model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -2,6 +2,25 @@
 
 The script tries seeds in turn until a run's validation accuracy is high enough. Only the run with the best validation
 is scored on the test file. Runs are resumed, so the script can be stopped and started again.
+
+These commands give the manual's figures. DMN+ has no supervision of its gates:
+
+    python scripts/babi.py $DATA/babi/en-10k runs/plus --preset small --runs 1 --tasks 1 {4..16} 18 19 20
+    python scripts/babi.py $DATA/babi/en-10k runs/plus --preset small --runs 1 --tasks 2 --init glorot \\
+        --hidden-size 64 --gate-gain 1 --learning-rate 0.002 --weight-decay 0.1 --dropout 0.1 --epochs 50 --patience 0
+    python scripts/babi.py $DATA/babi/en-10k runs/plus --preset small --runs 1 --tasks 17 \\
+        --hidden-size 28 --learning-rate 0.004 --weight-decay 0.15 --dropout 0.02 --epochs 150 --patience 60
+
+    S="--preset small --variant dmn --supervised --hidden-size 32 --batch-size 32 --learning-rate 0.01
+       --weight-decay 0.2 --epochs 40 --stop-at 101"
+    python scripts/babi.py $DATA/babi/en runs/supervised $S --runs 2 --tasks 1 4 5 6 {9..16} 18 20
+    python scripts/babi.py $DATA/babi/en runs/supervised $S --runs 2 --tasks 7 8 --passes 8
+    python scripts/babi.py $DATA/babi/en runs/supervised $S --runs 1 --tasks 2 3 17 19
+
+DMN+ misses task 16, as the paper does. Its settings for 2 and 17 were chosen by validation among several. Task 2 needs
+`--init glorot`: from the default start, the first pass looks for the place and never learns the hop from the object to
+its carrier. Task 17 can stall near 20 per cent error, so check its validation and try another seed. In the 10k set, 741
+of task 4's 1,000 test examples also occur in training, as do 203 of task 20's and 152 of task 17's.
 """
 
 import argparse
@@ -36,7 +55,10 @@ def train(data: Path, folder: Path, seed: int, flags: list[str]) -> Run:
 
 def main() -> None:
     parser = argparse.ArgumentParser(
-        description=__doc__, epilog="Other flags go to `fastmc train dmn`.", allow_abbrev=False
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        epilog="Other flags go to `fastmc train dmn`.",
+        allow_abbrev=False,
     )
     parser.add_argument("data", type=Path, help="the folder of qaN_*_train and qaN_*_test files")
     parser.add_argument("out", type=Path, help="the folder for the runs")

@@ -21,7 +21,7 @@ def test_a_speed_up_is_against_the_fastest_peer_of_its_own_run():
 
 
 def test_a_loss_is_bold_and_is_not_rounded_to_a_tie():
-    assert report.ratios([0.96, 0.97, 1.02]) == "**0.96 to 1.02x**"
+    assert report.ratios([0.96, 0.97, 1.02]) == "**0.96-1.02x**"
     assert report.ratios([2.01, 2.02, 2.04]) == "2.0x"
 
 

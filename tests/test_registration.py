@@ -28,6 +28,10 @@ RELEASED = {
     "Tensor weight_out, Tensor bias_out, Tensor? weight_facts, Tensor? weight_match, Tensor? match_keys",
     "masked_attention": "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? key_mask, "
     "Tensor? query_mask, Tensor? seed, float dropout_p, float scale, str causal, bool need_weights",
+    "recurrent_stack": "Tensor input, Tensor? mask, Tensor? reset, Tensor? batch_sizes, Tensor? h0, Tensor? c0, "
+    "Tensor[] weights, str cell, int packed_batch, int layers, bool bidirectional, bool bias, int proj_size, "
+    "float dropout, bool is_training, bool batch_first, bool time_major, bool may_round",
+    "recurrent_cell": f"Tensor input, Tensor? h0, Tensor? c0, {WEIGHTS.format('?')}, str cell",
 }
 
 

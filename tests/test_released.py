@@ -1,6 +1,7 @@
 """Files that each release stored still open, and give the results that they gave then.
 
-`tests/released/VERSION` holds a checkpoint of each model, pickled modules, a `state_dict` and exported programs.
+`tests/released/VERSION` holds a checkpoint of each model, pickled modules, a `state_dict` and exported programs. For
+0.3.0, whose checkpoints are like those of 0.2.0, it holds only what was new: frozen models, and the other recurrences.
 """
 
 import json
@@ -12,8 +13,10 @@ import torch
 
 import fastmc
 from fastmc.cli import main
+from fastmc.weights import FrozenWeight
 
-RELEASES = sorted((Path(__file__).parent / "released").iterdir())
+FOLDER = Path(__file__).parent / "released"
+RELEASES = [FOLDER / "0.1.0", FOLDER / "0.2.0"]
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
 STORY = "Mary went to the garden. John ran to the office."
 TEXTS = {"dmn": STORY, "bidaf": STORY, "recosa": "Mary went to the garden."}
@@ -70,3 +73,25 @@ def test_resets_windows_offsets_and_skipped_padding(release):
     (x, keep), names = stored["inputs"], [f"{part}_key_padding_mask" for part in ("src", "tgt", "memory")]
     assert_same(tuple(torch.export.load(release / "newer.pt2").module()(x, keep)), stored["newer"])
     assert_same(unpickled(release / "transformer.pt")(x, x, **dict.fromkeys(names, ~keep)), stored["transformer"])
+
+
+def run_new_layers(layers, x):
+    x = layers["rnn"](layers["lstm"](x)[0])[0]
+    return layers["encoder"](layers["head"](layers["cell"](x[-1])).unsqueeze(0))
+
+
+@pytest.mark.parametrize("form", ["patched", "float32", "float16", "int8"])
+def test_pickled_cells_and_frozen_models(form):
+    layers, x, then = unpickled(FOLDER / "0.3.0" / "layers.pt")[form]
+    assert any(isinstance(weight, FrozenWeight) for weight in layers.parameters()) == (form != "patched")
+    with torch.no_grad():
+        for _ in range(3):
+            # Another processor's rounding can move one of int8's inputs to the next level.
+            torch.testing.assert_close(run_new_layers(layers, x), then, rtol=0, atol=2e-2 if form == "int8" else 1e-5)
+
+
+def test_an_exported_stack_of_recurrences():
+    _, x, _ = unpickled(FOLDER / "0.3.0" / "layers.pt")["patched"]
+    program = torch.export.load(FOLDER / "0.3.0" / "stack.pt2")
+    assert "recurrent_stack" in str(program.graph)
+    assert_same(program.module()(x), torch.load(FOLDER / "0.3.0" / "stack.pt"))

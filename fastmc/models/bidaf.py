@@ -59,7 +59,8 @@ class BiDAF(torch.nn.Module):
         c2q: Whether to use context-to-query attention. Without it, each context word gets the query's mean.
         q2c: Whether to use query-to-context attention.
         dropout: The probability of dropping a feature. All the steps of a sequence share one dropout mask.
-        init: The initial weights. `"torch"` keeps the layers' own. With `"matching"`, each context word attends
+        init: The initial weights. `"torch"` keeps the layers' own. With those, the contextual layer gives nearly
+            the same vector for every word, so attention starts uniform. With `"matching"`, each context word attends
             to the same word in the query from the first training step.
 
     Example:

@@ -49,6 +49,11 @@ class DMN(torch.nn.Module):
     The model reads integer ids, padded on the right with 0. A fact is an encoded sentence. For `"dmn"`, a story of
     one sentence has a fact for each word instead.
 
+    `"dmn"` takes its facts from a GRU's state at each sentence's end. It has sigmoid gates, one GRU cell to update the
+    memory, and a GRU that writes the answer from the memory, its previous word and the question. `"dmn+"` runs
+    position-encoded sentences through a bidirectional GRU. It has softmax gates, a ReLU layer for each pass's update,
+    and a linear layer for each word of the answer.
+
     Args:
         vocab_size: The number of word ids, including the padding id.
         answer_size: The number of ids that an answer's words are chosen from.
@@ -57,7 +62,8 @@ class DMN(torch.nn.Module):
         variant: `"dmn"` for the network of Kumar et al. 2016, or `"dmn+"` for that of Xiong et al. 2016.
         answer_length: The number of words in an answer.
         end_of_passes: Whether a learned fact follows each story. If a pass after the first scores that fact
-            highest, the answer is read from the memory before that pass. `gate_loss` trains this choice.
+            highest, the answer is read from the memory before that pass. `gate_loss` trains this choice. All
+            passes are still computed, so shapes stay static.
         dropout: The probability of dropping a feature of the story's embeddings or of the answer module's input.
         init: The initial weights. `"matching"` starts by matching facts with the question, which learns most
             tasks soonest. `"glorot"` has no such bias, and finds chains of facts that the other misses.

@@ -33,6 +33,11 @@ FIELDS = {
     "masked_attention": "query key value attn_mask key_mask query_mask seed dropout_p scale causal need_weights",
     "dropout": "input residual seed dropout_p relu",
     "varlen_attn": "query key value cu_seq_q cu_seq_k seed max_q max_k dropout_p scale window_left window_right",
+    "recurrent": (
+        "input mask reset batch_sizes h0 c0 weights cell packed_batch layers bidirectional bias proj_size dropout "
+        "is_training batch_first time_major may_round"
+    ),
+    "recurrent_cell": "input h0 c0 weight_ih weight_hh bias_ih bias_hh cell",
 }
 
 # These fields of a call are not in its schema. Each is inferred from whether an optional tensor is present.

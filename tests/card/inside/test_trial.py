@@ -13,7 +13,7 @@ import fastmc
 from fastmc import backends
 from fastmc.cli import main
 from fastmc.runtime import choosing
-from fastmc.runtime.first_use import steps
+from fastmc.runtime.first_use import steps, verdicts
 from fastmc.runtime.first_use.store import Store
 from tests.card import device
 from tests.card.inside.conftest import our_warnings
@@ -277,3 +277,14 @@ def test_an_exported_graph_chooses_when_it_runs(clock):
     assert not clock.passes
     assert_close(program(*on_card(*args)).cpu(), Attend()(*args))
     assert stored("masked_attention") == ["faster", "right"]
+
+
+def test_a_decoder_s_growing_cache_asks_for_a_verdict_once_in_each_bucket():
+    query, cache = torch.randn(2, 1, 1, 16).cuda(), torch.randn(2, 1, 64, 16).cuda()
+    with mock.patch.object(verdicts, "verdict", wraps=verdicts.verdict) as asked, device.watching() as log:
+        for length in range(17, 65):
+            fastmc.masked_attention(query, cache[:, :, :length], cache[:, :, :length])
+        assert asked.call_count == 2
+        fastmc.masked_attention(query[..., :12], cache[..., :12], cache[..., :12])  # A width is never rounded.
+        assert asked.call_count == 3
+    assert log.cuda.count("decode") >= 48
