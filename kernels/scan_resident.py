@@ -26,6 +26,7 @@ from fastmc._kernels.scan_steps import (
     load_gating,
     load_state,
     nth_step,
+    pinned,
     restarted,
     restarted_products,
     step_backward,
@@ -80,17 +81,7 @@ def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, META: t
 
 @triton.jit
 def _optimisation_barrier(state: State, samples: Samples, META: tl.constexpr) -> State:
-    """Return `state` unchanged, in a way that the compiler cannot see through. The loop never runs, as `end` >= 0.
-
-    One sample's product needs much of the state in every thread. To avoid exchanging it between threads, the compiler
-    would make each thread recompute the cell for all the units that it needs. It cannot trace a value back through a
-    `while`.
-    """
-    hidden, end = state.hidden, samples.end
-    if META.rows == 1:
-        while end < 0:
-            hidden, end = -hidden, end + 1
-    return State(hidden, state.cell)
+    return State(pinned(state.hidden, samples) if META.rows == 1 else state.hidden, state.cell)
 
 
 @triton.jit

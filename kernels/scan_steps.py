@@ -21,6 +21,7 @@ from fastmc._kernels.sequences import (
     load_blocks,
     load_float,
     load_per_row,
+    steps_to_run,
     store,
     store_blocks,
     store_per_row,
@@ -94,6 +95,27 @@ class Gating(NamedTuple):
     gate: Any
     mask_entry: Any  # the step's flag or the sample's length, as loaded
     restart: Any
+
+
+@triton.jit
+def one_sample(mask: tl.tensor, length: tl.tensor, reverse: tl.tensor) -> Samples:
+    """The sample of this program, in a launch that has a program for each."""
+    sample, true = tl.program_id(0).to(tl.int64), tl.full((), 1, tl.int1)
+    return Samples(0, sample, true, length, steps_to_run(mask, sample, true, length), reverse)
+
+
+@triton.jit
+def pinned(tile: tl.tensor, samples: Samples) -> tl.tensor:
+    """Return `tile` unchanged, in a way that the compiler cannot see through. The loop never runs, as `end` >= 0.
+
+    One sample's product needs much of the state in every thread. To avoid exchanging it between threads, the compiler
+    would make each thread recompute the cell for all the units that it needs. It cannot trace a value back through a
+    `while`.
+    """
+    end = samples.end
+    while end < 0:
+        tile, end = -tile, end + 1
+    return tile
 
 
 @triton.jit
@@ -172,7 +194,7 @@ def restarted_products(scan: ScanArgs, gating: Gating, products: tl.tuple) -> tl
 
 
 @triton.jit
-def _is_kept(gating: Gating, rows: Rows) -> tl.tensor:
+def is_kept_step(gating: Gating, rows: Rows) -> tl.tensor:
     entry = gating.mask_entry
     return rows.valid & (entry != 0 if entry.dtype == tl.int8 else rows.step < entry)
 
@@ -195,7 +217,7 @@ def step_forward(
     META: tl.constexpr,
 ) -> State:
     """Run the cell, store the step's output and activations, and return the next state."""
-    kept = _is_kept(gating, rows)
+    kept = is_kept_step(gating, rows)
     next_state, activations = cell_forward(from_input, from_state, state, gating.gate, META)
     store_blocks(scan.activations, with_valid(rows, kept), columns, META.size, activations)
     store(io.states, rows, columns, META.size, tl.where(kept, next_state.hidden, 0.0))
@@ -231,7 +253,7 @@ def step_backward(
     Returns the previous state's gradient without the path through u, the blocks of du, and the gate's gradient for each
     unit.
     """
-    kept = _is_kept(gating, rows)
+    kept = is_kept_step(gating, rows)
     next_state_grad = State(state_grad.hidden + output_grad.to(tl.float32), state_grad.cell)
     previous_grad, blocks, gate_grad = cell_backward(activations, next_state_grad, gating.gate, META)
     store_blocks(grads.projections, with_valid(rows, kept), columns, META.size, blocks)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from fastmc._kernels import linear, scan_steps
-from fastmc._kernels.scan_steps import Samples
+from fastmc._kernels.scan_steps import Samples, one_sample
 from fastmc._kernels.sequences import (
     Rows,
     Sequences,
@@ -19,7 +19,6 @@ from fastmc._kernels.sequences import (
     load,
     load_per_row,
     steps_of,
-    steps_to_run,
     store,
     store_per_row,
     without_padding,
@@ -91,8 +90,7 @@ class Gradients(NamedTuple):
 
 @triton.jit
 def program_story(mask: tl.tensor, length: tl.tensor) -> Samples:
-    story, true = tl.program_id(0).to(tl.int64), tl.full((), 1, tl.int1)
-    return Samples(0, story, true, length, steps_to_run(mask, story, true, length), ~true)
+    return one_sample(mask, length, tl.zeros((), tl.int1))
 
 
 @triton.jit

@@ -129,6 +129,10 @@ class Recurrent(NamedTuple):
     def state_widths(self) -> list[int]:
         return [self.proj_size or self.hidden_size, self.hidden_size][: len(cells.named(self.cell).state)]
 
+    def batch_major(self, x: Any) -> Any:
+        """View a tensor that is in the form of `input` as [B,T,*]. None stays None."""
+        return x if x is None or self.batch_first else x.transpose(0, 1)
+
     def cell_weights(self, layer: int, direction: int) -> tuple[CellWeights, Tensor | None]:
         """Return the weights of one cell, and its `weight_hr` if it has one."""
         count = len(self.weights) // (self.layers * self.directions)

@@ -57,7 +57,7 @@ def scan(
     Raises:
         TypeError: An argument has the wrong type or dtype.
         ValueError: An argument has the wrong shape or device, or the cell returns a state of another shape. Inside
-            `use_backend("cpu")`, so does a cell that cannot be fused.
+            `use_backend("cpu")` or `"triton"`, so does a cell that cannot be fused.
 
     Example:
         >>> import torch
@@ -155,18 +155,35 @@ def _run_fused(
     reset: Any,
     reverse: bool,
     check: Arguments,
-) -> tuple[Tensor, list[Tensor]]:
-    if decline := backends.cpu.declines(check.device):
-        raise Unfusable(f"its kernels are for a CPU, and {decline.reason}")
+) -> tuple[Tensor, list[Tensor]] | None:
+    """Return None if the kernels' trial has chosen stock torch, for which the cell's own loop is the fastest form."""
+    requested = choosing.request.name
+    name = requested if requested in ("cpu", "triton") else "triton" if state[0].is_cuda else "cpu"
+    if decline := backends.KERNELS[name].declines(check.device):
+        raise Unfusable(decline.reason if name == "triton" else f"its kernels are for a CPU, and {decline.reason}")
     may_round = check.autocast is not None or any(x.dtype != torch.float32 for x in state)
     with choosing.use_backend(
         "reference"
     ):  # Our own modules inside the cell then run as operators that can be recorded.
         program, operands, dtypes = trace(cell, step, inputs, state, may_round)
     whole = state[0] if len(state) == 1 else torch.cat(state, 1)
-    outputs, last = _OP(whole, mask, reset, operands, program, inputs[0].shape[1], reverse)
-    parts = [last] if len(state) == 1 else [x.contiguous() for x in last.split([x.shape[1] for x in state], 1)]
+    call = Scan(whole, mask, reset, operands, program, inputs[0].shape[1], reverse)
+    if name == "triton":
+        if decline := backends.triton.declines(check.device, call):
+            raise Unfusable(decline.reason)
+        if choosing.choose("scan", call, explain=False).backend == "torch":
+            return None
+    outputs, last = _OP(*call)
+    parts = [last] if len(state) == 1 else _parts(last, [x.shape[1] for x in state])
     return outputs.to(dtypes[0]), [x.to(dtype) for x, dtype in zip(parts, dtypes, strict=True)]
+
+
+def _parts(state: Tensor, widths: list[int]) -> Sequence[Tensor]:
+    """Split a state into contiguous tensors. On a GPU, parts of one width share a launch."""
+    if state.is_cpu or len(set(widths)) > 1:
+        return [x.contiguous() for x in state.split(widths, 1)]
+    stacked = state.view(len(state), len(widths), -1).transpose(0, 1).clone(memory_format=torch.contiguous_format)
+    return stacked.flatten(0, 1).unsafe_chunk(len(widths))  # This is safe, since nothing else can write to `stacked`.
 
 
 def _run_loop(
@@ -182,8 +199,8 @@ def _run_loop(
 
 
 def _report(cell: Any, reason: str) -> None:
-    if choosing.request.name == "cpu":
-        raise ValueError(f"scan: the 'cpu' backend was requested, but the cell cannot be fused, since {reason}")
+    if (name := choosing.request.name) in ("cpu", "triton"):
+        raise ValueError(f"scan: the {name!r} backend was requested, but the cell cannot be fused, since {reason}")
     owner = cell if isinstance(cell, torch.nn.Module) else getattr(cell, "__code__", type(cell))
     if reason not in (given := _WARNED.setdefault(owner, set())):
         given.add(reason)

@@ -7,6 +7,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fastmc
+from tests.scan.cells import CELLS, Scanned
 
 # The type that the values are rounded to, and the largest error allowed as a share of a result's norm.
 PRECISIONS = {
@@ -45,16 +46,23 @@ def gated(size, batch=3, steps=6, mask="lengths", **options):
     return fastmc.gated_gru, inputs, {"mask": padding(batch, steps, mask), **options}
 
 
-def recurrent(kind, width, size, batch=3, steps=6, mask="flags", reset=False):
-    module = getattr(fastmc.nn, kind)(width, size, batch_first=True, bidirectional=True)
+def recurrent(kind, width, size, batch=3, steps=6, mask="flags", reset=False, **settings):
+    module = getattr(fastmc.nn, kind)(width, size, batch_first=True, bidirectional=True, **settings)
     options = {"mask": padding(batch, steps, mask), "reset": torch.rand(batch, steps) < 0.3 if reset else None}
     return module, [torch.randn(batch, steps, width)], options
 
 
-def memory(variant, size, batch=3, steps=35, mask="flags"):
+def traced(name, size, batch=3, steps=5, mask="flags", reset=False, reverse=False):
+    cell = CELLS[name](24, size)
+    options = {"mask": padding(batch, steps, mask), "reset": torch.rand(batch, steps) < 0.3 if reset else None}
+    inputs = torch.randn(batch, steps, 24), *torch.randn(cell.parts, batch, size)
+    return Scanned(cell), inputs, options | {"reverse": reverse}
+
+
+def memory(variant, size, batch=3, steps=35, mask="flags", passes=2):
     inputs = torch.randn(batch, steps, size), torch.randn(batch, size)
     options = {"mask": padding(batch, steps, mask), "return_memories": True}
-    return fastmc.nn.EpisodicMemory(size, 2, variant), inputs, options
+    return fastmc.nn.EpisodicMemory(size, passes, variant), inputs, options
 
 
 CASES = {
@@ -87,6 +95,13 @@ CASES = {
     "gru-large-batch-100": partial(recurrent, "GRU", 16, 100, batch=331, steps=2, reset=True),
     "lstm-streamed-reset-200": partial(recurrent, "LSTM", 100, 200, steps=4, reset=True),
     "lstm-odd-25": partial(recurrent, "LSTM", 51, 25, reset=True),
+    "scan-normed-128": partial(traced, "normed", 128, reset=True, reverse=True),
+    "scan-normed-odd-25": partial(traced, "normed", 25, mask=None),
+    "scan-chained-200": partial(traced, "chained", 200, steps=3, mask="lengths"),
+    "scan-averages-128": partial(traced, "averages", 128, reset=True),
+    "scan-heads-48": partial(traced, "heads", 48),
+    "rnn-100": partial(recurrent, "RNN", 24, 100, reset=True),
+    "lstm-projected-64": partial(recurrent, "LSTM", 24, 64, mask="lengths", proj_size=20),
 }
 
 

@@ -15,7 +15,7 @@ from fastmc import private
 from fastmc.backends.interface import Decline
 from fastmc.backends.triton import routing
 
-OPS = ("trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "episodic_memory")
+OPS = ("trilinear_similarity", "bi_attention", "gated_gru", "recurrent", "episodic_memory", "scan")
 DEVICE_TYPE, READS_PACKED_ROWS, TAKES_STACKS = "cuda", False, False
 _OLDEST_CAPABILITY = (8, 0)
 trial_sizes = routing.trial_sizes
@@ -52,7 +52,8 @@ def describe() -> str:
 def fingerprint() -> str:
     """Triton builds its launchers with a C compiler, so installing one must bring a new trial too."""
     package = Path(__file__).parents[2]
-    sources = sorted([*package.glob("_kernels/*.py"), *package.glob("backends/triton/*.py")])
+    patterns = "_kernels/*.py", "backends/triton/**/*.py", "cells/traced/graph.py", "cells/traced/gradients.py"
+    sources = sorted(path for pattern in patterns for path in package.glob(pattern))
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return f"{_name()} {compiler} {hashlib.sha256(b''.join(map(Path.read_bytes, sources))).hexdigest()}"
 
@@ -60,7 +61,8 @@ def fingerprint() -> str:
 def launcher(op: str) -> Any:
     from fastmc.backends.triton.replay import ReplayingLauncher
 
-    return ReplayingLauncher(importlib.import_module(f"{__name__}.{op}"))
+    module = "traced_scan" if op == "scan" else op  # `scan.py` launches the built-in cells' time loop.
+    return ReplayingLauncher(importlib.import_module(f"{__name__}.{module}"))
 
 
 def declines(device: torch.device, call: Any = None) -> Decline | None:

@@ -81,8 +81,8 @@ def input_gradient(
     """Fill `result` [B,T,I] from `output_grad` [runs,B,T,outputs]. There is a weight for each run, or one for all."""
     (runs, batch, length, outputs), inputs = output_grad.shape, result.shape[2]
     pointers = directions(weights)
-    tiles = product_tiles("input gradient", arithmetic(result.dtype), None, inputs, outputs, [inputs, outputs])
-    config = Config(meta_for(pointers.forward.T, tiles, result.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
+    tiles = product_tiles("input gradient", arithmetic(output_grad.dtype), None, inputs, outputs, [inputs, outputs])
+    config = Config(meta_for(pointers.forward.T, tiles, output_grad.dtype), tiles.warps, tiles.stages, ALL_REGISTERS)
     tensors = sequences(output_grad), pointers, optional_sequences(other_paths), sequences(result), mask
     programs = cdiv(batch * length, tiles.rows) * cdiv(inputs, tiles.columns)
     launch(linear.input_gradient, programs, result.device, config, *tensors, runs, batch, length)

@@ -32,7 +32,7 @@ def _evaluate(node: Node, args: list[Tensor], operands: Sequence[Tensor], state:
     if operation == "state":
         return state
     if operation == "constant":
-        return state.new_tensor(node.detail).expand(shape)
+        return state.new_ones(()).mul(node.detail).expand(shape)
     if operation in ("input", "vector", "product"):
         operand: Tensor = operands[node.detail]
         return F.linear(args[0], operand) if operation == "product" else operand.expand(shape)

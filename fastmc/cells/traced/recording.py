@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fastmc import private
+from fastmc.cells.traced import on_gpu
 from fastmc.cells.traced.graph import Unfusable
 from fastmc.weights import FrozenWeight
 
@@ -52,8 +53,9 @@ def traits_of(operator: Any) -> Traits:
     writes = private.writes_an_argument(operator)
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     name = name.removesuffix("_") if writes and not name.startswith("__") else name
+    decompose = on_gpu.FUSED_CELLS.get(name) or private.composite_kernel(operator)
     traits = Traits(
-        operator, private.composite_kernel(operator), name, is_random, writes, private.returns_a_view(operator)
+        operator, decompose, name, is_random, writes, private.returns_a_view(operator)
     )
     return _TRAITS.setdefault(id(operator), traits)
 
@@ -64,8 +66,9 @@ class Recorder(private.DispatchMode):
     `known` holds the names of the operators that can be fused. Any other is refused before it runs.
     """
 
-    def __init__(self, known: frozenset[str]) -> None:
+    def __init__(self, known: frozenset[str], is_on_cpu: bool) -> None:
         super().__init__()
+        self._stand_in = _stand_in if is_on_cpu else on_gpu.stand_in
         self.steps: list[tuple[Any, ...]] = []  # each an operator's traits, its arguments, its options and its results
         self.rows: list[Row] = []
         self.constants: list[Tensor] = []
@@ -116,7 +119,7 @@ class Recorder(private.DispatchMode):
             self._refuse(f"it calls {operator} in an autograd.Function, a backward hook or a no_grad block")
         described = tuple([x.reference if type(x) is Row else self.describe(x) for x in args])
         options = tuple([(name, self.describe(x)) for name, x in kwargs.items()]) if kwargs else ()
-        result = _stand_in(traits, args, kwargs)
+        result = self._stand_in(traits, args, kwargs)
         results = (self.add_row(result),) if isinstance(result, Tensor) else tuple(map(self.add_row, result))
         self.steps.append((traits, described, options, results))
         return result

@@ -60,11 +60,11 @@ def trace(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Tenso
 
 
 def _record(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> _Record:
-    recorder, needs_gradients = Recorder(KNOWN), torch.is_grad_enabled()
+    recorder, needs_gradients = Recorder(KNOWN, state[0].is_cpu), torch.is_grad_enabled()
     shapes = [(x.shape[0], *x.shape[2:]) for x in inputs] + [x.shape for x in state]
-    probes = [
-        torch.zeros(shape, dtype=x.dtype, device="cpu") for shape, x in zip(shapes, [*inputs, *state], strict=True)
-    ]
+    device = state[0].device
+    new = torch.zeros if device.type == "cpu" else torch.empty  # On a GPU nothing reads them, and zeros cost a launch.
+    probes = [new(shape, dtype=x.dtype, device=device) for shape, x in zip(shapes, [*inputs, *state], strict=True)]
     for x in probes:
         recorder.add_row(x.requires_grad_(needs_gradients and x.is_floating_point()))
 
@@ -93,7 +93,7 @@ def _record(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Ten
     if reason := recorder.refusal or error or (changed and f"it changes its own state ({changed})"):
         raise Unfusable(reason)
     described = [recorder.describe(x) for x in results]
-    kinds = [(x.shape, x.dtype, id(x) in recorder.frozen) for x in (*probes, *recorder.constants)]
+    kinds = [(x.shape, x.dtype, x.is_cpu, id(x) in recorder.frozen) for x in (*probes, *recorder.constants)]
     key = tuple(recorder.steps), tuple(described), tuple(kinds), len(inputs)
     return _Record(key, recorder, described, [x.dtype for x in results])
 
@@ -115,8 +115,12 @@ def _compile(record: _Record, inputs: int, states: int, may_round: bool) -> _Pro
     recorder = record.recorder
     if not {*map(memory_of, recorder.rows)}.isdisjoint(map(memory_of, recorder.constants)):
         raise Unfusable("it reads a tensor's memory in a way that cannot be recorded")
-    if any(not x.is_cpu or x.layout != torch.strided or x.is_complex() for x in recorder.constants):
-        raise Unfusable("it uses a tensor that is sparse, complex or not on the CPU")
+    devices = recorder.rows[0].device, torch.device("cpu")  # Torch lets a scalar on the CPU meet any tensor.
+    if any(
+        x.device not in devices[: 1 if x.dim() else 2] or x.layout != torch.strided or x.is_complex()
+        for x in recorder.constants
+    ):
+        raise Unfusable("it uses a tensor that is sparse, complex or on another device")
     with torch.device("cpu"), torch.inference_mode():
         symbols = lower(recorder, inputs, states, record.results, may_round)
     # An operand that the result does not depend on must get no gradient, so the others are numbered again.
@@ -132,15 +136,17 @@ def _compile(record: _Record, inputs: int, states: int, may_round: bool) -> _Pro
 
 def _operand(operand: Operand, recorder: Recorder, inputs: Sequence[Tensor]) -> Tensor:
     (batch, steps), (kind, (first, *rest)) = inputs[0].shape[:2], operand
+    device = inputs[0].device
     if kind == "noise":
         width, method, *parameters = rest
-        return getattr(torch.empty((batch, steps, width), dtype=torch.float32, device="cpu"), method)(*parameters)  # type: ignore[no-any-return]
+        return getattr(torch.empty((batch, steps, width), dtype=torch.float32, device=device), method)(*parameters)  # type: ignore[no-any-return]
     if kind == "countdown":
-        return torch.arange(first, 0, -1, dtype=torch.float32, device="cpu")
+        return torch.arange(first, 0, -1, dtype=torch.float32, device=device)
     x: Tensor = inputs[first] if kind == "input" else recorder.constants[first]
     if id(x) in recorder.frozen:
         return recorder.frozen[id(x)]
     x = x if x.dtype in _FLOATS else x.float()
+    x = x if x.device == device else x.to(device, non_blocking=True)
     if kind == "input":
         return x if x.dim() == 3 else x.reshape(batch, steps, -1)
     if kind == "sample":
@@ -151,4 +157,4 @@ def _operand(operand: Operand, recorder: Recorder, inputs: Sequence[Tensor]) -> 
     x = x.unsqueeze(0) if x.dim() == 1 else x if head is None else x[head]
     x = x.t() if transposes else x
     x = x if depth == x.shape[1] else x.narrow(1, start, depth)
-    return x if x.stride(1) == 1 else x.contiguous()
+    return x if x.stride(1) == 1 and x.is_cpu else x.contiguous()

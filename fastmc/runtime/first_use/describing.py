@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastmc.backends.calls import VarlenAttn
+from fastmc.backends.calls import Scan, VarlenAttn
 from fastmc.backends.interface import Sizes
 from fastmc.runtime.record import OpRecord
 
@@ -21,6 +21,7 @@ _DIMENSIONS = {
     "gated_gru": {"input": "bt", "gate": "bt", "mask": "bt", "h0": "b"},
     "recurrent": {"input": "bt", "mask": "bt", "reset": "bt", "h0": ".b", "c0": ".b"},
     "episodic_memory": {"facts": "bt", "question": "b", "mask": "bt"},
+    "scan": {"state": "b", "mask": "bt", "reset": "bt"},  # Its operands with three dimensions are "bt" too.
     "masked_attention": {"query": "b.t", "key": "b.s", "value": "b.s", "attn_mask": "b.ts"}
     | {"key_mask": "bs", "query_mask": "bt"},
     "varlen_attn": {"query": "r", "key": "k", "value": "k", "cu_seq_q": "n", "cu_seq_k": "n"},
@@ -34,7 +35,7 @@ _FIXED = {
     "b.s": slice(1, None, 2),
     "b.ts": slice(1, 2),
 }
-_IGNORED_OPTIONS = ("scale", "max_q", "max_k")  # The last two count as sizes.
+_IGNORED_OPTIONS = ("scale", "max_q", "max_k", "steps")  # The last three count as sizes.
 _SWITCHES = ("dropout_p", "dropout", "packed_batch")  # Only whether they are 0 matters.
 _WINDOW_SIDES = ("window_left", "window_right")
 
@@ -105,6 +106,11 @@ def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
             yield op.fields[min(position, op.single_count)], x
 
 
+def _is_sequence(op: OpRecord, x: Tensor) -> bool:
+    """Whether `x` is one of the inputs that `scan` has among its weights."""
+    return op.call_type is Scan and x.dim() == 3
+
+
 def outline(op: OpRecord, call: Any) -> tuple[tuple[Any, ...], Sizes]:
     """Return a key that stands for the call's kind but is far quicker to make, and the call's sizes."""
     packed_batch, options = getattr(call, "packed_batch", 0), op.options(call)
@@ -114,8 +120,11 @@ def outline(op: OpRecord, call: Any) -> tuple[tuple[Any, ...], Sizes]:
         for x, fixed in zip(call, form.fixed, strict=False)
     ]
     if op.has_tuple:
-        tensors += [(x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape) for x in call[op.single_count]]
-    if isinstance(call, VarlenAttn):
+        own = call[op.single_count]
+        tensors += [(x.dtype, x.is_cpu, x.requires_grad, x.dim(), x.shape[2 * _is_sequence(op, x) :]) for x in own]
+    if isinstance(call, Scan):
+        sizes, options = Sizes(call.state.shape[0], call.steps, 0), (call.program, call.reverse)
+    elif isinstance(call, VarlenAttn):
         sizes = Sizes(call.cu_seq_q.shape[0] - 1, call.max_q, call.max_k)
         options = call.dropout_p, call.window_left, call.window_right
     elif packed_batch:
@@ -137,7 +146,7 @@ def kind_of(op: OpRecord, call: Any, all_gradients: bool | None, with_layout: bo
     letters, operands = dimensions(op, call), []
     for field, x in named_tensors(op, call):
         shape: list[int | str] = list(x.shape)
-        for dim, letter in enumerate(letters.get(field, "")[: len(shape)]):
+        for dim, letter in enumerate("bt" if _is_sequence(op, x) else letters.get(field, "")[: len(shape)]):
             if letter != ".":
                 shape[dim] = letter
         has_gradient = x.requires_grad

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastmc.backends.calls import VarlenAttn
+from fastmc.backends.calls import Scan, VarlenAttn
 from fastmc.backends.interface import Sizes
 from fastmc.runtime.first_use.describing import Kind, Operand, dimensions, named_tensors
 from fastmc.runtime.record import OpRecord
@@ -74,6 +74,8 @@ def random_call(op: OpRecord, call: Any, kind: Kind, sizes: Sizes, rounded_to: t
             return (uniform < 0.9) & (torch.arange(shape[1], device="cpu") < own_lengths[:, None])
         if like.field == "gate":
             return uniform.to(rounded_to)
+        if isinstance(call, Scan) and (own_letters or len(shape) != 2):
+            return (0.25 + 0.75 * uniform).to(rounded_to)  # A cell may divide by these, or take their roots.
         values = uniform.normal_(generator=generator)
         return (values if own_letters else values / (3 * shape[-1]) ** 0.5).to(rounded_to)  # Weights are small.
 
@@ -83,6 +85,8 @@ def random_call(op: OpRecord, call: Any, kind: Kind, sizes: Sizes, rounded_to: t
     drawn = _without_layer_dropout(with_tensors(op, call, kind, map(placed, kind.operands)))
     if is_packed:
         return drawn._replace(packed_batch=sizes.batch)
+    if isinstance(drawn, Scan):
+        return drawn._replace(steps=sizes.length)
     if isinstance(drawn, VarlenAttn):
         drawn = drawn._replace(max_q=sizes.length, max_k=sizes.other_length)
     if hasattr(drawn, "scale"):  # A kind leaves these two numbers out, so no verdict may depend on them.
