@@ -21,7 +21,7 @@ the weights.
 import triton
 import triton.language as tl
 
-from fastmc._kernels.gate_scores import make_keys, score_facts, scores_to_gates
+from fastmc._kernels.gate_scores import make_keys, make_probe_terms, score_facts, scores_to_gates
 from fastmc._kernels.gate_scores_backward import features_backward, keys_backward, output_layer_backward
 from fastmc._kernels.memory_update import update_backward, update_memory
 from fastmc._kernels.scan import loop_backward, loop_forward
@@ -33,6 +33,7 @@ from fastmc._kernels.story import (
     Gradients,
     Layers,
     Passes,
+    Terms,
     in_pass,
     load_vector,
     program_story,
@@ -59,6 +60,7 @@ def memory_forward(
     question: Sequences,
     layers: Layers,
     passes: Passes,
+    terms: Terms,
     scan: ScanArgs,
     episode: ForwardArgs,
     memories: Sequences,
@@ -72,6 +74,7 @@ def memory_forward(
 
     `scan.gate` and `episode.final` are views of `passes`, so the GRU reads its gates and writes its final state there.
     """
+    TILES: tl.constexpr = META.scores
     LOOP: tl.constexpr = META.loop
     first_pass = program_story(scan.mask, length)
     for first in tl.range(0, META.size, LOOP.columns, num_stages=1):
@@ -86,7 +89,8 @@ def memory_forward(
         story = in_pass(first_pass, run)
         if META.is_dmn:
             make_keys(layers, passes.vectors, story, LOOP)
-        score_facts(facts, scan.mask, layers, passes, story, META)
+            make_probe_terms(layers, passes.vectors, terms, story, TILES)
+        score_facts(facts, scan.mask, layers, passes, terms, story, META)
         scores_to_gates(passes.scalars, scan.mask, logits, padding_score, story, META)
         _episode(scan, episode, story, LOOP)
         update_memory(layers, passes.vectors, memories, story, META)

@@ -10,6 +10,9 @@ DMN+ has only the two products and the two distances, and replaces the sigmoid b
 In the code, the first seven features are the vector features, and the last two, which are scalars, are the matches.
 B @ q and B @ m are the keys. A feature's probe is whichever of q and m it uses.
 
+Only c*m and |c-m| need a product with a tile of facts in every pass. The terms of c, c*q and |c-q| are the same in all
+passes, so the first one stores their sum. The terms of m and q are the same for all facts, so each is one vector.
+
 The story's program takes a tile of facts at a time. Features exist only as tiles in registers, and are never written to
 memory. `gate_scores_backward.py` has the gradients.
 """
@@ -25,6 +28,7 @@ from fastmc._kernels.sequences import (
     column_tile,
     from_block,
     load,
+    row_starts,
     run_time_bound,
     steps_of,
     store,
@@ -42,6 +46,7 @@ from fastmc._kernels.story import (
     SCORE,
     Layers,
     Passes,
+    Terms,
     kept_facts,
     load_parameter,
     load_scalars,
@@ -57,6 +62,7 @@ FACT = tl.constexpr(0)
 FIRST_PRODUCT = tl.constexpr(3)
 FIRST_DISTANCE = tl.constexpr(5)
 VECTOR_FEATURES = tl.constexpr(7)
+PROBE_DEPTH = tl.constexpr(32)  # inputs in a tile of a probe's product
 SCALARS_TILE = tl.constexpr(128)  # facts in a tile of scalars
 
 
@@ -110,24 +116,46 @@ def _matches(facts: Sequences, vectors: Sequences, story: Samples, rows: Rows, T
     return tl.sum(with_question, 1, keep_dims=True), tl.sum(with_memory, 1, keep_dims=True)
 
 
+@triton.jit(noinline=True)
+def make_probe_terms(layers: Layers, vectors: Sequences, terms: Terms, story: Samples, TILES: tl.constexpr) -> None:
+    """Compute and store the term of the feature m, and in the first pass that of q."""
+    for iteration in tl.range(0, tl.where(story.run == 0, 2, 1) * tl.cdiv(TILES.outputs, TILES.columns), num_stages=1):
+        is_question, tile = split_index(iteration, tl.cdiv(TILES.outputs, TILES.columns))
+        feature, units = FACT + 1 + is_question, column_tile(tile * TILES.columns, TILES.columns)
+        start, total = layers.gate_weight + feature * (TILES.inputs * TILES.input_stride), zeros(PROBE_DEPTH, TILES.columns)
+        probe = row_starts(vectors, vector_row(story), TILES.inputs) + probe_slot(feature) * TILES.inputs
+        for first in tl.range(0, TILES.inputs, PROBE_DEPTH, num_stages=1):
+            inputs = first + tl.arange(0, PROBE_DEPTH)[:, None]
+            pointers = start + inputs * TILES.input_stride + units * TILES.output_stride
+            weights = tl.load(pointers, (inputs < TILES.inputs) & (units < TILES.outputs), other=0.0)
+            total += weights.to(tl.float32) * tl.load(probe + inputs, inputs < TILES.inputs, other=0.0)
+        store_vector(terms.of_probes, story, is_question, units, TILES.outputs, tl.sum(total, 0, keep_dims=True))
+    tl.debug_barrier()
+
+
 @triton.jit
-def _vector_feature_terms(
+def _add_feature_terms(
     facts: Sequences,
     layers: Layers,
     vectors: Sequences,
     story: Samples,
     rows: Rows,
     units: tl.tensor,
-    FIRST_FEATURE: tl.constexpr,
+    total: tl.tensor,
+    LAST: tl.constexpr,
+    COUNT: tl.constexpr,
+    IS_DMN: tl.constexpr,
     TILES: tl.constexpr,
 ) -> tl.tensor:
-    """The vector features' contribution to the hidden layer's `units`, before the tanh."""
-    total, tiles_in_feature = zeros(TILES.rows, TILES.columns), tl.cdiv(TILES.inputs, TILES.depth)
-    for iteration in range(0, run_time_bound(VECTOR_FEATURES - FIRST_FEATURE) * tiles_in_feature):
-        block, tile = split_index(iteration, tiles_in_feature)
+    """Add COUNT features' terms in the hidden layer's `units`: the distance LAST, its probe's product, and then c."""
+    tiles_in_feature = tl.cdiv(TILES.inputs, TILES.depth)
+    for iteration in range(0, run_time_bound(COUNT) * tiles_in_feature):
+        position, tile = split_index(iteration, tiles_in_feature)
+        feature = tl.where(position < 2, LAST - position * (FIRST_DISTANCE - FIRST_PRODUCT), FACT)
+        block = feature if IS_DMN else feature - FIRST_PRODUCT
         columns = column_tile(tile * TILES.depth, TILES.depth)
-        probe = load_vector(vectors, story, probe_slot(FIRST_FEATURE + block), columns, TILES.inputs)
-        values = feature_tile(FIRST_FEATURE + block, load(facts, rows, columns, TILES.inputs), probe)
+        probe = load_vector(vectors, story, probe_slot(feature), columns, TILES.inputs)
+        values = feature_tile(feature, load(facts, rows, columns, TILES.inputs), probe)
         start = layers.gate_weight + block * (TILES.inputs * TILES.input_stride)
         total = matmul(values, load_weight(start, tile * TILES.depth, units, TILES).to(values.dtype), total, TILES)
     return total
@@ -135,10 +163,11 @@ def _vector_feature_terms(
 
 @triton.jit(noinline=True)
 def score_facts(
-    facts: Sequences, mask: tl.tensor, layers: Layers, passes: Passes, story: Samples, META: tl.constexpr
+    facts: Sequences, mask: tl.tensor, layers: Layers, passes: Passes, terms: Terms, story: Samples, META: tl.constexpr
 ) -> None:
     """Compute and store each fact's score, with the hidden layer and the matches that backward needs."""
     TILES: tl.constexpr = META.scores
+    FIXED: tl.constexpr = 3 if META.is_dmn else 2  # the features of a fact that no pass changes
     for first_fact in tl.range(0, story.end, TILES.rows, num_stages=1):
         rows = kept_facts(story, mask, first_fact, TILES.rows)
         if META.is_dmn:
@@ -148,10 +177,20 @@ def score_facts(
         scores = zeros(TILES.rows, 1) + tl.load(layers.out_bias).to(tl.float32)
         for first_unit in tl.range(0, META.size, TILES.columns, num_stages=1):
             units = column_tile(first_unit, TILES.columns)
-            total = _vector_feature_terms(
-                facts, layers, passes.vectors, story, rows, units, FACT if META.is_dmn else FIRST_PRODUCT, TILES
+            vectors, total = passes.vectors, zeros(TILES.rows, TILES.columns)
+            if story.run == 0:
+                total = _add_feature_terms(
+                    facts, layers, vectors, story, rows, units, total, FIRST_DISTANCE, FIXED, META.is_dmn, TILES
+                )
+                store(terms.of_facts, rows, units, META.size, total)
+            else:
+                total = load(terms.of_facts, rows, units, META.size)
+            total = _add_feature_terms(
+                facts, layers, vectors, story, rows, units, total, FIRST_DISTANCE + 1, 2, META.is_dmn, TILES
             )
             if META.is_dmn:
+                for probe in tl.static_range(2):
+                    total += load_vector(terms.of_probes, story, probe, units, META.size)
                 question_weight, memory_weight = match_weights(
                     layers, units, META.size, TILES.input_stride, TILES.output_stride
                 )

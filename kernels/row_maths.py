@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from fastmc._kernels.sequences import column_tile
+from fastmc._kernels.sequences import column_tile, run_time_bound
 
 
 @triton.jit
@@ -60,7 +60,12 @@ def _largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def row_sum(tile: tl.tensor, WIDTH: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
-    return tl.sum(tl.where(column_tile(0, SIZE) < WIDTH, tile, 0.0), 1)[:, None]
+    """The mask is one that the compiler cannot remove.
+
+    Without it, each thread would fuse its own last multiplication with the first addition. Threads that should hold
+    the same sum would then round differently, and the result would depend on which of them stored it last.
+    """
+    return tl.sum(tl.where(column_tile(0, SIZE) < run_time_bound(WIDTH), tile, 0.0), 1)[:, None]
 
 
 @triton.jit

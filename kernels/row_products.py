@@ -54,7 +54,10 @@ def read_block(
 def held_product(tile: tl.tensor, INPUTS: tl.constexpr, block: tl.tensor, sample: Samples) -> tl.tensor:
     DEPTH: tl.constexpr = block.shape[0]
     tile = pinned(tl.where(column_tile(0, DEPTH) < INPUTS, tile, 0.0), sample)
-    return _sum_over_inputs(block * tl.reshape(tile, (DEPTH, 1)))
+    terms = block * tl.reshape(tile, (DEPTH, 1))
+    if DEPTH * block.shape[1] <= 1024:  # A thread may have just one term of a sum: see `row_maths.row_sum`.
+        terms = tl.where(tl.arange(0, DEPTH)[:, None] < run_time_bound(DEPTH), terms, 0.0)
+    return _sum_over_inputs(terms)
 
 
 @triton.jit

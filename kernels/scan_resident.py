@@ -36,7 +36,7 @@ from fastmc._kernels.scan_steps import (
     with_biases,
 )
 from fastmc._kernels.sequences import column_tile, for_run, load_blocks
-from fastmc._kernels.state_product import finish_product, load_matrix, partial_product, to_cell_layout
+from fastmc._kernels.state_product import as_backward_operands, as_operand, finish_product, load_matrix, partial_product, to_cell_layout
 
 
 @triton.jit
@@ -60,19 +60,19 @@ def _multiply_block(
     META: tl.constexpr,
 ) -> tl.tensor:
     """Add the partial product with one gate's weights to `total`: first the held ones, then any others."""
-    total = partial_product(vectors, held[BLOCK], total, BACKWARD, META, HELD=True)
+    total = partial_product(vectors, held[BLOCK], total, META, HELD=True)
     if META.held < META.size:
         rest = load_matrix(weight + BLOCK * META.size * META.size, 0, 0, META.size, BACKWARD, META, HELD=False)
-        total = partial_product(vectors, rest, total, BACKWARD, META, HELD=False)
+        total = partial_product(vectors, rest, total, META, HELD=False)
     return total
 
 
 @triton.jit
 def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tuple:
     """Compute `hidden @ W.T`, as a tile for each gate."""
-    products = ()
+    products, operand = (), as_operand(hidden, held[0], False, META)
     for block in tl.static_range(tl.constexpr(META.blocks)):
-        total = _multiply_block(hidden, weight, held, None, block, False, META)
+        total = _multiply_block(operand, weight, held, None, block, False, META)
         products += (tl.sum(total, 1) if META.rows == 1 else total,)
         if META.held < META.size and block < META.blocks - 1:
             tl.debug_barrier()  # Without this, ptxas would load the rest of all blocks at once and spill registers.
@@ -123,9 +123,11 @@ def resident_backward(scan: ScanArgs, grads: BackwardArgs, samples: Samples, MET
         state_grad, state_projection_grads, gate_grad = step_backward(
             grads, this_step, columns, gating, activations, output_grad, state_grad, META
         )
-        total = None
+        total, operands = None, as_backward_operands(state_projection_grads, held[0], META)
         for block in tl.static_range(tl.constexpr(META.blocks)):
-            total = _multiply_block(state_projection_grads[block], weight, held, total, block, True, META)
+            total = _multiply_block(operands[block], weight, held, total, block, True, META)
+            if META.held < META.size and block < META.blocks - 1:
+                tl.debug_barrier()  # as in `_project_state`
         state_grad = restarted(
             scan, gating, State(state_grad.hidden + finish_product(total, True, META), state_grad.cell)
         )

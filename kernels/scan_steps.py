@@ -56,6 +56,8 @@ class ScanArgs(NamedTuple):
     activations: Sequences | None  # [B,T,(K+2)H], saved for backward; None in inference
     scratch: State  # float32 [B,2,H] each, for a streamed loop
     restarts: Sequences | None  # int8 [B,T,1]: nonzero where the state is zeroed before the step, even a padded one
+    # [B,2,H]: the hidden state in `scratch` again, in half precision, for a streamed forward loop on tensor cores
+    rounded: Sequences | None = None
 
 
 class ForwardArgs(NamedTuple):

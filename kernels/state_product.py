@@ -78,40 +78,113 @@ def _empty_total(INPUTS_FIRST: tl.constexpr, META: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def partial_product(
-    vectors: tl.tensor,
-    matrix: tl.tensor,
-    total: tl.tensor,
-    INPUTS_FIRST: tl.constexpr,
-    META: tl.constexpr,
-    HELD: tl.constexpr = None,
-) -> tl.tensor:
-    """Return `total + vectors @ matrix`, in a form that `finish_product` completes. `total` may be None."""
-    if META.rows > 1:
-        result = matmul(vectors, matrix, total, META)
-    else:
+def _unstacked(x: tl.tensor) -> tl.tuple:
+    """Split [A,B,N] into N tiles [A,B]. If each thread holds whole rows of N, this only renames registers."""
+    A: tl.constexpr = x.shape[0]
+    B: tl.constexpr = x.shape[1]
+    N: tl.constexpr = x.shape[2]
+    parts = (x,)
+    for level in tl.static_range(1, 8):
+        if N >> level > 0:
+            evens, odds = (), ()
+            for index in tl.static_range(len(parts)):
+                even, odd = tl.split(tl.reshape(parts[index], (A, B, N >> level, 2)))
+                evens += (even,)
+                odds += (odd,)
+            parts = evens + odds
+    tiles = ()
+    for index in tl.static_range(N):
+        tiles += (tl.reshape(parts[index], (A, B)),)
+    return tiles
+
+
+@triton.jit
+def _joined(tiles: tl.tuple) -> tl.tensor:
+    """Put two to four tiles into one, along two new last axes."""
+    COUNT: tl.constexpr = len(tiles)
+    return tl.join(tl.join(tiles[0], tiles[2 % COUNT]), tl.join(tiles[1], tiles[3 % COUNT]))
+
+
+@triton.jit
+def _separated(joined: tl.tensor) -> tl.tuple:
+    even, odd = tl.split(joined)
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    return first, second, third, fourth
+
+
+@triton.jit
+def _in_layout_of(matrix: tl.tensor, values: tl.tensor) -> tl.tensor:
+    """Broadcast `values` to the shape of `matrix`, and so to the threads that hold it.
+
+    The selection always takes `values`. Triton does not see that when it chooses layouts, and LLVM removes it later.
+    """
+    strips = tl.arange(0, matrix.shape[0])[:, None, None]
+    if len(matrix.shape) == 5:
+        strips = strips[:, :, :, None, None]
+    return tl.where(strips == matrix.shape[0], matrix, values)
+
+
+@triton.jit
+def as_operand(vectors: tl.tensor, matrix: tl.tensor, INPUTS_FIRST: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """Prepare a tile [rows, depth] for `partial_product` with matrices like `matrix`."""
+    if META.rows == 1:
         STRIPS: tl.constexpr = matrix.shape[0]
         STRIP: tl.constexpr = META.strip
         if INPUTS_FIRST:
-            terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, STRIP, 1))
+            vectors = _in_layout_of(matrix, tl.reshape(vectors.to(tl.float32), (STRIPS, STRIP, 1)))
         else:
-            terms = matrix * tl.reshape(vectors.to(tl.float32), (STRIPS, 1, STRIP))
-        # Empty strips add -0.0, so that the compiler can remove them and their registers. Adding +0.0 is not a no-op.
-        minus_zero = tl.full((1, 1, 1), 1 << 31, tl.uint32).to(tl.float32, bitcast=True)
-        is_filled = _is_input(tl.arange(0, STRIPS)[:, None, None] * STRIP, HELD, META)
-        result = tl.sum(tl.where(is_filled, terms, minus_zero), 0)
-        if total is not None:
-            result += total
-    return result
+            vectors = _in_layout_of(matrix, tl.reshape(vectors.to(tl.float32), (STRIPS, 1, STRIP)))
+    return vectors
+
+
+@triton.jit
+def as_backward_operands(blocks: tl.tuple, matrix: tl.tensor, META: tl.constexpr) -> tl.tuple:
+    """`as_operand` for each block of du. Moving them between threads takes barriers, which one tensor shares."""
+    if META.rows == 1:
+        STRIPS: tl.constexpr = matrix.shape[0]
+        STRIP: tl.constexpr = META.strip
+        joined = tl.reshape(_joined(blocks), (STRIPS, STRIP, 1, 2, 2))
+        blocks = _separated(_in_layout_of(_joined((matrix, matrix)), joined))[: len(blocks)]
+    return blocks
+
+
+@triton.jit
+def partial_product(
+    operand: tl.tensor, matrix: tl.tensor, total: tl.tensor, META: tl.constexpr, HELD: tl.constexpr = None
+) -> tl.tensor:
+    """Return `total + operand @ matrix`, in a form that `finish_product` completes. `total` may be None."""
+    if META.rows > 1:
+        total = matmul(operand, matrix, total, META)
+    else:
+        # `tl.sum` adds in a tree, which lets only half of the multiplications fuse with an addition. A chain fuses all.
+        weights, values = _unstacked(tl.permute(matrix, (1, 2, 0))), _unstacked(tl.permute(operand, (1, 2, 0)))
+        FIRST: tl.constexpr = META.held // META.strip if HELD is not None and not HELD else 0
+        END: tl.constexpr = META.held if HELD is not None and HELD else META.size
+        for strip in tl.static_range(FIRST, len(weights)):
+            if strip * META.strip < END:
+                term = weights[strip] * values[strip]
+                total = term if total is None else term + total
+    return total
 
 
 @triton.jit
 def finish_product(total: tl.tensor, INPUTS_FIRST: tl.constexpr, META: tl.constexpr) -> tl.tensor:
-    """Complete a partial product, giving float32 [rows, columns]."""
+    """Complete a partial product, giving float32 [rows, columns].
+
+    Inserting an axis stops the compiler from propagating the weights' layout through the cell and into the next step's
+    product, where it would give every thread whole rows of weights.
+    """
     if META.rows == 1:
-        # Reducing one axis and inserting the other stops the compiler from propagating the weights' layout through
-        # the cell and into the next step's product, where it would give every thread whole rows of weights.
-        total = tl.sum(tl.trans(total) if INPUTS_FIRST else total, 1)[None, :]
+        if INPUTS_FIRST:
+            # The terms of a sum lie in different warps. Moving them all to the cell's threads takes fewer barriers than
+            # `tl.sum`, whose result would still have to move there.
+            terms = _unstacked(tl.trans(total)[None, :, :])
+            total = terms[0]
+            for index in tl.static_range(1, len(terms)):
+                total += terms[index]
+        else:
+            total = tl.sum(total, 1)[None, :]
     return total
 
 
@@ -122,12 +195,7 @@ def to_cell_layout(sums: tl.tuple) -> tl.tuple:
     The reshape moves them from the threads that summed them to the threads that run the cell, which takes barriers.
     Joining them into one tensor first lets them share those barriers.
     """
-    COUNT: tl.constexpr = len(sums)
-    joined = tl.join(tl.join(sums[0], sums[2 % COUNT]), tl.join(sums[1], sums[3 % COUNT]))
-    even, odd = tl.split(joined[None, :, :, :])
-    first, third = tl.split(even)
-    second, fourth = tl.split(odd)
-    return (first, second, third, fourth)[:COUNT]
+    return _separated(_joined(sums)[None, :, :, :])[: len(sums)]
 
 
 @triton.jit
@@ -150,7 +218,7 @@ def streamed_products(
         for block in tl.static_range(BLOCKS):
             start = weight + block * META.size * STRIDE
             matrix = load_matrix(start, first, first_output, STRIDE, META.transposed, META)
-            sums += (partial_product(vectors, matrix, totals[block], META.transposed, META),)
+            sums += (partial_product(as_operand(vectors, matrix, META.transposed, META), matrix, totals[block], META),)
         totals = sums
     products = ()
     for block in tl.static_range(BLOCKS):
@@ -178,7 +246,6 @@ def streamed_product_backward(
         for block in tl.static_range(BLOCKS):
             source = from_block(grads, LAST_BLOCK if block == BLOCKS - 1 else block, META.size)
             matrix = load_matrix(weight + block * META.size * STRIDE, first, first_output, STRIDE, True, META)
-            total = partial_product(
-                load(source, rows, column_tile(first, META.depth), META.size), matrix, total, True, META
-            )
+            vectors = load(source, rows, column_tile(first, META.depth), META.size)
+            total = partial_product(as_operand(vectors, matrix, True, META), matrix, total, META)
     return finish_product(total, True, META)

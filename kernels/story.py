@@ -78,6 +78,13 @@ class Passes(NamedTuple):
     hidden: Sequences | None  # [P,B,T,H], the gate's hidden layer, in the facts' dtype; None in inference
 
 
+class Terms(NamedTuple):
+    """Parts of the gate's hidden layer, in float32, which forward computes once and uses many times."""
+
+    of_facts: Sequences  # [B,T,H], of the features that depend on the fact but not on the memory
+    of_probes: Sequences | None  # [B,1,2H], of the DMN's features m and q
+
+
 class Gradients(NamedTuple):
     """The backward pass's intermediate gradients."""
 

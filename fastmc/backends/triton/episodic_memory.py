@@ -122,7 +122,9 @@ def forward(call: EpisodicMemory, outputs: Sequence[Tensor], saved: Sequence[Ten
     )
     inputs = sequences(facts), sequences(addressable(call.question).unsqueeze(1)), _layers(call, gate_weight)
     results = _memories_by_pass(outputs[0]), _logits_by_pass(outputs[1])
-    args = *inputs, _passes(vectors, scalars, hidden), loop, episode, *results, PADDING_SCORE, call.passes, length
+    probe_terms = empty_float32(facts, batch, 1, 2 * size) if call.variant == "dmn" else None
+    terms = story.Terms(sequences(empty_float32(facts, batch, length, size)), optional_sequences(probe_terms))
+    args = *inputs, _passes(vectors, scalars, hidden), terms, loop, episode, *results, PADDING_SCORE, call.passes, length
     launch(memory_forward, batch, facts.device, config, *args)
 
 

@@ -181,6 +181,8 @@ def forward(layer: Layer, results: Results, activations: Tensor | None) -> None:
     if meta.transposed:
         weights_hh = transposed(weights_hh, input.dtype, meta.blocks)
     loop, projected = _scan(layer, weights_hh, activations, meta), input.new_empty((runs, batch, length, rows))
+    if meta.transposed and arithmetic(input.dtype) == "half":
+        loop = loop._replace(rounded=sequences(input.new_empty((runs, batch, 2, size))))
 
     if tiles.rows == 1 and width <= LARGEST_FUSED_INPUT:
         projection, projection_config = linear.projection(

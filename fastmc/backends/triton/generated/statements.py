@@ -10,7 +10,8 @@ from fastmc.backends.triton.generated.splitting import Split
 from fastmc.backends.triton.generated.tiling import Tiling, is_uniform, padded
 from fastmc.cells.traced.graph import Node, Slice, Unfusable
 
-_REGISTERS_FOR_WEIGHTS = 128  # of a thread's 255
+# Of a thread's 255 registers: the most for weights, and for those together with all else that outlasts a step.
+_REGISTERS_FOR_WEIGHTS, _LASTING_REGISTERS = 128, 168
 _STREAMED_AT_ONCE = 16  # weights for each thread
 _LARGEST_MATCH = 128 * 256  # pairs of columns that one call of `matching_sum` may compare
 _MOST_RUNS = 32  # in a tile's list of columns
@@ -47,7 +48,7 @@ class Step:
         self._graph, self._tiling, self._threads, self._saved = split.graph, tiling, 32 * warps, saved
         self._names: dict[Slice, str] = {}
         self._uniform: dict[int, str] = {}
-        self._free_registers = _REGISTERS_FOR_WEIGHTS
+        self._free_registers = 0  # for weights
         self.before: list[str] = []  # These run once, before the loop.
         self.fetches: list[tuple[str, str]] = []  # each a variable and its load, with {rows} to fill in
         self.body: list[str] = []
@@ -65,8 +66,17 @@ class Step:
         for index in reversed(range(len(self._graph.nodes))):
             if index in needed and index not in self._saved:
                 needed.update(x.node for x in self._graph.nodes[index].args)
+        lasting = sum(map(self._lasting_registers, needed))
+        self._free_registers = min(_REGISTERS_FOR_WEIGHTS, _LASTING_REGISTERS - lasting)
         for index in sorted(needed):
             self._compute(index, self._graph.nodes[index])
+
+    def _lasting_registers(self, index: int) -> int:
+        """A loaded value is there for this step and the next. In backward, a vector has the sum of its gradient too."""
+        node = self._graph.nodes[index]
+        is_loaded = index in self._saved or node.operation in ("input", "output_grad")
+        copies = 2 if is_loaded else 1 + bool(self._saved) if node.operation == "vector" else 0
+        return copies * sum(-(-padded(x.width) // self._threads) for x in self._tiling.tiles(Slice(index, 0, node.width)))
 
     def _compute(self, index: int, node: Node) -> None:
         if node.operation == "constant":
