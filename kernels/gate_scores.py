@@ -122,7 +122,10 @@ def make_probe_terms(layers: Layers, vectors: Sequences, terms: Terms, story: Sa
     for iteration in tl.range(0, tl.where(story.run == 0, 2, 1) * tl.cdiv(TILES.outputs, TILES.columns), num_stages=1):
         is_question, tile = split_index(iteration, tl.cdiv(TILES.outputs, TILES.columns))
         feature, units = FACT + 1 + is_question, column_tile(tile * TILES.columns, TILES.columns)
-        start, total = layers.gate_weight + feature * (TILES.inputs * TILES.input_stride), zeros(PROBE_DEPTH, TILES.columns)
+        start, total = (
+            layers.gate_weight + feature * (TILES.inputs * TILES.input_stride),
+            zeros(PROBE_DEPTH, TILES.columns),
+        )
         probe = row_starts(vectors, vector_row(story), TILES.inputs) + probe_slot(feature) * TILES.inputs
         for first in tl.range(0, TILES.inputs, PROBE_DEPTH, num_stages=1):
             inputs = first + tl.arange(0, PROBE_DEPTH)[:, None]

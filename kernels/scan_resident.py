@@ -36,7 +36,14 @@ from fastmc._kernels.scan_steps import (
     with_biases,
 )
 from fastmc._kernels.sequences import column_tile, for_run, load_blocks
-from fastmc._kernels.state_product import as_backward_operands, as_operand, finish_product, load_matrix, partial_product, to_cell_layout
+from fastmc._kernels.state_product import (
+    as_backward_operands,
+    as_operand,
+    finish_product,
+    load_matrix,
+    partial_product,
+    to_cell_layout,
+)
 
 
 @triton.jit

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
+from fastmc._kernels.sequences import run_time_bound
 from fastmc._kernels.tiles import STRIDE_SCALE, zeros
 
 
@@ -48,7 +49,8 @@ def _sum_tile(job: Sum, INDEX: tl.constexpr, META: tl.constexpr) -> None:
     LAYOUT: tl.constexpr = META.layouts[INDEX]
     PARTS: tl.constexpr = LAYOUT.parts
     ELEMENTS: tl.constexpr = LAYOUT.elements
-    tile = tl.program_id(0) - LAYOUT.first_program
+    # With constant bounds, many small reductions become a jump table, which the simulated card cannot follow.
+    tile = tl.program_id(0) - run_time_bound(LAYOUT.first_program)
     if (tile >= 0) & (tile < LAYOUT.programs):
         elements = tile.to(tl.int64) * ELEMENTS + tl.arange(0, ELEMENTS)[None, :]
         rows, columns = elements // LAYOUT.columns, elements % LAYOUT.columns

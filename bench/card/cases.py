@@ -110,7 +110,9 @@ def recurrence(at: Setting, build: Callable[..., Workload], size: int, training:
     torch.manual_seed(0)
     work = build(at, size=size)
     calls = {AUTOMATIC: work.ours, **_forced(work.ours, at, "triton")}
-    calls |= {name: call for name, call in work.peers.items() if name in ("packed", "packed loop", "cuDNN")}
+    calls |= {
+        name: call for name, call in work.peers.items() if name in ("packed", "packed loop", "cuDNN", "eager loop")
+    }
     return Contest(_with_backward(calls, work.leaves, training))
 
 
@@ -124,6 +126,30 @@ def unmasked(at: Setting, batch: int, size: int) -> Workload:
     )
     leaves = input, *stock.parameters(), *ours.parameters()
     return Workload(lambda: ours(input)[0], {"cuDNN": lambda: stock(input)[0]}, leaves, 0, 0)
+
+
+def layer_norm_lstm(at: Setting, batch: int, size: int) -> Workload:
+    """A cell for `scan` over 100 steps, beside the Python loop that it replaces."""
+    options: dict[str, Any] = {"device": at.device, "dtype": at.dtype}
+    linears = [torch.nn.Linear(size, 4 * size, bias=False, **options) for _ in range(2)]
+    norms = [torch.nn.LayerNorm(width, **options) for width in (4 * size, 4 * size, size)]
+    input, zeros = at.leaf(batch, 100, size), torch.zeros(batch, size, **options)
+
+    def cell(x: Tensor, state: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+        gates = norms[0](linears[0](x)) + norms[1](linears[1](state[0]))
+        input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+        c = forget_gate.sigmoid() * state[1] + input_gate.sigmoid() * candidate.tanh()
+        return output_gate.sigmoid() * norms[2](c).tanh(), c
+
+    def loop() -> Tensor:
+        state, outputs = (zeros, zeros), []
+        for x in input.unbind(1):
+            state = cell(x, state)
+            outputs.append(state[0])
+        return torch.stack(outputs, 1)
+
+    leaves = input, *(x for module in (*linears, *norms) for x in module.parameters())
+    return Workload(lambda: fastmc.scan(cell, input, (zeros, zeros))[0], {"eager loop": loop}, leaves, 0, 0)
 
 
 def transformer(at: Setting, decoder: bool, length: int, training: bool, compile: bool) -> Contest:
@@ -164,6 +190,7 @@ RECURRENCES = {
     "unmasked LSTM, batch 32": partial(unmasked, batch=32),
     "gated GRU, batch 128": partial(workloads.gated_gru, batch=128, mode="dmn", steps=workloads.STORIES),
     "episodic memory, batch 128": partial(workloads.episodic_memory, batch=128),
+    "layer-norm LSTM with scan, batch 32": partial(layer_norm_lstm, batch=32),
 }
 
 

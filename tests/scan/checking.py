@@ -34,10 +34,10 @@ def plain_loop(cell, inputs, state, mask=None, reset=None, reverse=False):
     return torch.stack(outputs[:: -1 if reverse else 1], 1), state
 
 
-def fused(*args, **options):
+def fused(*args, backend="cpu", **options):
     """Run `scan`, and fail unless the kernels ran."""
-    launcher = backends.launcher("cpu", "scan")
-    with fastmc.use_backend("cpu"), mock.patch.object(launcher, "forward", wraps=launcher.forward) as forward:
+    launcher = backends.launcher(backend, "scan")
+    with fastmc.use_backend(backend), mock.patch.object(launcher, "forward", wraps=launcher.forward) as forward:
         results = fastmc.scan(*args, **options)
     assert forward.call_count == 1
     return results

@@ -15,7 +15,7 @@ def test_bi_attention_moves_at_most_one_and_a_half_times_the_unavoidable_bytes(i
 
 
 def test_planted_faults_are_caught_and_edge_cases_pass(interpreted):
-    files = "tests/triton_backend/planted_faults.py", "tests/triton_backend/edge_cases.py"
+    files = [f"tests/triton_backend/{name}.py" for name in ("planted_faults", "edge_cases", "traced_cells")]
     report = interpreted("-m", "pytest", "-q", "-p", "no:cacheprovider", "--target", "triton", *files)
     assert re.search(r"^=* ?\d+ passed(, \d+ warnings?)? in", report, re.MULTILINE), report
 

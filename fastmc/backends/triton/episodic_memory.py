@@ -124,7 +124,17 @@ def forward(call: EpisodicMemory, outputs: Sequence[Tensor], saved: Sequence[Ten
     results = _memories_by_pass(outputs[0]), _logits_by_pass(outputs[1])
     probe_terms = empty_float32(facts, batch, 1, 2 * size) if call.variant == "dmn" else None
     terms = story.Terms(sequences(empty_float32(facts, batch, length, size)), optional_sequences(probe_terms))
-    args = *inputs, _passes(vectors, scalars, hidden), terms, loop, episode, *results, PADDING_SCORE, call.passes, length
+    args = (
+        *inputs,
+        _passes(vectors, scalars, hidden),
+        terms,
+        loop,
+        episode,
+        *results,
+        PADDING_SCORE,
+        call.passes,
+        length,
+    )
     launch(memory_forward, batch, facts.device, config, *args)
 
 

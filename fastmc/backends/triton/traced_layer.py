@@ -72,7 +72,9 @@ def _of_direction(call: Recurrent, states: Any, direction: int) -> Any:
 
 def allocate_saved(call: Recurrent) -> list[Tensor]:
     state = _empty_state(call)[0]
-    return [x for direction in range(call.directions) for x in traced_scan.allocate_saved(_scan(call, state, direction))]
+    return [
+        x for direction in range(call.directions) for x in traced_scan.allocate_saved(_scan(call, state, direction))
+    ]
 
 
 def forward(call: Recurrent, outputs: Sequence[Tensor], saved: Sequence[Tensor]) -> None:

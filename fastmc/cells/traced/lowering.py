@@ -122,7 +122,12 @@ class _Lowering:
             return
         is_allowed = result.dtype in (_FLOATS if self._may_round else _FLOATS[:1]) or result.dtype == torch.bool
         has_integers = any(x.dtype not in (*_FLOATS, torch.bool) for x in rows)
-        if not is_allowed or name == "view" or result.device != self._recorder.rows[0].device or (has_integers and name in TESTS):
+        if (
+            not is_allowed
+            or name == "view"
+            or result.device != self._recorder.rows[0].device
+            or (has_integers and name in TESTS)
+        ):
             raise Unfusable(f"it computes in {rows[0].dtype if has_integers else result.dtype} on {result.device}")
 
     def _move(self, operator: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:

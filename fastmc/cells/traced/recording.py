@@ -54,9 +54,7 @@ def traits_of(operator: Any) -> Traits:
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     name = name.removesuffix("_") if writes and not name.startswith("__") else name
     decompose = on_gpu.FUSED_CELLS.get(name) or private.composite_kernel(operator)
-    traits = Traits(
-        operator, decompose, name, is_random, writes, private.returns_a_view(operator)
-    )
+    traits = Traits(operator, decompose, name, is_random, writes, private.returns_a_view(operator))
     return _TRAITS.setdefault(id(operator), traits)
 
 

@@ -101,10 +101,10 @@ def test_a_plain_lstm_stays_on_cudnn_in_deterministic_mode(clock):
     assert not clock.passes
 
 
-def test_a_projection_goes_to_cudnn_in_silence(clock):
+def test_a_wide_projected_lstm_goes_to_cudnn_in_silence(clock):
     with our_warnings() as messages:
         log = second_call(
-            fastmc.nn.LSTM(8, 8, proj_size=4).cuda(), torch.randn(3, 2, 8).cuda(), mask=torch.tensor([3, 1])
+            fastmc.nn.LSTM(8, 1025, proj_size=4).cuda(), torch.randn(3, 2, 8).cuda(), mask=torch.tensor([3, 1])
         )
     assert "cuDNN" in log.torch
     assert not messages

@@ -143,7 +143,9 @@ class Loop:
 
     def _updates(self, step: Step, carried: Slice, new: Slice, form: str) -> list[str]:
         """A padded step is computed like any other, and then discarded."""
-        values = [(start, step.name(Slice(new.node, new.start + start, width))) for start, width, _ in step.tiles(carried)]
+        values = [
+            (start, step.name(Slice(new.node, new.start + start, width))) for start, width, _ in step.tiles(carried)
+        ]
         return [f"carried_{start} = tl.where(kept, {form.format(x)}, carried_{start})" for start, x in values]
 
 
@@ -154,7 +156,9 @@ def _writes(step: Step, x: Slice, where: str, first: int = 0, form: str = "{}") 
     return [f"write({where}, {columns(first + start, width)}, {form.format(y)})" for start, width, y in step.tiles(x)]
 
 
-def _source(name: str, order: dict[str, str], step: Step, before: list[str], body: list[str], after: list[str]) -> Source:
+def _source(
+    name: str, order: dict[str, str], step: Step, before: list[str], body: list[str], after: list[str]
+) -> Source:
     outside, inside = "\n    ".join, "\n        ".join
     barrier = ["tl.debug_barrier()  # The next step overwrites the scratch row."] if step.scratch_width else []
     text = _TEMPLATE.format(

@@ -76,7 +76,9 @@ class Step:
         node = self._graph.nodes[index]
         is_loaded = index in self._saved or node.operation in ("input", "output_grad")
         copies = 2 if is_loaded else 1 + bool(self._saved) if node.operation == "vector" else 0
-        return copies * sum(-(-padded(x.width) // self._threads) for x in self._tiling.tiles(Slice(index, 0, node.width)))
+        return copies * sum(
+            -(-padded(x.width) // self._threads) for x in self._tiling.tiles(Slice(index, 0, node.width))
+        )
 
     def _compute(self, index: int, node: Node) -> None:
         if node.operation == "constant":
@@ -124,7 +126,9 @@ class Step:
     def _accumulate(self, name: str, operation: str, terms: Iterable[str]) -> None:
         first, *others = [*terms] or ["tl.zeros((1, 1), tl.float32)"]
         self.body.append(f"{name} = {first}")
-        self.body += [f"{name} += {x}" if operation == "sum" else f"{name} = maths.maximum({name}, {x})" for x in others]
+        self.body += [
+            f"{name} += {x}" if operation == "sum" else f"{name} = maths.maximum({name}, {x})" for x in others
+        ]
 
     def _reduce(self, name: str, operation: str, x: Slice) -> None:
         """Tiles of one width are combined first, so that their threads exchange only one number."""
@@ -168,7 +172,9 @@ class Step:
                 registers = -(-padded(width) * padded(tile.width) // self._threads)
                 if registers > self._free_registers:
                     place = self._stage(left) if place is None else place
-                    at_once = min(max(_STREAMED_AT_ONCE * self._threads // padded(tile.width), 1), padded(depth - start))
+                    at_once = min(
+                        max(_STREAMED_AT_ONCE * self._threads // padded(tile.width), 1), padded(depth - start)
+                    )
                     inputs = f"{place}, {start}, {depth}, {at_once}"
                     terms.append(f"streamed_product(io.scratch, ends, {weight}, {stride}, {inputs}, {outputs})")
                     break

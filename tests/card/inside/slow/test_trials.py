@@ -40,6 +40,7 @@ def stack():
 
 TRITON = {name: CASES[name] for name in ("memory-dmn-80", "memory-dmn+-50", "similarity-50-queries", "max-200")}
 TRITON |= {name: CASES[name] for name in ("coattention-70-queries", "gated-large-batch-36", "lstm-odd-25")}
+TRITON |= {name: CASES[name] for name in ("scan-normed-odd-25", "scan-chained-200", "rnn-100", "lstm-projected-64")}
 TRITON |= {"stack": stack, "packed": lambda: (Packing(16, 16), (torch.randn(3, 5, 16), torch.rand(3, 5)), {})}
 CUDA = {
     "short": partial(attention, 20, 20, is_causal=True),
