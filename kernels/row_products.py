@@ -76,7 +76,8 @@ def streamed_product(
 ) -> tl.tensor:
     """Sum over the inputs from FIRST_INPUT on, DEPTH at a time. They lie in `scratch`, from column PLACE on."""
     left, total = row_starts(scratch, rows, 1) + PLACE, zeros(DEPTH, SIZE)
-    for first in tl.range(FIRST_INPUT, run_time_bound(INPUTS), DEPTH, num_stages=1):
+    # The grid has one axis, so this adds 0. A compiler that knew the count would unroll the loop, and spill registers.
+    for first in tl.range(FIRST_INPUT, INPUTS + tl.program_id(1), DEPTH, num_stages=1):
         inputs = first + tl.arange(0, DEPTH)[:, None]
         block = _load_rows(weight + START, inputs, inputs < INPUTS, STRIDE, WIDTH, SIZE)
         total += block * tl.load(left + inputs, inputs < INPUTS, other=0.0)

@@ -75,15 +75,36 @@ def _multiply_block(
 
 
 @triton.jit
-def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tuple:
+def _project_state(
+    hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, samples: Samples, META: tl.constexpr
+) -> tl.tuple:
     """Compute `hidden @ W.T`, as a tile for each gate."""
     products, operand = (), as_operand(hidden, held[0], False, META)
     for block in tl.static_range(tl.constexpr(META.blocks)):
         total = _multiply_block(operand, weight, held, None, block, False, META)
-        products += (tl.sum(total, 1) if META.rows == 1 else total,)
         if META.held < META.size and block < META.blocks - 1:
-            tl.debug_barrier()  # Without this, ptxas would load the rest of all blocks at once and spill registers.
+            # Without this, ptxas would load the rest of all blocks at once and spill registers.
+            total = pinned(total, samples)
+        products += (tl.sum(total, 1) if META.rows == 1 else total,)
     return to_cell_layout(products) if META.rows == 1 else products
+
+
+@triton.jit
+def _project_grads(blocks: tl.tuple, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tensor:
+    """Compute `du @ W`. The blocks move to the product's threads together, or in pairs if registers are short."""
+    GROUP: tl.constexpr = 2 if META.held < META.size else 4
+    total = None
+    for block in tl.static_range(len(blocks)):
+        if block % GROUP == 0:
+            group = ()
+            for member in tl.static_range(block, len(blocks)):
+                if member < block + GROUP:
+                    group += (blocks[member],)
+            operands = as_backward_operands(group, held[0], META)
+        elif META.held < META.size:
+            tl.debug_barrier()  # Without this, ptxas would load the rest of both blocks at once.
+        total = _multiply_block(operands[block % GROUP], weight, held, total, block, True, META)
+    return finish_product(total, True, META)
 
 
 @triton.jit
@@ -104,7 +125,7 @@ def resident_forward(scan: ScanArgs, io: ForwardArgs, samples: Samples, META: tl
         next_rows = nth_step(samples, count + 1)
         next_gating = load_gating(scan, next_rows, samples.length)
         next_input = load_blocks(io.projected, next_rows, columns, META.size, META.blocks)
-        products = _project_state(state.hidden, weight, held, META)
+        products = _project_state(state.hidden, weight, held, samples, META)
         if META.rows > 1 or META.held < META.size:  # No registers are left to hold the biases.
             biases = load_biases(io.bias, samples.run, columns, META)
         from_state = with_biases(restarted_products(scan, gating, products), biases)
@@ -130,14 +151,8 @@ def resident_backward(scan: ScanArgs, grads: BackwardArgs, samples: Samples, MET
         state_grad, state_projection_grads, gate_grad = step_backward(
             grads, this_step, columns, gating, activations, output_grad, state_grad, META
         )
-        total, operands = None, as_backward_operands(state_projection_grads, held[0], META)
-        for block in tl.static_range(tl.constexpr(META.blocks)):
-            total = _multiply_block(operands[block], weight, held, total, block, True, META)
-            if META.held < META.size and block < META.blocks - 1:
-                tl.debug_barrier()  # as in `_project_state`
-        state_grad = restarted(
-            scan, gating, State(state_grad.hidden + finish_product(total, True, META), state_grad.cell)
-        )
+        through_weights = _project_grads(state_projection_grads, weight, held, META)
+        state_grad = restarted(scan, gating, State(state_grad.hidden + through_weights, state_grad.cell))
         store_gate_grad(grads, this_step, gate_grad)
         gating, activations, output_grad = next_gating, next_activations, next_output_grad
     store_state(grads.initial, at_step(samples, 0), columns, state_grad, META)

@@ -119,9 +119,9 @@ def _in_layout_of(matrix: tl.tensor, values: tl.tensor) -> tl.tensor:
 
     The selection always takes `values`. Triton does not see that when it chooses layouts, and LLVM removes it later.
     """
-    strips = tl.arange(0, matrix.shape[0])[:, None, None]
-    if len(matrix.shape) == 5:
-        strips = strips[:, :, :, None, None]
+    strips = tl.arange(0, matrix.shape[0])
+    for _ in tl.static_range(1, len(matrix.shape)):
+        strips = tl.expand_dims(strips, -1)
     return tl.where(strips == matrix.shape[0], matrix, values)
 
 
@@ -144,8 +144,15 @@ def as_backward_operands(blocks: tl.tuple, matrix: tl.tensor, META: tl.constexpr
     if META.rows == 1:
         STRIPS: tl.constexpr = matrix.shape[0]
         STRIP: tl.constexpr = META.strip
-        joined = tl.reshape(_joined(blocks), (STRIPS, STRIP, 1, 2, 2))
-        blocks = _separated(_in_layout_of(_joined((matrix, matrix)), joined))[: len(blocks)]
+        if len(blocks) == 1:
+            blocks = (as_operand(blocks[0], matrix, True, META),)
+        elif len(blocks) == 2:
+            joined = tl.reshape(tl.join(blocks[0], blocks[1]), (STRIPS, STRIP, 1, 2))
+            first, second = tl.split(_in_layout_of(tl.join(matrix, matrix), joined))
+            blocks = (first, second)
+        else:
+            joined = tl.reshape(_joined(blocks), (STRIPS, STRIP, 1, 2, 2))
+            blocks = _separated(_in_layout_of(_joined((matrix, matrix)), joined))[: len(blocks)]
     return blocks
 
 

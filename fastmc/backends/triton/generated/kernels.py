@@ -1,7 +1,7 @@
 """Writes the source of a traced cell's kernels: the time loop, around the statements of one step.
 
-A program takes one sample through all its steps, as in `kernels/scan_resident.py`, and loads each step's inputs one step
-ahead. Forward saves a record for each kept step: the state before it, the results of its products, and whether the
+A program takes one sample through all its steps, as in `kernels/scan_resident.py`, and loads each step's inputs a
+step ahead. Forward saves a record for each kept step: the state before it, the results of its products, and whether the
 state was reset. Backward computes the rest of the step again from those.
 """
 
