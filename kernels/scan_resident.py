@@ -75,16 +75,25 @@ def _multiply_block(
 
 
 @triton.jit
-def _project_state(
-    hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, samples: Samples, META: tl.constexpr
-) -> tl.tuple:
+def _finished(total: tl.tensor) -> tl.tensor:
+    """Return `total` through a loop that never runs, as the grid has one axis, but that needs its value.
+
+    ptxas would otherwise put off one block's multiplications, load the rest of the next block too, and spill registers.
+    """
+    count = tl.program_id(1)
+    while count > 0:
+        total, count = -total, count - 1
+    return total
+
+
+@triton.jit
+def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tuple:
     """Compute `hidden @ W.T`, as a tile for each gate."""
     products, operand = (), as_operand(hidden, held[0], False, META)
     for block in tl.static_range(tl.constexpr(META.blocks)):
         total = _multiply_block(operand, weight, held, None, block, False, META)
         if META.held < META.size and block < META.blocks - 1:
-            # Without this, ptxas would load the rest of all blocks at once and spill registers.
-            total = pinned(total, samples)
+            total = _finished(total)
         products += (tl.sum(total, 1) if META.rows == 1 else total,)
     return to_cell_layout(products) if META.rows == 1 else products
 
@@ -101,9 +110,9 @@ def _project_grads(blocks: tl.tuple, weight: tl.tensor, held: tl.tuple, META: tl
                 if member < block + GROUP:
                     group += (blocks[member],)
             operands = as_backward_operands(group, held[0], META)
-        elif META.held < META.size:
-            tl.debug_barrier()  # Without this, ptxas would load the rest of both blocks at once.
         total = _multiply_block(operands[block % GROUP], weight, held, total, block, True, META)
+        if META.held < META.size and block < META.blocks - 1:
+            total = _finished(total)
     return finish_product(total, True, META)
 
 
@@ -125,7 +134,7 @@ def resident_forward(scan: ScanArgs, io: ForwardArgs, samples: Samples, META: tl
         next_rows = nth_step(samples, count + 1)
         next_gating = load_gating(scan, next_rows, samples.length)
         next_input = load_blocks(io.projected, next_rows, columns, META.size, META.blocks)
-        products = _project_state(state.hidden, weight, held, samples, META)
+        products = _project_state(state.hidden, weight, held, META)
         if META.rows > 1 or META.held < META.size:  # No registers are left to hold the biases.
             biases = load_biases(io.bias, samples.run, columns, META)
         from_state = with_biases(restarted_products(scan, gating, products), biases)
@@ -151,8 +160,8 @@ def resident_backward(scan: ScanArgs, grads: BackwardArgs, samples: Samples, MET
         state_grad, state_projection_grads, gate_grad = step_backward(
             grads, this_step, columns, gating, activations, output_grad, state_grad, META
         )
+        store_gate_grad(grads, this_step, gate_grad)
         through_weights = _project_grads(state_projection_grads, weight, held, META)
         state_grad = restarted(scan, gating, State(state_grad.hidden + through_weights, state_grad.cell))
-        store_gate_grad(grads, this_step, gate_grad)
         gating, activations, output_grad = next_gating, next_activations, next_output_grad
     store_state(grads.initial, at_step(samples, 0), columns, state_grad, META)

@@ -15,7 +15,7 @@ LARGEST_FUSED_INPUT = 128  # A wider input is projected by a launch of its own, 
 
 # How many of a thread's 255 registers a one-sample loop can use for weights without spilling.
 REGISTERS_FOR_ALL = 168  # if it holds all the weights
-REGISTERS_FOR_SOME = 160  # if not, in backward: for the held weights, plus the rest of one block while it is loaded
+REGISTERS_FOR_SOME = 168  # if not, in backward: for the held weights, plus the rest of one block while it is loaded
 
 
 class Architecture(NamedTuple):
