@@ -167,6 +167,8 @@ def _run_fused(
     ):  # Our own modules inside the cell then run as operators that can be recorded.
         program, operands, dtypes = trace(cell, step, inputs, state, may_round)
     whole = state[0] if len(state) == 1 else torch.cat(state, 1)
+    if name == "triton":
+        operands = tuple(_no_coarser_than(x, whole.dtype) for x in operands)
     call = Scan(whole, mask, reset, operands, program, inputs[0].shape[1], reverse)
     if name == "triton":
         if decline := backends.triton.declines(check.device, call):
@@ -176,6 +178,12 @@ def _run_fused(
     outputs, last = _OP(*call)
     parts = [last] if len(state) == 1 else _parts(last, [x.shape[1] for x in state])
     return outputs.to(dtypes[0]), [x.to(dtype) for x, dtype in zip(parts, dtypes, strict=True)]
+
+
+def _no_coarser_than(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A trial holds every gradient to the precision of the state, so none may be rounded further inside the op."""
+    has_gradient = x.requires_grad and torch.is_grad_enabled()
+    return x.float() if has_gradient and torch.finfo(x.dtype).eps > torch.finfo(dtype).eps else x
 
 
 def _parts(state: Tensor, widths: list[int]) -> Sequence[Tensor]:

@@ -37,7 +37,7 @@ class ChainedGRU(nn.Module):
     def forward(self, x, state):
         [h] = state
         reset, update = self.gates(torch.cat([x, h], 1)).sigmoid().chunk(2, 1)
-        return (h.lerp(self.candidate(torch.cat([x, reset * h], 1)).tanh(), update),)
+        return (h + update * (self.candidate(torch.cat([x, reset * h], 1)).tanh() - h),)
 
 
 class Averages(nn.Module):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastmc.backends.calls import Recurrent, Scan
 from fastmc.backends.triton import traced_scan
+from fastmc.backends.triton.sequences import padded_rows
 from fastmc.cells.traced.graph import Graph
 
 
@@ -48,8 +49,10 @@ def _scan(call: Recurrent, state: Tensor, direction: int) -> Scan:
     return Scan(state, call.mask, call.reset, operands, program, operands[0].shape[1], direction == 1)
 
 
-def _empty_state(call: Recurrent) -> Tensor:
-    return call.input.new_empty((call.directions, call.batch, sum(call.state_widths)))
+def _empty_state(call: Recurrent, dtype: torch.dtype | None = None) -> Tensor:
+    """The rows are padded, so that each direction is aligned at any batch size, and none compiles a kernel again."""
+    width = sum(call.state_widths)
+    return padded_rows(call.input, call.directions, call.batch, width, dtype=dtype)[..., :width]
 
 
 def _joined(call: Recurrent, parts: Sequence[Tensor | None]) -> Tensor:
@@ -87,7 +90,7 @@ def forward(call: Recurrent, outputs: Sequence[Tensor], saved: Sequence[Tensor])
 
 def backward(call: Recurrent, saved: Sequence[Tensor], output_grads: Sequence[Tensor | None], grads: Recurrent) -> None:
     final_grad, count = _joined(call, output_grads[1:]), len(saved) // call.directions
-    initial_grad = torch.empty_like(final_grad, dtype=torch.float32, memory_format=torch.contiguous_format)
+    initial_grad = _empty_state(call, torch.float32)
     for direction in range(call.directions):
         input_grad = torch.empty_like(grads.input) if direction and grads.input is not None else grads.input
         scan = _scan(call, final_grad[direction], direction)  # Backward reads only the state's shape and dtype.
