@@ -26,6 +26,7 @@ from fastmc._kernels.scan_steps import (
     load_gating,
     load_state,
     nth_step,
+    pinned,
     restarted,
     restarted_products,
     step_backward,
@@ -35,7 +36,14 @@ from fastmc._kernels.scan_steps import (
     with_biases,
 )
 from fastmc._kernels.sequences import column_tile, for_run, load_blocks
-from fastmc._kernels.state_product import finish_product, load_matrix, partial_product, to_cell_layout
+from fastmc._kernels.state_product import (
+    as_backward_operands,
+    as_operand,
+    finish_product,
+    load_matrix,
+    partial_product,
+    to_cell_layout,
+)
 
 
 @triton.jit
@@ -59,38 +67,58 @@ def _multiply_block(
     META: tl.constexpr,
 ) -> tl.tensor:
     """Add the partial product with one gate's weights to `total`: first the held ones, then any others."""
-    total = partial_product(vectors, held[BLOCK], total, BACKWARD, META, HELD=True)
+    total = partial_product(vectors, held[BLOCK], total, META, HELD=True)
     if META.held < META.size:
         rest = load_matrix(weight + BLOCK * META.size * META.size, 0, 0, META.size, BACKWARD, META, HELD=False)
-        total = partial_product(vectors, rest, total, BACKWARD, META, HELD=False)
+        total = partial_product(vectors, rest, total, META, HELD=False)
+    return total
+
+
+@triton.jit
+def _finished(total: tl.tensor) -> tl.tensor:
+    """Return `total` through a loop that never runs, as the grid has one axis, but that needs its value.
+
+    ptxas would otherwise put off one block's multiplications, load the rest of the next block too, and spill registers.
+    """
+    count = tl.program_id(1)
+    while count > 0:
+        total, count = -total, count - 1
     return total
 
 
 @triton.jit
 def _project_state(hidden: tl.tensor, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tuple:
     """Compute `hidden @ W.T`, as a tile for each gate."""
-    products = ()
+    products, operand = (), as_operand(hidden, held[0], False, META)
     for block in tl.static_range(tl.constexpr(META.blocks)):
-        total = _multiply_block(hidden, weight, held, None, block, False, META)
-        products += (tl.sum(total, 1) if META.rows == 1 else total,)
+        total = _multiply_block(operand, weight, held, None, block, False, META)
         if META.held < META.size and block < META.blocks - 1:
-            tl.debug_barrier()  # Without this, ptxas would load the rest of all blocks at once and spill registers.
+            total = _finished(total)
+        products += (tl.sum(total, 1) if META.rows == 1 else total,)
     return to_cell_layout(products) if META.rows == 1 else products
 
 
 @triton.jit
-def _optimisation_barrier(state: State, samples: Samples, META: tl.constexpr) -> State:
-    """Return `state` unchanged, in a way that the compiler cannot see through. The loop never runs, as `end` >= 0.
+def _project_grads(blocks: tl.tuple, weight: tl.tensor, held: tl.tuple, META: tl.constexpr) -> tl.tensor:
+    """Compute `du @ W`. The blocks move to the product's threads together, or in pairs if registers are short."""
+    GROUP: tl.constexpr = 2 if META.held < META.size else 4
+    total = None
+    for block in tl.static_range(len(blocks)):
+        if block % GROUP == 0:
+            group = ()
+            for member in tl.static_range(block, len(blocks)):
+                if member < block + GROUP:
+                    group += (blocks[member],)
+            operands = as_backward_operands(group, held[0], META)
+        total = _multiply_block(operands[block % GROUP], weight, held, total, block, True, META)
+        if META.held < META.size and block < META.blocks - 1:
+            total = _finished(total)
+    return finish_product(total, True, META)
 
-    One sample's product needs much of the state in every thread. To avoid exchanging it between threads, the compiler
-    would make each thread recompute the cell for all the units that it needs. It cannot trace a value back through a
-    `while`.
-    """
-    hidden, end = state.hidden, samples.end
-    if META.rows == 1:
-        while end < 0:
-            hidden, end = -hidden, end + 1
-    return State(hidden, state.cell)
+
+@triton.jit
+def _optimisation_barrier(state: State, samples: Samples, META: tl.constexpr) -> State:
+    return State(pinned(state.hidden, samples) if META.rows == 1 else state.hidden, state.cell)
 
 
 @triton.jit
@@ -132,12 +160,8 @@ def resident_backward(scan: ScanArgs, grads: BackwardArgs, samples: Samples, MET
         state_grad, state_projection_grads, gate_grad = step_backward(
             grads, this_step, columns, gating, activations, output_grad, state_grad, META
         )
-        total = None
-        for block in tl.static_range(tl.constexpr(META.blocks)):
-            total = _multiply_block(state_projection_grads[block], weight, held, total, block, True, META)
-        state_grad = restarted(
-            scan, gating, State(state_grad.hidden + finish_product(total, True, META), state_grad.cell)
-        )
         store_gate_grad(grads, this_step, gate_grad)
+        through_weights = _project_grads(state_projection_grads, weight, held, META)
+        state_grad = restarted(scan, gating, State(state_grad.hidden + through_weights, state_grad.cell))
         gating, activations, output_grad = next_gating, next_activations, next_output_grad
     store_state(grads.initial, at_step(samples, 0), columns, state_grad, META)

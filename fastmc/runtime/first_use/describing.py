@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastmc import private
-from fastmc.backends.calls import VarlenAttn
+from fastmc.backends.calls import Scan, VarlenAttn
 from fastmc.backends.interface import Sizes
 from fastmc.backends.signature import coarse_signature
 from fastmc.runtime.record import OpRecord
@@ -23,12 +23,13 @@ _DIMENSIONS = {
     "gated_gru": {"input": "bt", "gate": "bt", "mask": "bt", "h0": "b"},
     "recurrent": {"input": "bt", "mask": "bt", "reset": "bt", "h0": ".b", "c0": ".b"},
     "episodic_memory": {"facts": "bt", "question": "b", "mask": "bt"},
+    "scan": {"state": "b", "mask": "bt", "reset": "bt"},  # Its operands with three dimensions are "bt" too.
     "masked_attention": {"query": "b.t", "key": "b.s", "value": "b.s", "attn_mask": "b.ts"}
     | {"key_mask": "bs", "query_mask": "bt"},
     "varlen_attn": {"query": "r", "key": "k", "value": "k", "cu_seq_q": "n", "cu_seq_k": "n"},
 }
 _PACKED = {"input": "r", "gate": "r", "batch_sizes": "t"}
-_LENGTH_OPTIONS = ("max_q", "max_k")
+_LENGTH_OPTIONS = ("max_q", "max_k", "steps")
 _IGNORED_OPTIONS = ("scale", *_LENGTH_OPTIONS)
 _SWITCHES = ("dropout_p", "dropout", "packed_batch")  # Only whether they are 0 matters.
 _WINDOW_SIDES = ("window_left", "window_right")
@@ -108,8 +109,15 @@ def named_tensors(op: OpRecord, call: Any) -> Iterator[tuple[str, Tensor]]:
             yield op.fields[min(position, op.single_count)], x
 
 
+def _is_sequence(op: OpRecord, x: Tensor) -> bool:
+    """Whether `x` is one of the inputs that `scan` has among its weights."""
+    return op.call_type is Scan and x.dim() == 3
+
+
 def sizes_of(op: OpRecord, call: Any) -> Sizes:
     """The call's batch size, and the buckets of its lengths."""
+    if isinstance(call, Scan):
+        return Sizes(call.state.shape[0], bucket(call.steps), 0)
     if isinstance(call, VarlenAttn):
         return Sizes(call.cu_seq_q.shape[0] - 1, bucket(call.max_q), bucket(call.max_k))
     if packed_batch := getattr(call, "packed_batch", 0):
@@ -130,7 +138,7 @@ def kind_of(op: OpRecord, call: Any, all_gradients: bool | None, with_layout: bo
     letters, operands = dimensions(op, call), []
     for field, x in named_tensors(op, call):
         shape: list[int | str] = list(x.shape)
-        for dim, letter in enumerate(letters.get(field, "")[: len(shape)]):
+        for dim, letter in enumerate("bt" if _is_sequence(op, x) else letters.get(field, "")[: len(shape)]):
             if letter != ".":
                 shape[dim] = letter
         has_gradient = x.requires_grad
