@@ -24,7 +24,11 @@ from fastmc.weights import FrozenWeight
 _CAPACITY = 64  # shortcuts for each module
 _GAPS = ("input", "h0", "c0")
 # Each reads a setting that may send a call another way. Their values are part of the signature.
-_SETTINGS = (torch.is_grad_enabled, partial(getattr, choosing.request, "name"), *private.MODE_READERS)
+_SETTINGS: tuple[Callable[[], Any], ...] = (
+    torch.is_grad_enabled,
+    partial(getattr, choosing.request, "name"),
+    *private.MODE_READERS,
+)
 _take = cpu.module().take_shortcut if cpu.is_built() else lambda *_: None
 
 
@@ -48,7 +52,7 @@ def take(module: Module, input: Any, state: Any) -> Sequence[Tensor] | None:
     """Return the op's outputs for `module(input, state)`, or None if there is no shortcut for that call."""
     if torch.compiler.is_compiling() or memo.NAME not in module.__dict__:
         return None
-    return _take(module.__dict__[memo.NAME].contents, module, input, state)  # type: ignore[no-any-return]
+    return _take(module.__dict__[memo.NAME].contents, module, input, state)
 
 
 def run(module: Module, op: Op, arguments: tuple[Any, ...]) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import fastmc
 from fastmc.backends import cpu
-from fastmc.backends.calls import MaskedAttention
+from fastmc.backends.calls import MaskedAttention, TrilinearSimilarity
 from fastmc.ops.recurrent import recurrent
 from fastmc.runtime import choosing
 from tests.ops.checking import agrees, evaluate, holes
@@ -134,4 +134,22 @@ def test_on_amx_torch_gets_the_bfloat16_calls_that_we_would_run_in_float32(may_u
             == choosing.choose("masked_attention", attention).backend
             == expected
         )
+        rows = torch.empty(1, length, 64).bfloat16()
+        similarity = TrilinearSimilarity(rows, rows, torch.empty(192), None)
+        assert choosing.choose("trilinear_similarity", similarity).backend == ("cpu" if length < 128 else "torch")
         assert choosing.choose("recurrent", lstm._replace(mask=torch.ones(batch, 2, dtype=torch.bool))).backend == "cpu"
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "odd width", "odd offset", "strided"])
+def test_the_similarity_reads_a_bfloat16_context_in_any_layout(unit, layout):
+    width = 65 if layout == "odd width" else 64
+    block = torch.randn(2, 70, 132).bfloat16()
+    views = {"odd offset": block[..., 1:65], "strided": block[..., :128:2]}
+    context = views.get(layout, block[..., :width].contiguous())
+    args = context, torch.randn(2, 9, width).bfloat16(), torch.randn(3 * width).bfloat16()
+    with expecting_products():
+        got = fastmc.trilinear_similarity(*args)
+    with fastmc.use_backend("reference"):
+        expected = fastmc.trilinear_similarity(*(x.double() for x in args))
+    assert (got - expected).norm() < 6e-3 * expected.norm()
+    assert got.equal(fastmc.trilinear_similarity(context.contiguous(), *args[1:]))

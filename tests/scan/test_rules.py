@@ -334,3 +334,17 @@ def test_an_exported_loop_takes_any_length(exporter, reverse, tmp_path, monkeypa
             map(torch.from_numpy, session.run(None, {name: x.numpy() for name, x in zip(names, other, strict=True)}))
         )
     close(got, model(*other))
+
+
+def test_values_that_are_cheap_to_compute_again_are_not_saved():
+    saved, x, h = [], torch.randn(4, 50, 32, requires_grad=True), torch.zeros(4, 32)
+
+    def cell(x, h):
+        return torch.tanh((x * h + x) * (h - x))
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y) or y, lambda y: y):
+        outputs, _ = fastmc.scan(cell, x, h)
+    assert max(y.numel() for y in saved) < 2.1 * x.numel()  # the state before each step, and after it
+    with fastmc.use_backend("torch"):
+        expected, _ = fastmc.scan(cell, x, h)
+    torch.testing.assert_close(*(torch.autograd.grad(y[:, :4].sum(), x) for y in (outputs, expected)))

@@ -149,6 +149,15 @@ LeftOperand Multiplier::left(LeftOperand from, int64_t rows, int64_t depth, Scra
   return to;
 }
 
+LeftOperand Multiplier::left(const Plane& from, const Positions& rows, int64_t depth, Scratch& scratch) const {
+  const bool has_pairs = from.dtype == DType::kBFloat16 && from.column_bytes == 2 && depth % 2 == 0;
+  const bool is_aligned = (reinterpret_cast<uintptr_t>(from.data) | from.row_bytes) % 4 == 0;
+  if (depth_unit_ == 2 && has_pairs && is_aligned && !rows.index) {
+    return Matrix{reinterpret_cast<float*>(from.row(rows.first)), from.row_bytes / 4};
+  }
+  return left(view_or_copy_exact(from, rows, depth, scratch), rows.count, depth, scratch);
+}
+
 void Multiplier::fill_right(Matrix from, int64_t depth, int64_t columns, Matrix to) const {
   pair_down_columns(terms_, Operand::kRight, from, depth, columns, words(depth) / terms_, to);
 }

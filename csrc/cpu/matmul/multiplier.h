@@ -20,6 +20,9 @@ class Multiplier {
   LeftOperand left(LeftOperand from, int64_t rows, int64_t depth, Scratch& scratch) const;
   Matrix right(Matrix from, int64_t depth, int64_t columns, Scratch& scratch) const;
 
+  // Makes a left factor from rows of a tensor. It is the tensor's own memory where that already has a factor's layout.
+  LeftOperand left(const Plane& from, const Positions& rows, int64_t depth, Scratch& scratch) const;
+
   // Makes a right factor from [columns, depth]. This copies the matrix even for an exact product.
   Matrix right_transposed(const Plane& from, const Positions& columns, int64_t depth, Scratch& scratch) const;
 

@@ -51,13 +51,17 @@ void run_group(const ScanProblem& problem, const ScanGroup& group, int64_t part,
     chunk = group.chunk_until(chunk.begin);
     if (grad_states.data) group.read_rows(chunk, grad_outputs.states, column, output_size, grad_states);
     const ChunkBuffers rows{dx, du, records.from_row(chunk.first_row)};
+    const Chunk next = group.chunk_until(chunk.begin);
+    Prefetcher prefetcher;
+    prefetch_records(prefetcher, records, next);
     run_steps_backward(
         problem, group, chunk, {layers.hidden_layer, problem.is_projected ? &layers.output_layer : nullptr}, state_grad,
         grad_states, rows,
         [&](int64_t m, int64_t t) { return gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1; },
         [&](int64_t m, int64_t t, float grad) {
           if (gate_grad) write_one(gate_grad, group.samples[m], group.position(m, t), grad);
-        });
+        },
+        {{problem.call.input, chunk}, {grads.input, chunk}, {grad_outputs.states, next}});
     layers.hidden_layer.accumulate(part, chunk.rows, problem.previous_output(rows.records), du);
     if (problem.is_projected)
       layers.output_layer.accumulate(part, chunk.rows, problem.new_hidden(rows.records), grad_states);

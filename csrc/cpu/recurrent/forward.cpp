@@ -29,6 +29,9 @@ void run_group(const ScanProblem& problem, const ScanGroup& group, const Directi
     group.read_rows(chunk, call.input, 0, problem.input_size, inputs);
     layers.input_layer.apply(chunk.rows, inputs, rows.input_proj, layers.input_layer.bias);
     if (records.data) rows.records = records.from_row(chunk.first_row);
+    const Chunk next = group.chunk_from(chunk.end);
+    Prefetcher prefetcher;
+    prefetch_records(prefetcher, records, next);
     run_steps(
         problem, group, chunk, {layers.hidden_layer, problem.is_projected ? &layers.output_layer : nullptr}, state,
         rows, [&](int64_t m, int64_t t) { return gate ? read_one(gate, group.samples[m], group.position(m, t)) : 1; },
@@ -36,7 +39,8 @@ void run_group(const ScanProblem& problem, const ScanGroup& group, const Directi
           if (!outputs.states.present()) return;
           write(Plane(outputs.states, group.samples[m]).from_column(column), group.position(m, t), output_size,
                 state.output[m]);
-        });
+        },
+        {{call.input, next}, {outputs.states, next}});
   }
   group.zero_padding(outputs.states, column, output_size);
   write({outputs.last_h, group.direction}, group.samples, output_size, state.output);

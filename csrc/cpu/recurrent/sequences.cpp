@@ -59,13 +59,13 @@ ScanGroup::ScanGroup(const Sequences& sequences, Positions samples, int directio
 }
 
 Chunk ScanGroup::chunk_from(int64_t begin) const {
-  int64_t end = begin + 1;
+  int64_t end = smaller(begin + 1, steps);
   while (end < steps && first_row[end + 1] - first_row[begin] <= sequences.kChunkRows) ++end;
   return {begin, end, first_row[begin], first_row[end] - first_row[begin]};
 }
 
 Chunk ScanGroup::chunk_until(int64_t end) const {
-  int64_t begin = end - 1;
+  int64_t begin = end - (end > 0);
   while (begin > 0 && first_row[end] - first_row[begin - 1] <= sequences.kChunkRows) --begin;
   return {begin, end, first_row[begin], first_row[end] - first_row[begin]};
 }
@@ -79,6 +79,20 @@ void ScanGroup::read_rows(const Chunk& chunk, const View& tensor, int64_t column
 void ScanGroup::write_rows(const Chunk& chunk, const View& tensor, int64_t width, Matrix from) const {
   for_each_row(chunk, tensor,
                [=](const Plane& plane, int64_t position, int64_t row) { write(plane, position, width, from[row]); });
+}
+
+void ScanGroup::prefetch_rows(const Chunk& chunk, const View& tensor, Share share) const {
+  constexpr int64_t kLongestRow = 1024;  // bytes; the hardware finds the rest of a longer row by itself
+  if (!tensor.data || chunk.rows == 0 || tensor.stride[2] != 1) return;
+  const int64_t members = active_count(chunk.begin), bytes = tensor.size[2] * item_size(tensor.dtype);
+  if (bytes > kLongestRow) return;
+  for (int64_t member = share.begin(members), last = share.end(members); member < last; ++member) {
+    const Plane plane(tensor, samples[member]);
+    for (int64_t step = chunk.begin; step < smaller(chunk.end, layouts_[member].count); ++step) {
+      const char* const row = plane.row(position(member, step));
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(row + byte, 0, 2);
+    }
+  }
 }
 
 void ScanGroup::zero_padding(const View& tensor, int64_t column, int64_t width) const {

@@ -14,6 +14,7 @@
 #include "cpu/runtime/records.h"
 #include "cpu/runtime/team.h"
 #include "cpu/runtime/threads.h"
+#include "cpu/vector/prefetcher.h"
 #include "cpu/vector/rows.h"
 
 namespace fastmc::FASTMC_ISA {
@@ -44,7 +45,7 @@ class Sequences {
   // them starts in the cache of the thread that will use it.
   template <class Job>
   void run(const Job& job) const {
-    division.team > 1 ? with_team(division.team, job) : job();
+    division.team > 1 && team_size() == 1 ? with_team(division.team, job) : job();
   }
 
   const SampleLayout* const layouts;
@@ -66,7 +67,14 @@ class Sequences {
 // The steps from `begin` up to `end`, which hold `rows` rows starting at the group's row `first_row`.
 struct Chunk {
   int64_t begin, end, first_row, rows;
+
+  Share share_of(int64_t step) const { return {int(step - begin), int(end - begin)}; }
 };
+
+// Has the products that run meanwhile prefetch a chunk's saved records, if there are any.
+inline void prefetch_records(Prefetcher& prefetcher, Matrix records, const Chunk& chunk) {
+  if (records.data && chunk.rows) prefetcher.add_span(records.from_row(chunk.first_row), chunk.rows);
+}
 
 // One group of samples in one direction: 0 is forward in time, and 1 is reverse.
 class ScanGroup {
@@ -92,7 +100,7 @@ class ScanGroup {
     }
   }
 
-  // chunk_from and chunk_until return the longest chunk that starts, or ends, at the given step.
+  // chunk_from and chunk_until return the longest chunk that starts, or ends, at the given step. It may be empty.
   Chunk all_steps() const { return {0, steps, 0, first_row[steps]}; }
   Chunk chunk_from(int64_t begin) const;
   Chunk chunk_until(int64_t end) const;
@@ -112,6 +120,10 @@ class ScanGroup {
   // These copy the chunk's rows of a [B,T,*] tensor: `width` of its columns, from `column`.
   void read_rows(const Chunk& chunk, const View& tensor, int64_t column, int64_t width, Matrix to) const;
   void write_rows(const Chunk& chunk, const View& tensor, int64_t width, Matrix from) const;
+
+  // Asks the cache for one share of the chunk's rows of a [B,T,*] tensor. A member's rows in a chunk are too few for
+  // the hardware prefetcher, so each step of a time loop asks for its share of those that will be needed next.
+  void prefetch_rows(const Chunk& chunk, const View& tensor, Share share) const;
 
   // Zeros `width` columns, from `column`, in the padding of a [B,T,*] tensor.
   void zero_padding(const View& tensor, int64_t column, int64_t width) const;

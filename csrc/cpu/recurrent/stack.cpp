@@ -88,11 +88,7 @@ struct Saved {
   View records, inner_outputs;
 };
 
-}  // namespace
-
-template <>
-void forward(const Recurrent& call, const Tensors& outputs, const Tensors& saved_list) {
-  const Saved saved(saved_list);
+void run_layers(const Recurrent& call, const Tensors& outputs, const Saved& saved) {
   Scratch scratch;
   View input = call.input, buffers[2];  // in inference, the inner layers' outputs alternate between two buffers
   for (int64_t layer = 0; layer < call.layers; ++layer) {
@@ -105,6 +101,22 @@ void forward(const Recurrent& call, const Tensors& outputs, const Tensors& saved
                  select(saved.records, layer));
     input = output;
   }
+}
+
+// Returns the size of the team that the first layer would start.
+int first_team(const Recurrent& call) {
+  Scratch scratch;
+  return ScanProblem(layer_inputs(call, call, 0, call.input), {}, false, scratch).division.team;
+}
+
+}  // namespace
+
+template <>
+void forward(const Recurrent& call, const Tensors& outputs, const Tensors& saved_list) {
+  const Saved saved(saved_list);
+  // Starting a team is a good part of a short call, so in inference the layers share one.
+  const int team = call.layers > 1 && !saved.records.present() ? first_team(call) : 1;
+  team > 1 ? with_team(team, [&] { run_layers(call, outputs, saved); }) : run_layers(call, outputs, saved);
 }
 
 template <>

@@ -12,6 +12,8 @@
 // the group's samples.
 #pragma once
 
+#include <initializer_list>
+
 #include "cpu/matmul/linear.h"
 #include "cpu/recurrent/layout.h"
 
@@ -52,17 +54,25 @@ struct ChunkBuffers {
   bool saves_records = true;
 };
 
+// Rows of the call's tensors that are prefetched while a chunk's steps run.
+struct UpcomingRows {
+  const View& tensor;
+  Chunk chunk;
+};
+using Upcoming = std::initializer_list<UpcomingRows>;
+
 // Advances `state` through the chunk. gate(member, step) returns a step's attention gate, and finish(member, step) is
 // called once that step's new state is ready.
 template <class Gate, class Finish>
 void run_steps(const ScanProblem& problem, const ScanGroup& group, const Chunk& chunk, StepLayers<Linear> layers,
-               const State& state, const ChunkBuffers& buffers, Gate gate, Finish finish) {
+               const State& state, const ChunkBuffers& buffers, Gate gate, Finish finish, Upcoming upcoming = {}) {
   const Cell& cell = problem.call.cell;
   const int64_t hidden_size = problem.hidden_size;
   Scratch scratch;
   float* gates = scratch.allocate<float>(group.samples.count);
   for (int64_t t = chunk.begin; t < chunk.end; ++t) {
     const int64_t active_count = group.active_count(t), first = group.first_row[t] - chunk.first_row;
+    for (const UpcomingRows& next : upcoming) group.prefetch_rows(next.chunk, next.tensor, chunk.share_of(t));
     const CellRows rows{hidden_size,
                         buffers.records.from_row(buffers.saves_records ? first : 0),
                         state.hidden,
@@ -94,7 +104,7 @@ void run_steps(const ScanProblem& problem, const ScanGroup& group, const Chunk& 
 template <class Gate, class Finish>
 void run_steps_backward(const ScanProblem& problem, const ScanGroup& group, const Chunk& chunk,
                         StepLayers<LinearBackward> layers, const State& state_grad, Matrix grad_states,
-                        const ChunkBuffers& buffers, Gate gate, Finish finish) {
+                        const ChunkBuffers& buffers, Gate gate, Finish finish, Upcoming upcoming = {}) {
   const int64_t hidden_size = problem.hidden_size;
   const Matrix hidden = state_grad.hidden;
   Scratch scratch;
@@ -102,6 +112,7 @@ void run_steps_backward(const ScanProblem& problem, const ScanGroup& group, cons
         *gate_grads = scratch.allocate<float>(group.samples.count);
   for (int64_t t = chunk.end - 1; t >= chunk.begin; --t) {
     const int64_t active_count = group.active_count(t), first = group.first_row[t] - chunk.first_row;
+    for (const UpcomingRows& next : upcoming) group.prefetch_rows(next.chunk, next.tensor, chunk.share_of(t));
     const CellRows rows{hidden_size,
                         buffers.records.from_row(first),
                         hidden,

@@ -87,7 +87,11 @@ int terms_for_attention(Precision precision, int64_t queries, int64_t keys) {
 }
 
 int terms_for_bi_attention(Precision precision, int64_t query_length, int64_t width) {
-  return terms_for(precision, query_length >= 48 && width >= 128, false);
+  return terms_for(precision, query_length >= 16 && width >= 64, false);
+}
+
+int terms_for_similarity(Precision precision, int64_t context_length, int64_t width) {
+  return terms_for(precision, context_length >= 32 && width >= 32, false);
 }
 
 bool repays_rounding(int64_t out_features, int64_t in_features, int64_t rows) {

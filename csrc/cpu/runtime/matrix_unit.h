@@ -36,6 +36,7 @@ void force_matrix_unit(MatrixUnit unit);
 // These return the terms for the products of one call, from its sizes.
 int terms_for_recurrence(Precision precision, int64_t batch, int64_t hidden_size);
 int terms_for_attention(Precision precision, int64_t queries, int64_t keys);
+int terms_for_similarity(Precision precision, int64_t context_length, int64_t width);
 int terms_for_bi_attention(Precision precision, int64_t query_length, int64_t width);
 
 // Whether a weight that has these sizes, and that a call multiplies by so many rows, is worth rounding.

@@ -136,7 +136,12 @@ class Interpreter {
       chunk = is_backward_ ? group.chunk_until(chunk.begin) : group.chunk_from(chunk.end);
       if (records.data) spaces.at[kRecordSpace] = records.from_row(chunk.first_row);
       run_section(kBefore, {group, chunk, part, chunk.rows, 0, spaces});
+      const Chunk next = is_backward_ ? group.chunk_until(chunk.begin) : group.chunk_from(chunk.end);
+      Prefetcher prefetcher;
+      prefetch_records(prefetcher, records, next);
       for (int64_t i = chunk.begin; i < chunk.end; ++i) {
+        prefetch(kAfter, group, chunk, chunk.share_of(i));
+        prefetch(kBefore, group, next, chunk.share_of(i));
         const int64_t t = is_backward_ ? chunk.begin + chunk.end - 1 - i : i;
         Place place{group, chunk, part, group.active_count(t), t, spaces};
         for (const ScanSpace space : {kChunkSpace, kRecordSpace}) {
@@ -159,6 +164,18 @@ class Interpreter {
 
   const View& target_of(const ScanInstruction& instruction) const {
     return instruction.index == kScanOutputs ? ends_.outputs : ends_.written[instruction.index];
+  }
+
+  const View& source_of(const ScanInstruction& instruction) const {
+    return instruction.index == kScanOutputs ? ends_.outputs : call_.operands[instruction.index];
+  }
+
+  // Prefetches a share of the tensors' rows that a section will read or write for `chunk`.
+  void prefetch(ScanSection section, const ScanGroup& group, const Chunk& chunk, Share share) const {
+    for_each_instruction(section, [&](const ScanInstruction& instruction) {
+      if (instruction.operation == ScanOperation::read) group.prefetch_rows(chunk, source_of(instruction), share);
+      if (instruction.operation == ScanOperation::write) group.prefetch_rows(chunk, target_of(instruction), share);
+    });
   }
 
   void run_section(ScanSection section, const Place& place) const {
@@ -201,8 +218,7 @@ class Interpreter {
       case ScanOperation::weight_grad:
         return backward_layers_[index].accumulate(place.part, place.rows, a, b);
       case ScanOperation::read:
-        return place.group.read_rows(place.chunk, index == kScanOutputs ? ends_.outputs : call_.operands[index], 0,
-                                     instruction.width, result);
+        return place.group.read_rows(place.chunk, source_of(instruction), 0, instruction.width, result);
       default:
         return place.group.write_rows(place.chunk, target_of(instruction), instruction.width, a);
     }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fastmc import private
-from fastmc.backends.calls import MaskedAttention, Recurrent, RecurrentCell
+from fastmc.backends.calls import MaskedAttention, Recurrent, RecurrentCell, TrilinearSimilarity
 from fastmc.weights import has_frozen
 
 # From this many multiply-adds on, one step of a cell is two plain matrix products, and fusing the rest gains nothing.
@@ -31,6 +31,8 @@ def _leaves_amx_to_torch(native: ModuleType, call: Any) -> bool:
     """
     if call[0].dtype != torch.bfloat16:
         return False
+    if isinstance(call, TrilinearSimilarity):  # It is one batched product.
+        return bool(call.context.shape[1] >= 128 and call.query.shape[1] >= 16 and call.query.shape[2] >= 64)
     if isinstance(call, Recurrent):
         is_fused = call.cell == "lstm" and not (call.proj_size or call.packed_batch or has_frozen(call.weights))
         is_fused = is_fused and call.mask is None and call.reset is None
