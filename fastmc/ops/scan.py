@@ -162,18 +162,17 @@ def _run_fused(
     if decline := backends.KERNELS[name].declines(check.device):
         raise Unfusable(decline.reason if name == "triton" else f"its kernels are for a CPU, and {decline.reason}")
     may_round = check.autocast is not None or any(x.dtype != torch.float32 for x in state)
-    with choosing.use_backend(
-        "reference"
-    ):  # Our own modules inside the cell then run as operators that can be recorded.
-        program, operands, dtypes = trace(cell, step, inputs, state, may_round)
+    # Under this backend, our own modules inside the cell run as operators that can be recorded.
+    with choosing.use_backend("reference"):
+        program, operands, dtypes, is_random = trace(cell, step, inputs, state, may_round)
     whole = state[0] if len(state) == 1 else torch.cat(state, 1)
-    if name == "triton":
-        operands = tuple(_no_coarser_than(x, whole.dtype) for x in operands)
     call = Scan(whole, mask, reset, operands, program, inputs[0].shape[1], reverse)
     if name == "triton":
+        call = call._replace(operands=tuple(_no_coarser_than(x, whole.dtype) for x in operands))
         if decline := backends.triton.declines(check.device, call):
             raise Unfusable(decline.reason)
-        if choosing.choose("scan", call, explain=False).backend == "torch":
+        # The loop would draw other random numbers, and a checkpointed call may get another verdict when it runs again.
+        if not is_random and choosing.choose("scan", call, explain=False).backend == "torch":
             return None
     outputs, last = _OP(*call)
     parts = [last] if len(state) == 1 else _parts(last, [x.shape[1] for x in state])

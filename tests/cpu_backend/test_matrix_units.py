@@ -19,7 +19,15 @@ from tests.targets import Target
 from tests.targets.cpu import instruction_set, matrix_unit, matrix_units
 
 native = cpu.module()
-ROUNDED_OPS = ("bi_attention", "gated_gru", "recurrent", "episodic_memory", "masked_attention", "varlen_attn")
+ROUNDED_OPS = (
+    "trilinear_similarity",
+    "bi_attention",
+    "gated_gru",
+    "recurrent",
+    "episodic_memory",
+    "masked_attention",
+    "varlen_attn",
+)
 
 
 @contextmanager

@@ -24,6 +24,7 @@ class Traced(NamedTuple):
     program: str
     operands: tuple[Tensor, ...]
     dtypes: list[torch.dtype]  # of the parts of the next state
+    is_random: bool  # whether any operand has just been drawn
 
 
 class _Program(NamedTuple):
@@ -56,7 +57,7 @@ def trace(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Tenso
     if isinstance(program, str):
         raise Unfusable(program)
     operands = [_operand(x, record.recorder, inputs) for x in program.operands]
-    return Traced(program.text, tuple(operands), record.dtypes)
+    return Traced(program.text, tuple(operands), record.dtypes, any(x[0] == "noise" for x in program.operands))
 
 
 def _record(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Tensor]) -> _Record:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves
 import fastmc
 from fastmc import backends
 from fastmc.backends.triton import traced_scan
+from fastmc.runtime import choosing
 from tests.card import device
 from tests.card.cases import error, recurrent, results, traced
 from tests.card.inside.conftest import our_warnings
@@ -118,3 +119,17 @@ def test_the_operators_that_torchs_cells_call_on_a_gpu(kind):
     assert "traced_forward" in [x.kernel for x in log.triton]
     with fastmc.use_backend("reference"):
         torch.testing.assert_close(outputs.cpu(), fastmc.scan(stock, x, state if is_lstm else state[0])[0])
+
+
+def test_a_cell_draws_the_same_numbers_whichever_way_its_trial_ends(clock, monkeypatch, tmp_path):
+    x, h, results = torch.ones(2, 5, 16).cuda(), torch.zeros(2, 16).cuda(), []
+    for clock.our_cost in 0.5, 1000:
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / str(clock.our_cost)))
+        choosing.forget_choices()
+        for _ in range(2):
+            torch.manual_seed(0)
+            with device.watching() as log:
+                outputs, _ = fastmc.scan(lambda x, h: torch.dropout(x, 0.5, True) + h, x, h)
+        results.append((outputs.cpu(), bool(log.triton)))
+    assert [is_ours for _, is_ours in results] == [True, False]
+    assert results[0][0].equal(results[1][0])
