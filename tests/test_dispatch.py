@@ -40,7 +40,11 @@ def chosen(op="gated_gru", device=None, **how):
     call = call_of(op, **how)
     if device:
         call = call._replace(
-            **{call._fields[0]: SimpleNamespace(device=device, dtype=call[0].dtype, shape=call[0].shape)}
+            **{
+                call._fields[0]: SimpleNamespace(
+                    device=device, is_cuda=device.type == "cuda", dtype=call[0].dtype, shape=call[0].shape
+                )
+            }
         )
     return choosing.choose(op, call).backend
 
