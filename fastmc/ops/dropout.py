@@ -30,7 +30,9 @@ def _build(input: Tensor, residual: Tensor | None, dropout_p: float, relu: bool)
 
 
 def _cases() -> Iterator[Case]:
-    yield Case("", _OP, (*torch.randn(2, 45, 40), 0.1, True))
+    x, residual = torch.randn(2, 45, 40)
+    # No value is subnormal in float16. Unlike a real processor, qemu would read it as 0, and so tip the ReLU.
+    yield Case("", _OP, (x + 1e-3 * x.sign(), residual, 0.1, True))
 
 
 _OP = Op(

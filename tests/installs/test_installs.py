@@ -1,6 +1,7 @@
 """Builds the committed tree from source in each way that users do. scripts/test-installs runs these tests."""
 
 import platform
+import re
 import shutil
 import sys
 import zipfile
@@ -68,7 +69,9 @@ def test_older_processor_gets_its_own_instruction_set(from_wheel, processor, exp
     code = (
         "from fastmc.cli import main; from fastmc.backends import cpu; print('runs', cpu.describe()); main(['check'])"
     )
-    output = use(from_wheel, "-c", code, launcher=["qemu-x86_64", "-cpu", processor])
+    # Under qemu, NumPy's OpenBLAS can choose instructions that the emulated processor lacks.
+    launcher = "env", f"OPENBLAS_CORETYPE={processor}", "qemu-x86_64", "-cpu", processor
+    output = use(from_wheel, "-c", code, launcher=launcher)
     assert f"runs {expected} " in output
     assert " 0 failed" in output
 
@@ -79,9 +82,9 @@ def test_same_wheel_on_the_oldest_torch_with_and_without_triton(wheel, tmp_path)
     run(pip, "install", "torch==2.11.*", wheel, cwd=tmp_path)
     assert "Triton 3.6" in run(command, "info", cwd=tmp_path)
     run(pip, "uninstall", "--yes", "triton", cwd=tmp_path)
-    info = dict(line.split(maxsplit=1) for line in run(command, "info", cwd=tmp_path).splitlines() if " " in line)
-    assert info["torch"].startswith("2.11")
-    assert info["triton"] == "Triton is not installed"
+    info = run(command, "info", cwd=tmp_path)
+    assert re.search(r"(?m)^torch +2\.11", info)
+    assert re.search(r"(?m)^triton +Triton is not installed$", info)
     assert " 0 failed" in run(command, "check", cwd=tmp_path)
     shutil.rmtree(tmp_path / "venv")  # several gigabytes
 
