@@ -45,7 +45,7 @@ MatrixUnit fastest_unit() {
 std::atomic<bool> is_allowed{false}, is_forced{false};
 std::atomic<MatrixUnit> forced_unit{MatrixUnit::kNone};
 std::atomic<int64_t> products{0};
-thread_local bool has_tiles_configured = false;
+[[maybe_unused]] thread_local bool has_tiles_configured = false;
 
 // Returns the terms for a call, given whether its sizes suit each unit. Three terms on the dot products would be slower
 // than float32.
