@@ -44,7 +44,9 @@ def _max_length(name: str, value: int, packed: Tensor) -> Any:
 
     An exported graph does not use the value: it finds the longest length from the offsets.
     """
-    return 0 if tracing.exporter() else torch.sym_min(check_integer(_NAME, name, value, 0), packed.shape[0])
+    # Dynamo makes `min` symbolic by itself, and in torch 2.11 it refuses `sym_min` of two constants.
+    smaller: Any = min if torch.compiler.is_dynamo_compiling() else torch.sym_min
+    return 0 if tracing.exporter() else smaller(check_integer(_NAME, name, value, 0), packed.shape[0])
 
 
 def _build(
