@@ -8,11 +8,11 @@ import ctypes
 import json
 import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
+from fastmc.backends import cpu
 from fastmc.benchmarks import measure
 from fastmc.benchmarks.workloads import WORKLOADS, Setting, Workload, names_for
 from fastmc.runtime.timing import Timed
@@ -27,18 +27,15 @@ def _status_bytes(field: str) -> int:
 
 
 def peak_megabytes(call: Timed, training: bool) -> float:
-    def measured() -> float:
-        with torch.set_grad_enabled(training):
-            ctypes.CDLL(None).malloc_trim(0)
-            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-            before = _status_bytes("VmRSS")
-            result = call()
-            peak = _status_bytes("VmHWM") - before
-            del result
-            return round(peak / 1e6, 2)
-
-    with ThreadPoolExecutor(1) as new_thread:  # A new thread has no scratch left from an earlier call.
-        return new_thread.submit(measured).result()
+    with torch.set_grad_enabled(training):
+        cpu.module().release_scratch()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+        before = _status_bytes("VmRSS")
+        result = call()
+        peak = _status_bytes("VmHWM") - before
+        del result
+        return round(peak / 1e6, 2)
 
 
 def build(name: str, stretch: int = 1) -> Workload:

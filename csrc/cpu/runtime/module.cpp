@@ -157,6 +157,7 @@ PYBIND11_MODULE(_fastmc_cpu, module) {
              [](int64_t queries, int64_t keys) { return terms_for_attention(Precision::kMedium, queries, keys) > 0; });
   module.attr("SCAN_OPERATIONS") = py::str(kScanOperationNames).attr("replace")(",", " ").attr("split")();
   module.def("poison_scratch", &Scratch::poison);
+  module.def("release_scratch", &Scratch::release_cached);
   module.def("use_instruction_set", &use_instruction_set);
   module.def("instruction_set", [] { return active.load()->name; });
   module.def("instruction_sets", [] {

@@ -72,6 +72,13 @@ class ArenaPool {
     delete arena;
   }
 
+  void clear() {
+    for (Slot& slot : slots_) {
+      const std::unique_ptr<Arena> arena(slot.arena.exchange(nullptr, std::memory_order_acquire));
+      if (arena) cached_bytes_ -= arena->cached_bytes;
+    }
+  }
+
  private:
   struct alignas(kCacheLine) Slot {
     std::atomic<Arena*> arena{nullptr};
@@ -119,6 +126,8 @@ Scratch::~Scratch() {
 }
 
 void Scratch::poison(bool enabled) { poisoning = enabled; }
+
+void Scratch::release_cached() { pool().clear(); }
 
 void* Scratch::allocate_bytes(size_t count, size_t item_size) {
   if (count > (SIZE_MAX >> 2) / item_size) throw std::bad_alloc();

@@ -25,6 +25,9 @@ class Scratch {
   // Makes every allocation start full of NaN, so that tests notice a read of uninitialised memory.
   static void poison(bool enabled);
 
+  // Frees the arenas that no thread is using, so that a benchmark can count all of a call's scratch.
+  static void release_cached();
+
  private:
   void* allocate_bytes(size_t count, size_t item_size);
 
