@@ -50,7 +50,7 @@ class Shortcuts(NamedTuple):
 
 def take(module: Module, input: Any, state: Any) -> Sequence[Tensor] | None:
     """Return the op's outputs for `module(input, state)`, or None if there is no shortcut for that call."""
-    if torch.compiler.is_compiling() or memo.NAME not in module.__dict__:
+    if memo.NAME not in module.__dict__ or torch.compiler.is_compiling():
         return None
     return _take(module.__dict__[memo.NAME].contents, module, input, state)
 
@@ -58,7 +58,7 @@ def take(module: Module, input: Any, state: Any) -> Sequence[Tensor] | None:
 def run(module: Module, op: Op, arguments: tuple[Any, ...]) -> Sequence[Tensor]:
     """Run `op` for `module`, and note a shortcut if there can be one. The only other tensors must be its weights."""
     outputs = op(*arguments)
-    if not torch.compiler.is_compiling() and memo.has_memo(module) and (planned := op.direct_launch(arguments)):
+    if memo.NAME in module.__dict__ and not torch.compiler.is_compiling() and (planned := op.direct_launch(arguments)):
         _note(module, op, *planned)
     return outputs
 
