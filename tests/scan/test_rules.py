@@ -1,9 +1,12 @@
 """The rules for every op, as they apply to `scan`, and the cells that cannot be fused."""
 
+import gc
 import itertools
 import random
+import weakref
 from collections import namedtuple
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +16,8 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import fastmc
+from fastmc.cells.traced import tracer
+from fastmc.cells.traced.recording import Recorder
 from tests.ops.checking import assert_same_bits, holes
 from tests.scan.checking import agrees, fused, plain_loop
 
@@ -348,3 +353,19 @@ def test_values_that_are_cheap_to_compute_again_are_not_saved():
     with fastmc.use_backend("torch"):
         expected, _ = fastmc.scan(cell, x, h)
     torch.testing.assert_close(*(torch.autograd.grad(y[:, :4].sum(), x) for y in (outputs, expected)))
+
+
+def test_a_training_call_leaves_nothing_of_its_recording_behind():
+    linear, x, rows = torch.nn.Linear(4, 4), torch.randn(3, 5, 4, requires_grad=True), []
+
+    class Watched(Recorder):
+        def add_row(self, row):
+            rows.append(weakref.ref(row))
+            return super().add_row(row)
+
+    with mock.patch.object(tracer, "Recorder", Watched):
+        for _ in range(3):
+            fastmc.scan(lambda x, h: (x * linear(h)).tanh(), x, torch.zeros(3, 4))[0].sum().backward()
+    gc.collect()
+    assert rows
+    assert not [row for row in rows if row() is not None]

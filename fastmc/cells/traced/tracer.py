@@ -69,9 +69,12 @@ def _record(cell: Any, step: Step, inputs: Sequence[Tensor], state: Sequence[Ten
     for x in probes:
         recorder.add_row(x.requires_grad_(needs_gradients and x.is_floating_point()))
 
+    # Autograd's nodes hold `pack` where the garbage collector cannot see it, so it must not lead back to their rows.
+    frozen = recorder.frozen
+
     def pack(x: Tensor) -> Tensor | None:
         """No gradient will pass through the recorded rows, so what their operators save is dropped."""
-        return None if type(x) is Row or id(x) in recorder.frozen else x.detach()
+        return None if type(x) is Row or id(x) in frozen else x.detach()
 
     snapshot, error = Snapshot(cell), None
     try:
