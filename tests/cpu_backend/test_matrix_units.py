@@ -14,20 +14,11 @@ from fastmc.backends.calls import MaskedAttention, TrilinearSimilarity
 from fastmc.ops.recurrent import recurrent
 from fastmc.runtime import choosing
 from tests.ops.checking import agrees, evaluate, holes
-from tests.ops.examples import example, run_layer
+from tests.ops.examples import OPS, example, run_layer
 from tests.targets import Target
 from tests.targets.cpu import instruction_set, matrix_unit, matrix_units
 
 native = cpu.module()
-ROUNDED_OPS = (
-    "trilinear_similarity",
-    "bi_attention",
-    "gated_gru",
-    "recurrent",
-    "episodic_memory",
-    "masked_attention",
-    "varlen_attn",
-)
 
 
 @contextmanager
@@ -63,7 +54,7 @@ def relative_errors(function, args, options):
     return [float((x - y).norm() / y.norm()) for x, y in (flat[:2], flat[2:])]
 
 
-@pytest.mark.parametrize("op", ROUNDED_OPS)
+@pytest.mark.parametrize("op", OPS)
 def test_both_passes_of_a_bfloat16_call_use_the_unit(unit, op):
     function, args, options = example(op, long=40, short=35, width=48)
     args = [x.bfloat16().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in args]
@@ -73,7 +64,7 @@ def test_both_passes_of_a_bfloat16_call_use_the_unit(unit, op):
         output.sum().backward()
 
 
-@pytest.mark.parametrize("op", ROUNDED_OPS)
+@pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("name", "bound"), [("highest", 2e-6), ("high", 5e-5), ("medium", 2e-2)])
 def test_float32_is_rounded_only_as_far_as_the_setting_allows(unit, op, name, bound):
     rounds = name == "medium" or (name == "high" and unit.name != "avx512_bf16")

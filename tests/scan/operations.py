@@ -141,3 +141,15 @@ JUMPING = {
     "rounding": lambda a, b, c: (a.round() + a.floor() + a.ceil() + a.sign()) / 9 + b,
     "threshold": lambda a, b, c: F.threshold(a, 0.1, -1) * b,
 }
+
+
+def composed_cell(plan, results):
+    """Each step of `plan` names an operation and two earlier rows. `results` indexes the rows of the next state."""
+
+    def cell(inputs, state, values):
+        rows = [*inputs, *state]
+        for name, a, b in plan:
+            rows.append(SMOOTH[name](rows[a], rows[b], named(values)).tanh())
+        return tuple(rows[index] for index in results)
+
+    return cell

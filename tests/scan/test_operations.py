@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from fastmc.backends import cpu
 from tests.scan.checking import agrees, fused
-from tests.scan.operations import JUMPING, POSITIVE, SMOOTH, UNARY, WIDTH, constants, named
+from tests.scan.operations import JUMPING, POSITIVE, SMOOTH, UNARY, WIDTH, composed_cell, constants, named
 from tests.targets.cpu import instruction_set
 
 OPERATIONS = SMOOTH | JUMPING
@@ -41,12 +41,7 @@ def test_a_drawn_cell(seed):
     results = [count + len(plan) - 1, *draw.choices(range(count + len(plan)), k=parts - 1)]
     draw.shuffle(results)
 
-    def cell(inputs, state, values):
-        rows = [*inputs, *state]
-        for name, a, b in plan:
-            rows.append(SMOOTH[name](rows[a], rows[b], named(values)).tanh())
-        return tuple(rows[index] for index in results)
-
+    cell = composed_cell(plan, results)
     torch.manual_seed(seed)
     options = {"mask": torch.rand(batch, length) < 0.7, "reset": torch.rand(batch, length) < 0.2, "reverse": True}
     options = {name: value for name, value in options.items() if draw.random() < 0.5}

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.scan.checking import agrees
-from tests.scan.operations import JUMPING, POSITIVE, SMOOTH, UNARY, WIDTH, constants, named
+from tests.scan.operations import JUMPING, POSITIVE, SMOOTH, UNARY, WIDTH, composed_cell, constants, named
 from tests.triton_backend.traced_cells import on_triton
 
 pytestmark = [pytest.mark.usefixtures("target"), pytest.mark.op("scan")]
@@ -31,12 +31,7 @@ def test_a_drawn_cell(seed):
     results = [-1, *draw.choices(range(2 + parts + len(plan)), k=parts - 1)]
     draw.shuffle(results)
 
-    def cell(inputs, state, values):
-        rows = [*inputs, *state]
-        for name, a, b in plan:
-            rows.append(SMOOTH[name](rows[a], rows[b], named(values)).tanh())
-        return tuple(rows[index] for index in results)
-
+    cell = composed_cell(plan, results)
     torch.manual_seed(seed)
     options = {"mask": torch.rand(batch, 4) < 0.7, "reset": torch.rand(batch, 4) < 0.3, "reverse": draw.random() < 0.5}
     inputs, state = tuple(torch.randn(2, batch, 4, WIDTH)), tuple(torch.randn(parts, batch, WIDTH))
